@@ -1,0 +1,50 @@
+"""Train PyTorch models over a slow network.
+
+Names load on first use, so that importing thinwire does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
+
+if TYPE_CHECKING:
+    from thinwire import methods
+    from thinwire.sync.setup import compress
+    from thinwire.sync.stats import Stats
+    from thinwire.sync.wire import Wire
+    from thinwire.worker.job import Job, init
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Job",
+    "Stats",
+    "ThinwireError",
+    "ThinwireWarning",
+    "UsageError",
+    "Wire",
+    "compress",
+    "init",
+    "methods",
+]
+
+_HOMES = {
+    "Job": "worker.job",
+    "Stats": "sync.stats",
+    "Wire": "sync.wire",
+    "compress": "sync.setup",
+    "init": "worker.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "methods":
+        return importlib.import_module("thinwire.methods")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"thinwire.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

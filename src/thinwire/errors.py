@@ -1,0 +1,19 @@
+"""What thinwire raises and warns with."""
+
+import warnings
+
+
+class ThinwireError(Exception):
+    """A failure whose message names the cause. Commands print it and exit with status 1."""
+
+
+class UsageError(ThinwireError, ValueError):
+    """A wrong call: a bad spec, option or argument. Commands exit with status 2."""
+
+
+class ThinwireWarning(UserWarning):
+    """Training goes on, but not as its author probably expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ThinwireWarning, stacklevel=2)

@@ -1,0 +1,74 @@
+"""What every kernel back end provides."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Factor = Tensor | float
+"""A scalar. It is a tensor where reading it would wait on the device, as with a loss scale."""
+
+OVERFLOW = 2.0**120
+"""Magnitudes from here up count as infinite, which leaves room to sum a block in float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Momentum:
+    """Momentum applied before compression.
+
+    With gradient g and velocity u, the residual gains `carry * u + boost * g`, and then u becomes
+    `decay * u + g`.
+    """
+
+    velocity: Tensor
+    decay: float
+    carry: float
+    boost: float
+    masking: bool
+    """Whether an entry's velocity is cleared when the entry is sent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """One flat float32 gradient on its way into error feedback.
+
+    An encoder adds `gain * grad` to the residual, encodes that sum, and leaves in the residual
+    what it did not send. Where the sum overflows or is NaN, state keeps its old value and the
+    payload decodes to at least one NaN.
+    """
+
+    grad: Tensor
+    residual: Tensor
+    gain: Factor = 1.0
+    momentum: Momentum | None = None
+    """Sparse encoders only."""
+
+
+class Kernels(Protocol):
+    """Encoders fill one `payload` of bytes; `thinwire.kernels.layout` has the formats.
+
+    Decoders take one row of bytes for each rank, and write the sum of `weight * row`, added in
+    rank order, to `out`. Nothing here may wait on the device.
+    """
+
+    NAME: str
+
+    def accumulate(self, feed: Feed) -> Tensor:
+        """Only add to the residual. Return whether every entry was finite."""
+
+    def encode_halves(self, feed: Feed, payload: Tensor, dtype: torch.dtype) -> None: ...
+
+    def decode_halves(
+        self, payloads: Tensor, out: Tensor, weight: Factor, dtype: torch.dtype
+    ) -> None: ...
+
+    def encode_blocks(self, feed: Feed, payload: Tensor, bits: int) -> None: ...
+
+    def decode_blocks(self, payloads: Tensor, out: Tensor, weight: Factor, bits: int) -> None: ...
+
+    def encode_sparse(self, feed: Feed, payload: Tensor, count: int) -> None:
+        """Send the `count` largest magnitudes, the first on a tie, and zero `feed.grad`."""
+
+    def decode_sparse(self, payloads: Tensor, out: Tensor, weight: Factor, count: int) -> None:
+        """Add into `out`, which must hold zeros, as an encoded gradient does."""

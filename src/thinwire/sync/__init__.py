@@ -1,0 +1,1 @@
+"""When and how ranks exchange gradients."""

@@ -1,0 +1,56 @@
+"""Compare a setting across ranks before it can desynchronise their collectives.
+
+This goes through the group's key-value store. A collective could not name a rank that never
+arrives, and would be paired with whatever that rank sends next.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from thinwire.errors import UsageError
+
+_FAREWELL_SECONDS = 5
+
+
+def require_agreement(
+    group: dist.ProcessGroup, subject: str, value: str, *, remedy: str, patience: float
+) -> None:
+    """Raise on every rank unless all of them give `value` within `patience` seconds."""
+    if group.size() == 1:
+        return
+    store = group.get_group_store()
+    occasion = store.add(f"thinwire/occasions/{group.rank()}", 1)
+    keys = [f"thinwire/{occasion}/{member}" for member in range(group.size())]
+    store.set(keys[group.rank()], value)
+    complete = _poll(lambda: store.check(keys), patience)
+
+    ranks_by_value = defaultdict(list)
+    for rank, key in zip(dist.get_process_group_ranks(group), keys, strict=True):
+        present = complete or store.check([key])
+        given = store.get(key).decode() if present else f"no answer within {patience:g} s"
+        ranks_by_value[given].append(str(rank))
+    # The store may live in a rank that is about to raise and exit, so all read before any leaves.
+    readers = f"thinwire/{occasion}/readers"
+    store.add(readers, 1)
+    if complete:
+        _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
+
+    if len(ranks_by_value) > 1:
+        lines = [
+            f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {given}"
+            for given, ranks in ranks_by_value.items()
+        ]
+        raise UsageError("\n".join([f"ranks disagree on {subject}:", *lines, remedy]))
+
+
+def _poll(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+    return True

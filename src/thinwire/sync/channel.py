@@ -1,0 +1,77 @@
+"""The collectives that exchanges use, and what each costs."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.sync.pipeline import Stages, Until
+from thinwire.sync.torch_internals import all_gather_single
+
+
+class Channel:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
+        self.bytes_sent = 0
+        # A lone rank counts as if it had one peer, so that a trial run shows a useful ratio.
+        self._peers = max(self.size - 1, 1)
+
+    def gather_cost(self, nbytes: int) -> int:
+        return nbytes * self._peers
+
+    def average_cost(self, nbytes: int) -> int:
+        return 2 * nbytes * self._peers // (self._peers + 1)
+
+    def gather(self, rows: Tensor) -> Stages:
+        """Given this rank's row, fill in every other rank's."""
+        own = rows[self.rank]
+        self.bytes_sent += self.gather_cost(own.nbytes)
+        if self.size > 1:
+            work = all_gather_single(rows.view(-1), own, group=self.group, async_op=True)
+            yield from _pause(work, Until.LAST_BUCKET)
+
+    def average(self, flat: Tensor, until: Until = Until.LAST_BUCKET) -> Stages:
+        """Replace `flat` with its mean over ranks, whose bits don't depend on how it is packed."""
+        self.bytes_sent += self.average_cost(flat.nbytes)
+        if self.size == 2:
+            work = dist.all_reduce(flat.mul_(0.5), group=self.group, async_op=True)
+            yield from _pause(work, until)
+        elif self.size > 2:
+            yield from self._average_in_rank_order(flat)
+
+    def _average_in_rank_order(self, flat: Tensor) -> Stages:
+        """An all-reduce in two halves, for the same bytes as the backend's own.
+
+        A ring adds ranks in an order that depends on an entry's place in the bucket, and DDP lays
+        its buckets out differently after a restart. Only a sum of two is the same in any order.
+        """
+        shares = [len(share) for share in flat.tensor_split(self.size)]
+        mine = [shares[self.rank]] * self.size
+        rows = flat.new_empty(self.size, shares[self.rank])
+        yield from self._all_to_all(rows.view(-1), mine, flat, shares)
+        _fill_with_mean(rows)
+        yield from self._all_to_all(flat, shares, rows.view(-1), mine)
+
+    def _all_to_all(
+        self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
+    ) -> Stages:
+        work = dist.all_to_all_single(
+            received, sent, received_sizes, sent_sizes, group=self.group, async_op=True
+        )
+        yield from _pause(work, Until.NEXT_BUCKET)
+
+
+def _pause(work: dist.Work, until: Until) -> Stages:
+    yield until
+    work.wait()  # Under NCCL the stream waits, not the host.
+
+
+def _fill_with_mean(rows: Tensor) -> None:
+    precise = torch.promote_types(rows.dtype, torch.float32)
+    shares = (row.to(precise).mul_(1 / len(rows)) for row in rows)
+    total = next(shares)
+    for share in shares:
+        total += share
+    for row in rows:
+        row.copy_(total)

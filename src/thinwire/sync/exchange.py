@@ -1,0 +1,80 @@
+"""The part of a method that runs in the hook, and what it is given to work with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire.kernels import Kernels
+from thinwire.kernels.interface import Factor
+from thinwire.sync.channel import Channel
+from thinwire.sync.pipeline import Stages
+from thinwire.sync.slots import Bucket, Slot
+
+Collective = Literal["all-gather", "all-reduce"]
+
+
+@dataclass
+class Training:
+    """The user's optimizers and scaler."""
+
+    optimizers: Collection[Optimizer] = ()
+    scaler: torch.amp.GradScaler | None = None
+    discovered: bool = False
+    """Whether they are found as an unedited script builds them, and so may appear at any step."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One DDP model on one rank."""
+
+    slots: list[Slot]
+    channel: Channel
+    kernels: Kernels
+    training: Training
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed when the DDP wrapper is collected."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One synchronised backward pass."""
+
+    index: int
+    loss_scale: Factor
+    """Gradients arrive and leave multiplied by this, while state and payloads are unscaled."""
+    shrink: Factor = 1.0
+    """The factor that local clipping applies."""
+
+    @property
+    def gain(self) -> Factor:
+        return self.shrink / self.loss_scale
+
+
+class Exchange(ABC):
+    """Turns each bucket of local gradients into the same bits on every rank."""
+
+    collective: Collective = "all-reduce"
+
+    def __init__(self, site: Site, *, clip: float | None = None, warmup_steps: int = 0) -> None:
+        self.site = site
+        self.clip = clip
+        self.warmup_steps = warmup_steps
+
+    def begin(self, step: Step) -> None:  # noqa: B027
+        """Prepare for a step, before its first bucket."""
+
+    @abstractmethod
+    def run(self, bucket: Bucket, step: Step) -> Stages:
+        """Overwrite the bucket with the agreed gradient."""
+
+
+class Uncompressed(Exchange):
+    def run(self, bucket: Bucket, step: Step) -> Stages:
+        if self.clip:
+            bucket.buffer.mul_(step.shrink)
+        yield from self.site.channel.average(bucket.buffer)

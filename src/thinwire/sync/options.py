@@ -1,0 +1,80 @@
+"""What a method is: a name, checked options, and a way to build its exchange."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar, TypeVar
+
+from thinwire.errors import UsageError
+from thinwire.sync.exchange import Exchange, Site
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that an option accepts."""
+
+    kind: type
+    wording: str
+    contains: Callable[[Any], bool] = lambda _: True
+
+    def accepts(self, value: object) -> bool:
+        if isinstance(value, bool) or self.kind is bool:
+            return type(value) is self.kind
+        return isinstance(value, Integral if self.kind is int else Real) and self.contains(value)
+
+    def read(self, text: str) -> object:
+        """The value that `text` spells, or else the text itself, for `accepts` to refuse."""
+        if self.kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
+        try:
+            return self.kind(text)
+        except ValueError:
+            return text
+
+
+FRACTION = Range(float, "a number in (0, 1], where 0.01 means 1%", lambda value: 0 < value <= 1)
+POSITIVE = Range(float, "a number above 0", lambda value: 0 < value < math.inf)
+COUNT = Range(int, "a whole number, 0 or more", lambda value: value >= 0)
+AT_LEAST_ONE = Range(int, "a whole number, 1 or more", lambda value: value >= 1)
+SWITCH = Range(bool, "true or false")
+
+
+def option(default: T, values: Range, meaning: str) -> T:
+    return dataclasses.field(default=default, metadata={"range": values, "meaning": meaning})
+
+
+def spell(value: object) -> str:
+    """An option's value as a spec writes it."""
+    return str(value).lower()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    """A way to exchange gradients. `str(method)` is its spec, with every option that is set."""
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, values = getattr(self, field.name), field.metadata["range"]
+            if value is None and field.default is None:
+                continue
+            if not values.accepts(value):
+                raise UsageError(
+                    f"{self.name}: {field.name} must be {values.wording}; got {value!r}"
+                )
+            # Equal settings must spell alike, since ranks compare their specs.
+            object.__setattr__(self, field.name, values.kind(value))
+
+    def __str__(self) -> str:
+        options = dataclasses.asdict(self).items()
+        settings = ",".join(f"{key}={spell(value)}" for key, value in options if value is not None)
+        return f"{self.name}:{settings}" if settings else self.name
+
+    @abstractmethod
+    def _exchange(self, site: Site) -> Exchange: ...

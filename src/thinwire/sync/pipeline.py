@@ -1,0 +1,46 @@
+"""Overlap each bucket's collectives with the backward pass, without threads or callbacks.
+
+Backends pair collectives by the order in which ranks launch them. One launched from a future's
+callback starts whenever the previous one happens to end, so it can meet another bucket's and mix
+gradients silently; waiting in a callback deadlocks gloo. Here a bucket's exchange is a generator
+that pauses after each launch, and only the hook resumes it. The order then follows from the
+buckets alone, and on a GPU everything runs on the stream that made the gradients.
+"""
+
+import enum
+from collections.abc import Generator
+
+
+class Until(enum.Enum):
+    """How long an exchange pauses before it waits for its collective."""
+
+    NEXT_BUCKET = enum.auto()
+    """It has more to launch, or scratch memory to release."""
+
+    LAST_BUCKET = enum.auto()
+    """Nothing depends on it, so the backward pass need never stall for it."""
+
+
+Stages = Generator[Until, None, None]
+
+
+class Pipeline:
+    def __init__(self) -> None:
+        self._paused: dict[Stages, Until] = {}
+
+    def start(self, stages: Stages) -> None:
+        for earlier, until in list(self._paused.items()):
+            if until is Until.NEXT_BUCKET:
+                self._resume(earlier)
+        self._resume(stages)
+
+    def drain(self) -> None:
+        while self._paused:
+            for stages in list(self._paused):
+                self._resume(stages)
+
+    def _resume(self, stages: Stages) -> None:
+        try:
+            self._paused[stages] = next(stages)
+        except StopIteration:
+            self._paused.pop(stages, None)

@@ -1,0 +1,76 @@
+"""Gradients and state by parameter, because DDP regroups its buckets after the first step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Slot:
+    """One parameter, with the float32 state that a method keeps for it."""
+
+    def __init__(self, name: str, param: Tensor) -> None:
+        self.name = name
+        self.param = param
+        self.numel = param.numel()
+        self.is_vector = param.dim() < 2
+        self.strides = _strides_in_bucket(param)
+        self.state: dict[str, Tensor] = {}
+        self.idle = False
+        """Whether this rank's backward pass has left the parameter out of the current step."""
+
+    def keep(self, key: str) -> None:
+        """Add zeroed state with the parameter's shape, and its gradient's order in memory."""
+        zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.param.device)
+        self.state[key] = zeros.as_strided(self.param.shape, self.strides)
+
+    def flat(self, key: str) -> Tensor:
+        return self.state[key].as_strided((self.numel,), (1,))
+
+    def flat_grad(self) -> Tensor | None:
+        """`param.grad` in the bucket's order, to be read only."""
+        grad = self.param.grad
+        if grad is None:
+            return None
+        if grad.stride() != self.strides:
+            grad = grad.new_empty_strided(grad.shape, self.strides).copy_(grad)
+        return grad.detach().as_strided((self.numel,), (1,))
+
+    @contextmanager
+    def residual(self) -> Iterator[Tensor]:
+        """The residual to feed this step's gradient into.
+
+        DDP throws away the result for a parameter that no rank used. An idle parameter therefore
+        starts from zeros, and its backlog waits for a step that is sure to be applied.
+        """
+        if not self.idle:
+            yield self.flat("residual")
+            return
+        fresh = torch.zeros_like(self.flat("residual"))
+        yield fresh
+        self.flat("residual").add_(fresh)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    buffer: Tensor
+    grads: dict[Slot, Tensor]
+    """Flat views of the buffer. Empty parameters are left out."""
+
+    @staticmethod
+    def of(bucket: dist.GradBucket, slots: Mapping[Tensor, Slot]) -> "Bucket":
+        # `bucket.gradients()` has the wrong strides for channels_last.
+        members = [slots[param] for param in bucket.parameters() if param.numel()]
+        buffer = bucket.buffer()
+        views = buffer.split([slot.numel for slot in members]) if members else ()
+        return Bucket(buffer, dict(zip(members, views, strict=True)))
+
+
+def _strides_in_bucket(param: Tensor) -> tuple[int, ...]:
+    """DDP copies a parameter's own layout unless that has gaps or overlaps."""
+    if torch.empty_like(param, device="meta").stride() == param.stride():
+        return param.stride()
+    return torch.empty(param.shape, device="meta").stride()

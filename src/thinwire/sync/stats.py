@@ -1,0 +1,32 @@
+"""What a wire has sent."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Totals for this rank. Bytes are payloads as collectives move them, without headers."""
+
+    method: str
+    """The method's name."""
+    spec: str
+    """The method with all of its options."""
+    kernels: str
+    """The kernel back end in use."""
+    collective: str
+    """How the latest step travelled: "all-gather" or "all-reduce"."""
+    steps: int = 0
+    """Backward passes that exchanged gradients."""
+    all_reduce_steps: int = 0
+    """Those that travelled by all-reduce, by design or because a gather would have cost more."""
+    bytes_sent: int = 0
+    """Gradients and buffer broadcasts."""
+    buffer_bytes: int = 0
+    """The part of `bytes_sent` that is DDP's broadcast of buffers, which is not compressed."""
+    dense_bytes: int = 0
+    """What stock DDP would have sent, buffers included."""
+
+    @property
+    def ratio(self) -> float:
+        """How many times fewer bytes than stock DDP."""
+        return self.dense_bytes / self.bytes_sent if self.bytes_sent else 1.0

@@ -1,0 +1,73 @@
+"""Every private or version-dependent name that thinwire needs from torch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+BUFFER_SYNC_ARGUMENT = (
+    "forward_sync_buffers"
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    else "broadcast_buffers"
+)
+
+
+def without_compile_wrapper(model: object) -> object:
+    return getattr(model, "_orig_mod", model)
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> set[Tensor]:
+    """What DDP exchanges: the parameters that were trainable when it wrapped the model."""
+    if not hasattr(ddp.reducer, "_get_zeros_like_grad_buckets"):
+        return {param for param in ddp.parameters() if param.requires_grad}
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return {param for bucket in buckets for param in bucket.parameters()}
+
+
+def existing_hook(ddp: DistributedDataParallel) -> str | None:
+    describe: Callable[[], dict[str, str]] = getattr(ddp, "_get_ddp_logging_data", dict)
+    return describe().get("comm_hook")
+
+
+def register_hook(ddp: DistributedDataParallel, hook: Callable[..., Any]) -> None:
+    ddp.register_comm_hook(None, hook)
+    # DDP notes the hook for its Python reducer alone, and the note would break `torch.save(ddp)`.
+    getattr(ddp, "_comm_hooks", []).clear()
+
+
+def uses_python_reducer(ddp: DistributedDataParallel) -> bool:
+    return getattr(ddp, "_use_python_reducer", False)
+
+
+def join_shrinks_divisor(ddp: DistributedDataParallel) -> bool:
+    return not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def static_graph_is_recorded(ddp: DistributedDataParallel) -> bool:
+    return getattr(ddp, "_static_graph_delay_allreduce_enqueued", True)
+
+
+def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimizer would otherwise be stepped with scaled, and even infinite, gradients."""
+    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+
+
+def before_accumulation(param: Tensor, callback: Callable[[], None]) -> RemovableHandle:
+    """Call back just before a gradient is added to `param.grad`, for as long as DDP lives."""
+
+    def hook(grads: tuple[Tensor | None, ...]) -> None:
+        if grads[0] is not None:
+            callback()
+
+    trainable = param.requires_grad
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trainable)
+    return node.register_prehook(hook)

@@ -1,0 +1,134 @@
+"""`Wire`: the handle on one compressed model."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire.errors import warn
+from thinwire.kernels import kernels_for
+from thinwire.sync import limits, torch_internals
+from thinwire.sync.agreement import require_agreement
+from thinwire.sync.channel import Channel
+from thinwire.sync.exchange import Site, Training
+from thinwire.sync.hook import Hook
+from thinwire.sync.options import Method
+from thinwire.sync.slots import Slot
+from thinwire.sync.state import export_state, import_state
+from thinwire.sync.stats import Stats
+
+FIRST_STEP_PATIENCE_SECONDS = 1800.0
+"""As long as torch waits for a collective: a first step may have data to load or code to build."""
+
+
+class Wire:
+    """The compressed exchange of one DDP model, as returned by `thinwire.compress()`."""
+
+    def __init__(self, ddp: DistributedDataParallel, method: Method, training: Training) -> None:
+        # The reducer owns the hook from C++, where the collector could not see a cycle.
+        self._ddp = weakref.proxy(ddp)
+        reduced = torch_internals.reduced_parameters(ddp)
+        named = dict(ddp.module.named_parameters())
+        slots = [Slot(name, p) for name, p in named.items() if p in reduced and p.numel()]
+        managed = reduced | {named[name] for name in ddp.parameters_to_ignore & named.keys()}
+        self._frozen = {name: p for name, p in named.items() if p not in managed}
+        self._site = Site(slots, Channel(ddp.process_group), kernels_for(ddp.device), training)
+        self._exchange = method._exchange(self._site)
+        self._stats = Stats(
+            method=method.name,
+            spec=str(method),
+            kernels=self._site.kernels.NAME,
+            collective=self._exchange.collective,
+        )
+        self._dense_cost = self._site.channel.average_cost(sum(s.param.nbytes for s in slots))
+        self._has_stepped = False
+        self._warned: set[str] = set()
+
+    def stats(self) -> Stats:
+        """What this rank has sent so far."""
+        return self._stats
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's unsent gradients and counters. As in torch, the tensors are not copies."""
+        return export_state(self._site, self._stats)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict()` returned on this rank. A refused state changes nothing."""
+        self._stats = import_state(self._site, self._stats, state, self._frozen)
+
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        """Hold the weights that all ranks share, to evaluate or export. Never communicates.
+
+        Methods that exchange gradients keep those weights in the model at all times.
+        """
+        yield
+
+    def flush(self) -> None:
+        """Carry out any exchange that a method has put off. Call it on every rank.
+
+        Methods that exchange gradients do so in each backward pass, so they have none.
+        """
+
+    def _install(self, ddp: DistributedDataParallel) -> None:
+        hook = Hook(self._exchange, self._begin_step, self._end_step)
+        if ddp.find_unused_parameters or ddp.static_graph:
+            hook.watch_for_unused_parameters()
+        if ddp.static_graph:
+            ddp.register_forward_pre_hook(limits.refuse_early_no_sync)
+        torch_internals.register_hook(ddp, hook.compress_bucket)
+        weakref.finalize(ddp, self._close)
+
+    def _close(self) -> None:
+        self._site.cleanup.close()
+
+    def _begin_step(self) -> int:
+        limits.refuse_shrinking_join(self._ddp)
+        if self._exchange.warmup_steps and not self._has_stepped:
+            require_agreement(
+                self._site.channel.group,
+                "how far the warm-up has come",
+                f"at step {self._stats.steps}",
+                remedy="Call wire.load_state_dict() on every rank or on none.",
+                patience=FIRST_STEP_PATIENCE_SECONDS,
+            )
+        self._has_stepped = True
+        self._site.channel.bytes_sent = 0
+        return self._stats.steps
+
+    def _end_step(self) -> None:
+        stats, payload = self._stats, self._site.channel.bytes_sent
+        # DDP broadcasts in the forward pass that follows each synchronised one.
+        broadcasts = self._ddp.will_sync_module_buffers()
+        buffers = sum(buffer.nbytes for buffer in self._ddp.modules_buffers) if broadcasts else 0
+        self._stats = dataclasses.replace(
+            stats,
+            collective=self._exchange.collective,
+            steps=stats.steps + 1,
+            all_reduce_steps=stats.all_reduce_steps + (self._exchange.collective == "all-reduce"),
+            bytes_sent=stats.bytes_sent + payload + buffers,
+            buffer_bytes=stats.buffer_bytes + buffers,
+            dense_bytes=stats.dense_bytes + self._dense_cost + buffers,
+        )
+        if 2 * buffers > payload:
+            self._warn_once(
+                "buffers",
+                f"DDP broadcasts {buffers:,} bytes of buffers every step, uncompressed, beside "
+                f"{payload:,} bytes of gradients. If they are constants or batch-norm statistics, "
+                f"wrap the model with {torch_internals.BUFFER_SYNC_ARGUMENT}=False.",
+            )
+        if thawed := [name for name, param in self._frozen.items() if param.requires_grad]:
+            self._warn_once(
+                "thawed",
+                f"{thawed[0]} was frozen when DDP wrapped the model, so its gradient is never "
+                "exchanged and ranks will drift apart. After unfreezing, wrap the model again and "
+                "call compress() on the new wrapper.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
