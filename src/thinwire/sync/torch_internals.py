@@ -42,6 +42,20 @@ def register_hook(ddp: DistributedDataParallel, hook: Callable[..., Any]) -> Non
     getattr(ddp, "_comm_hooks", []).clear()
 
 
+def before_every_forward(callback: Callable[[DistributedDataParallel], None]) -> None:
+    """Call back from every DDP model, even under `torch.compile` or a direct `forward()`."""
+    name = "_pre_forward" if hasattr(DistributedDataParallel, "_pre_forward") else "forward"
+    original = getattr(DistributedDataParallel, name)
+    # Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
+    uncompiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+
+    def method(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        callback(ddp)
+        return original(ddp, *args, **kwargs)
+
+    setattr(DistributedDataParallel, name, uncompiled(method))
+
+
 def uses_python_reducer(ddp: DistributedDataParallel) -> bool:
     return getattr(ddp, "_use_python_reducer", False)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,6 +46,7 @@ class Wire:
         self._dense_cost = self._site.channel.average_cost(sum(s.param.nbytes for s in slots))
         self._has_stepped = False
         self._warned: set[str] = set()
+        self._on_step: Callable[[Stats], None] = lambda _: None
 
     def stats(self) -> Stats:
         """What this rank has sent so far."""
@@ -113,6 +114,7 @@ class Wire:
             buffer_bytes=stats.buffer_bytes + buffers,
             dense_bytes=stats.dense_bytes + self._dense_cost + buffers,
         )
+        self._on_step(self._stats)
         if 2 * buffers > payload:
             self._warn_once(
                 "buffers",

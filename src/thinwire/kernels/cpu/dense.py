@@ -83,7 +83,9 @@ def encode_integers(
             scales[block] = NAN_BITS
             low = high = _zeros()
         else:
-            scales[block] = to_bfloat16(max(from_bits(peak) / top_level, np.float32(SMALLEST_SCALE)))
+            scales[block] = to_bfloat16(
+                max(from_bits(peak) / top_level, np.float32(SMALLEST_SCALE))
+            )
             scale = from_bfloat16(scales[block])
             low = _round_to_levels(low, scale, residual, at)
             high = _round_to_levels(high, scale, residual, at + LANES)

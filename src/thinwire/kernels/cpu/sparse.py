@@ -25,7 +25,6 @@ from thinwire.kernels.cpu.lanes import (
     count_set_bits,
     inline,
     kernel,
-    load,
     lowest_set_bit,
     prefetch,
     store,

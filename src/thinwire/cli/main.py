@@ -1,0 +1,51 @@
+"""The `thinwire` command."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from thinwire import __version__
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.terminal import report, show_warnings_as_messages
+
+COMMANDS = {
+    "run": "Launch a script on one machine or several, and compress its gradients.",
+    "demo": "Train over an emulated slow link, dense and compressed, side by side.",
+    "methods": "List the compression methods and their options.",
+    "bench": "Time training steps over an emulated link, time kernels, or measure memory.",
+    "text": "Train a byte-level language model, or sample from one.",
+    "image": "Train or evaluate an image classifier.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    show_warnings_as_messages()
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except ThinwireError as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return report(ThinwireError(f"{place}{error.strerror or error}"))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: thinwire COMMAND [--help]\n\nTrain PyTorch models over a slow network.\n")
+        print("\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items()))
+        return 0
+    if name == "--version":
+        print(f"thinwire {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {name!r}; choose from: {', '.join(COMMANDS)}")
+    status: int = importlib.import_module(f"thinwire.cli.{name}").main(arguments[1:])
+    return status

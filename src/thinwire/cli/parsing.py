@@ -1,0 +1,36 @@
+"""Flags from dataclasses, the same way for every command."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import tyro
+
+from thinwire.errors import UsageError
+from thinwire.terminal import plain
+
+T = TypeVar("T")
+
+_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
+
+
+def parse(options: type[T], command: str, arguments: list[str]) -> T:
+    # The parser quotes what it refuses, and would pass escape sequences on to the terminal.
+    for argument in arguments:
+        if "\x1b" in argument:
+            raise UsageError(f"an argument holds an escape character: {plain(argument)}")
+    return tyro.cli(options, prog=f"thinwire {command}", args=arguments, config=_STYLE)
+
+
+def choose_action(
+    command: str, arguments: list[str], actions: Mapping[str, Callable[[list[str]], int]]
+) -> int:
+    """Run the action that the first argument names. Its docstring is its help."""
+    name = arguments[0] if arguments else ""
+    if name in ("-h", "--help"):
+        print(f"usage: thinwire {command} {{{','.join(actions)}}} [--help]\n")
+        print("\n".join(f"  {each:<10}{action.__doc__}" for each, action in actions.items()))
+        return 0
+    if name not in actions:
+        problem = f"unknown action {name!r}" if name else "an action is required"
+        raise UsageError(f"{command}: {problem}; choose from: {', '.join(actions)}")
+    return actions[name](arguments[1:])

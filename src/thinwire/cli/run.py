@@ -1,0 +1,52 @@
+"""`thinwire run`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated
+
+from tyro.conf import Positional, arg
+
+from thinwire.cli.parsing import parse
+from thinwire.launch.options import Launch
+from thinwire.launch.script import command_for, run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Launch):
+    """Launch a script on one machine or several. Arguments after SCRIPT go to the script."""
+
+    script: Annotated[Positional[str], arg(metavar="SCRIPT [ARGS]")]
+    """A Python file."""
+    module: Annotated[bool, arg(aliases=["-m"])] = False
+    """SCRIPT is a module, as for `python -m`."""
+    no_python: bool = False
+    """SCRIPT is a program, to be run as it is."""
+
+
+def main(arguments: list[str]) -> int:
+    ours, theirs = split_at_script(arguments)
+    run = parse(Run, "run", ours)
+    command = command_for(run.script, module=run.module, no_python=run.no_python)
+    return run_script(run, [*command, *theirs])
+
+
+def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our flags with the script, then the script's own arguments, which may look like ours."""
+    valued = {"-n", "-r", "-t"} | {
+        "--" + field.name.replace("_", "-")
+        for field in dataclasses.fields(Run)
+        if not isinstance(field.default, bool)
+    }
+    ours, rest = [], list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            return [*ours, *rest[:1]], rest[1:]
+        if word[:2] in valued and word[2:].isdecimal():  # -n2
+            word = f"{word[:2]}={word[2:]}"
+        ours.append(word)
+        if not word.startswith("-"):
+            break
+        if word.replace("_", "-") in valued and rest:
+            ours.append(rest.pop(0))
+    return ours, rest

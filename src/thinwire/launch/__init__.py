@@ -1,0 +1,1 @@
+"""The agent that starts ranks, and what it sets up inside them."""

@@ -1,0 +1,133 @@
+"""Compress an unedited script: notice its DDP models, optimizers and scaler as it makes them."""
+
+import atexit
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from thinwire.errors import ThinwireError
+from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
+from thinwire.sync import torch_internals
+from thinwire.sync.exchange import Training
+from thinwire.sync.setup import attach
+from thinwire.sync.stats import Stats
+from thinwire.sync.wire import FIRST_STEP_PATIENCE_SECONDS, Wire
+from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
+
+
+class Discovery:
+    """A model is compressed as it first trains, which leaves the script time to add a hook."""
+
+    def __init__(self, spec: str, receipt: Path) -> None:
+        self._spec = spec
+        self._receipt = receipt
+        # Ordered, so that of two optimizers for one parameter the newer counts.
+        self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self._training = Training(self._optimizers, discovered=True)
+        self._seen: WeakSet[DistributedDataParallel] = WeakSet()
+        self._wires: WeakKeyDictionary[nn.Module, tuple[int, Wire]] = WeakKeyDictionary()
+        self._totals: list[tuple[str, Stats]] = []
+        self._has_spoken = False
+
+    def install(self) -> None:
+        show_warnings_as_messages()
+        _call_after(Optimizer, "__init__", self._optimizers.setdefault)
+        _call_after(Optimizer, "__setstate__", self._optimizers.setdefault)
+        _call_after(torch.amp.GradScaler, "scale", self._note_scaler)
+        # A rank with no batches joins the others' exchanges without ever running forward.
+        _call_after(DistributedDataParallel, "join_hook", self._compress)
+        torch_internals.before_every_forward(self._before_forward)
+        register_optimizer_step_pre_hook(self._warn_if_training_without_ddp)
+        atexit.register(self._summarise)
+
+    def _note_scaler(self, scaler: torch.amp.GradScaler) -> None:
+        self._training.scaler = scaler
+
+    def _before_forward(self, ddp: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            self._compress(ddp)
+
+    def _compress(self, ddp: DistributedDataParallel) -> None:
+        if ddp in self._seen:
+            return
+        self._seen.add(ddp)
+        self._has_spoken = True
+        with contextlib.suppress(OSError):
+            self._receipt.touch()
+        name, leads = type(ddp.module).__name__, ddp.process_group.rank() == 0
+        if hook := torch_internals.existing_hook(ddp):
+            say(
+                f"--compress has NO EFFECT on {name}: it already has a communication hook "
+                f"({hook}), and DDP allows only one. Remove that hook, or the flag.",
+                "warning",
+            )
+            return
+        try:
+            wire = attach(ddp, self._spec, self._training, patience=FIRST_STEP_PATIENCE_SECONDS)
+        except ThinwireError as error:
+            raise SystemExit(report(error)) from None
+        if ddp.module in self._wires:  # Wrapped again, as after unfreezing layers.
+            place, earlier = self._wires[ddp.module]
+            wire.load_state_dict(earlier.state_dict())
+        else:
+            place = len(self._totals)
+            self._totals.append((name, wire.stats()))
+            if leads:
+                _announce(name, wire)
+        self._wires[ddp.module] = place, wire
+        if leads:
+            wire._on_step = functools.partial(self._note_totals, place, name)
+
+    def _note_totals(self, place: int, name: str, stats: Stats) -> None:
+        self._totals[place] = name, stats
+
+    def _warn_if_training_without_ddp(self, *_: object) -> None:
+        if not self._has_spoken and os.environ.get("LOCAL_RANK", "0") == "0":
+            say(
+                "an optimizer is stepping, but no DistributedDataParallel model has run, so "
+                "--compress has NO EFFECT so far. It cannot compress FSDP or manual all-reduces.",
+                "warning",
+            )
+        self._has_spoken = True
+
+    def _summarise(self) -> None:
+        for name, stats in self._totals:
+            if stats.steps:
+                say(
+                    f"{name}: {stats.steps:,} steps sent {in_bytes(stats.bytes_sent)} a rank, "
+                    f"{stats.ratio:.1f}× fewer bytes than stock DDP"
+                )
+
+
+def _announce(name: str, wire: Wire) -> None:
+    stats = wire.stats()
+    say(f"compressing {name} with {stats.spec}, on {stats.kernels} kernels")
+    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and wire.state_dict()["tensors"]:
+        say(
+            f"the restart DROPPED the residuals of {name}: gradients that had not been sent yet. "
+            "To keep them, call thinwire.compress() in the script, and save wire.state_dict() "
+            "with each rank's checkpoint.",
+            "warning",
+        )
+
+
+def _call_after(owner: type, name: str, callback: Callable[[Any], object]) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapper(self: object, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        callback(self)
+        return result
+
+    setattr(owner, name, wrapper)

@@ -1,0 +1,89 @@
+"""Which address and interface reach a peer.
+
+Left alone, gloo listens on whatever the host name resolves to, which on Debian and Ubuntu is
+127.0.1.1, and NCCL takes the first interface that it likes, which is often Docker's.
+"""
+
+import errno
+import ipaddress
+import socket
+
+import psutil
+
+from thinwire.errors import ThinwireError, UsageError
+
+LOOPBACK = "127.0.0.1"
+
+
+def resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"the name {host!r} does not resolve on this machine ({error}); use its IP address"
+        ) from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_local(address: str) -> bool:
+    return is_loopback(address) or address in _interfaces()
+
+
+def address_towards(peer: str) -> str:
+    """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
+    try:
+        with socket.socket(_family(peer), socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 9))
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ThinwireError(
+            f"this machine has no route to {peer} ({error.strerror}); check the address, and "
+            "that the network is up"
+        ) from None
+
+
+def interface_with(address: str) -> str:
+    interfaces = _interfaces()
+    if name := interfaces.get(LOOPBACK if is_loopback(address) else address):
+        return name
+    choices = ", ".join(f"{each} ({name})" for each, name in interfaces.items() if "%" not in each)
+    raise UsageError(f"{address} is not an address of this machine; choose from: {choices}")
+
+
+def listen(address: str, port: int) -> socket.socket | None:
+    """A listening socket, or None if the port is taken. Port 0 picks a free one."""
+    try:
+        return socket.create_server((address, port), family=_family(address), backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise ThinwireError(f"cannot listen on port {port}: {error.strerror}") from None
+
+
+def any_address_like(address: str) -> str:
+    return "::" if _family(address) == socket.AF_INET6 else "0.0.0.0"
+
+
+def accepts_connections(address: str, port: int) -> bool:
+    try:
+        socket.create_connection((address, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _interfaces() -> dict[str, str]:
+    return {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }

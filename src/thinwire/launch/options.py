@@ -1,0 +1,142 @@
+"""The flags that say where and how a job runs. They keep torchrun's names."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import arg
+
+from thinwire.errors import UsageError
+
+STATIC_PORT = 29500
+C10D_PORT = 29400
+MAX_RANKS_PER_MACHINE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Where the job runs."""
+
+    nproc_per_node: Annotated[str, arg(aliases=["-n"], metavar="WORKERS")] = "1"
+    """Ranks on this machine: a number, or one for each `gpu` or `cpu`, or `auto`."""
+    compress: Annotated[str | None, arg(metavar="SPEC")] = None
+    """How to compress gradients, such as int4 or dgc:density=0.001. See `thinwire methods`."""
+    max_restarts: int = 0
+    """How many times to start all ranks again after a failure."""
+    nnodes: Annotated[str, arg(metavar="N|MIN:MAX")] = "1"
+    """Machines in the job. A range lets them come and go, through the c10d back end."""
+    master_addr: Annotated[str | None, arg(metavar="HOST")] = None
+    """The machine where the others meet."""
+    master_port: Annotated[int | None, arg(metavar="PORT")] = None
+    """Its port: by default 29500, or any free one for a job on one machine."""
+    node_rank: Annotated[int | None, arg(metavar="INT")] = None
+    """This machine's number. By default the master is 0, and the rest count on as they arrive."""
+    local_addr: Annotated[str | None, arg(metavar="ADDRESS")] = None
+    """This machine's address for gradients: by default, the one that routes to the others."""
+    rdzv_endpoint: Annotated[str | None, arg(metavar="HOST[:PORT]")] = None
+    """--master-addr and --master-port in one."""
+    rdzv_backend: Literal["static", "c10d"] = "static"
+    """`static` fixes the machines; `c10d` is torch's elastic membership."""
+    rdzv_id: str = "none"
+    """The job's name, the same on every machine."""
+    rdzv_conf: Annotated[str, arg(metavar="KEY=VALUE,...")] = ""
+    """Rendezvous settings. join_timeout=SECONDS bounds the wait for other machines (600)."""
+    standalone: bool = False
+    """Run on this machine alone, whatever the flags above say."""
+    monitor_interval: float = 0.1
+    """Seconds between checks on the ranks."""
+    log_dir: Annotated[Path | None, arg(metavar="DIR")] = None
+    """Where --redirects and --tee put the ranks' output."""
+    redirects: Annotated[str, arg(aliases=["-r"], metavar="0..3")] = "0"
+    """Send output to files: 1 for stdout, 2 for stderr, 3 for both; or by rank, as in 0:1,1:3."""
+    tee: Annotated[str, arg(aliases=["-t"], metavar="0..3")] = "0"
+    """As --redirects, but also show it, with the rank before each line."""
+    local_ranks_filter: Annotated[str, arg(metavar="RANK,...")] = ""
+    """Show the output of these local ranks only."""
+    role: str = "default"
+    """The name that --tee puts before a rank."""
+
+    def check(self) -> None:
+        workers = self.nproc_per_node
+        counted = workers.isdecimal() and 0 < int(workers) <= MAX_RANKS_PER_MACHINE
+        _require(
+            counted or workers in ("auto", "cpu", "gpu"),
+            f"-n takes a number from 1 to {MAX_RANKS_PER_MACHINE}, or auto, cpu or gpu; "
+            f"got {workers!r}",
+        )
+        _require(self.max_restarts >= 0, "--max-restarts must be 0 or more")
+        _require(0 < self.monitor_interval <= 3600, "--monitor-interval must be in (0, 3600]")
+        _require(0 <= (self.master_port or 0) < 2**16, "--master-port must be from 0 to 65535")
+        for flag, streams in (("--redirects", self.redirects), ("--tee", self.tee)):
+            valid = re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", streams)
+            _require(valid, f"{flag} takes 0, 1, 2, 3 or a list such as 0:1,1:3; got {streams!r}")
+        _require(
+            re.fullmatch(r"(\d+(,\d+)*)?", self.local_ranks_filter),
+            f"--local-ranks-filter takes a list such as 0,1; got {self.local_ranks_filter!r}",
+        )
+        most = self.machines[1]
+        _require(
+            self.standalone or self.is_elastic or 0 <= (self.node_rank or 0) < most,
+            f"--node-rank must be from 0 to {most - 1}, since --nnodes is {self.nnodes}",
+        )
+        _require(
+            most == 1 or self.master_addr or self.rdzv_endpoint,
+            f"--nnodes {self.nnodes} needs --master-addr: the address of the machine where the "
+            "others meet, the same on all of them",
+        )
+        _require(self.join_timeout > 0, "--rdzv-conf: join_timeout must be above 0")
+
+    @property
+    def machines(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        match = re.fullmatch(r"(\d+)(?::(\d+))?", self.nnodes)
+        fewest, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        _require(0 < fewest <= most, f"--nnodes takes N or MIN:MAX, from 1; got {self.nnodes!r}")
+        return (1, 1) if self.standalone else (fewest, most)
+
+    @property
+    def is_elastic(self) -> bool:
+        fewest, most = self.machines
+        return most > 1 and (self.rdzv_backend == "c10d" or fewest < most)
+
+    @property
+    def endpoint(self) -> tuple[str, int]:
+        """Where several machines meet."""
+        port = self.master_port or (C10D_PORT if self.rdzv_backend == "c10d" else STATIC_PORT)
+        if not self.rdzv_endpoint:
+            return self.master_addr or "localhost", port
+        match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+))(?::(\d{1,5}))?", self.rdzv_endpoint)
+        if not match or not 0 < int(match[3] or port) < 2**16:
+            raise UsageError(
+                "--rdzv-endpoint takes HOST or HOST:PORT, with a port from 1 to 65535; "
+                f"got {self.rdzv_endpoint!r}"
+            )
+        return match[1] or match[2], int(match[3] or port)
+
+    @property
+    def rendezvous_settings(self) -> dict[str, str]:
+        pairs = [setting.partition("=") for setting in self.rdzv_conf.split(",") if setting]
+        _require(
+            all(key and value for key, _, value in pairs),
+            f"--rdzv-conf takes KEY=VALUE,KEY=VALUE; got {self.rdzv_conf!r}",
+        )
+        return {key.strip(): value.strip() for key, _, value in pairs}
+
+    @property
+    def join_timeout(self) -> int:
+        settings = self.rendezvous_settings
+        seconds = settings.get("join_timeout", settings.get("timeout", "600"))
+        _require(seconds.isdecimal(), f"--rdzv-conf: {seconds!r} is not a whole number of seconds")
+        return int(seconds)
+
+
+def inside_a_job() -> bool:
+    """Whether a launcher has started this process as one of its ranks."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)

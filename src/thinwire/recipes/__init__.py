@@ -1,0 +1,1 @@
+"""Complete trainers, built on the public API and one shared loop."""

@@ -1,0 +1,1 @@
+"""Image classification, with the models and schedules of the DGC paper."""

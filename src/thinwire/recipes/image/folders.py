@@ -1,0 +1,86 @@
+"""Image files, sorted as SPLIT/CLASS/FILE."""
+
+import importlib.util
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.files import visible_entries, visible_files
+from thinwire.recipes.image.splits import Images, Pixels, Split
+
+_TRAINING = ("train", "training")
+_TESTING = ("test", "testing", "val", "valid", "validation")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+
+
+def read_folders(root: Path) -> Images | None:
+    """The first held-out split that has classes is used: ImageNet's `test` has none."""
+    folders = {entry.name.lower(): entry for entry in visible_entries(root) if entry.is_dir()}
+    labelled = {name: classes for name, path in folders.items() if (classes := _classes(path))}
+    train = next((labelled[name] for name in _TRAINING if name in labelled), None)
+    test = next((labelled[name] for name in _TESTING if name in labelled), None)
+    if not (classes := train or test):
+        return None
+    if importlib.util.find_spec("PIL") is None:
+        raise UsageError("image folders need Pillow; run `pip install pillow`")
+    names = [folder.name for folder in classes]
+    if strangers := [folder for folder in test or () if folder.name not in names]:
+        raise ThinwireError(f"{strangers[0]} is a class that {classes[0].parent} does not have")
+    skipped: list[Path] = []
+    splits = [_split(folders, names, skipped) if folders else None for folders in (train, test)]
+    remarks = [
+        f"skipped {len(skipped)} file(s) that are not images, such as {f}" for f in skipped[:1]
+    ]
+    return Images(splits[0], splits[1], names, remarks)
+
+
+def _classes(split: Path) -> list[Path]:
+    wanted = split.name.lower() in _TRAINING + _TESTING
+    return [entry for entry in visible_entries(split) if entry.is_dir()] if wanted else []
+
+
+def _split(folders: list[Path], names: list[str], skipped: list[Path]) -> Split:
+    files, labels = [], []
+    for folder in folders:
+        found = []
+        for file in visible_files(folder):
+            (found if _is_image(file) else skipped).append(file)
+        if not found:
+            raise ThinwireError(f"the class folder {folder} holds no images")
+        files += found
+        labels += [names.index(folder.name)] * len(found)
+    return Split(files, np.array(labels, np.int64))
+
+
+def _is_image(path: Path) -> bool:
+    """A usual suffix is trusted, which spares opening a million files."""
+    from PIL import Image
+
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        Image.open(path, formats=_FORMATS).close()
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return True
+
+
+def decode(path: Path) -> Pixels:
+    """Upright RGB, with anything transparent laid on white."""
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+            image = ImageOps.exif_transpose(file) or file
+            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            return np.asarray(image.convert("RGB"))
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        reason = "it is empty" if path.is_file() and not path.stat().st_size else error
+        raise ThinwireError(f"cannot read the image {path}: {reason}. Fix or remove it") from None

@@ -1,0 +1,89 @@
+"""IDX files, as MNIST and Fashion-MNIST come: plain or gzipped."""
+
+import gzip
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+
+import numpy as np
+
+from thinwire.errors import ThinwireError
+from thinwire.recipes.image.splits import MAX_BYTES, Images, Pixels, Split, numbered_classes
+
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def read_idx(files: Sequence[Path]) -> Images | None:
+    """Pair images with labels by their number, and by their names where that is not enough."""
+    # A download is often kept beside its unpacked copy.
+    unique = {file.name.removesuffix(".gz"): file for file in reversed(files)}.values()
+    shapes = {file: shape for file in sorted(unique) if (shape := _shape(file))}
+    stacks = [file for file, shape in shapes.items() if len(shape) > 1]
+    if not stacks:
+        return None
+    if len(stacks) > 2:
+        names = ", ".join(file.name for file in stacks)
+        raise ThinwireError(f"{stacks[0].parent} holds more than two sets of images: {names}")
+    stacks.sort(key=lambda file: (_is_for_testing(file), -shapes[file][0]))
+    splits: list[Split | None] = [_pair(file, shapes) for file in stacks]
+    if len(splits) == 1:
+        splits.insert(0 if _is_for_testing(stacks[0]) else 1, None)
+    elif shapes[stacks[0]][1:] != shapes[stacks[1]][1:]:
+        raise ThinwireError(f"the images in {stacks[0]} and {stacks[1]} differ in size")
+    return Images(splits[0], splits[1], numbered_classes(*splits))
+
+
+def _is_for_testing(file: Path) -> bool:
+    return any(word in file.name.lower() for word in ("t10k", "test", "val"))
+
+
+def _pair(stack: Path, shapes: dict[Path, tuple[int, ...]]) -> Split:
+    count = shapes[stack][0]
+    labels = [file for file, shape in shapes.items() if shape == (count,)]
+    if len(labels) > 1:
+        labels = [file for file in labels if _is_for_testing(file) == _is_for_testing(stack)]
+    if len(labels) != 1:
+        raise ThinwireError(
+            f"{stack} holds {count:,} images, but there is no single IDX file of as many labels "
+            "beside it"
+        )
+    images = _values(stack, shapes[stack])
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
+        raise ThinwireError(f"{stack} has shape {shapes[stack]}, not that of grey or RGB images")
+    return Split(images, _values(labels[0], (count,)).astype(np.int64))
+
+
+def _shape(path: Path) -> tuple[int, ...] | None:
+    with _opened(path) as file:
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
+            return None
+        return struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
+
+
+def _values(path: Path, shape: tuple[int, ...]) -> Pixels:
+    size = math.prod(shape)
+    if size > MAX_BYTES:
+        raise ThinwireError(f"{path} declares {size:,} bytes, and the limit is {MAX_BYTES:,}")
+    with _opened(path) as file:
+        file.read(4 + 4 * len(shape))
+        data = file.read(size + 1)
+    if len(data) != size:
+        problem = "is cut short" if len(data) < size else "is too long"
+        raise ThinwireError(f"{path} {problem} for its declared shape {shape}; fetch it again")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedIOBase]:
+    with path.open("rb") as file:
+        try:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
+            raise ThinwireError(f"{path} is damaged ({error}); fetch it again") from None

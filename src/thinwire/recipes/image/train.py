@@ -1,0 +1,153 @@
+"""Train an image classifier."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from tyro.conf import Positional, arg
+
+import thinwire
+from thinwire.recipes.image.batches import Batches
+from thinwire.recipes.image.evaluate import held_out, score
+from thinwire.recipes.image.formats import load_images
+from thinwire.recipes.image.models import build_model, channels_for
+from thinwire.recipes.image.pixels import MAX_SIDE, View, stored_image
+from thinwire.recipes.image.presets import PRESETS, Schedule
+from thinwire.recipes.image.splits import Images, Split
+from thinwire.recipes.loop import Task, fit
+from thinwire.recipes.options import Training, require_positive
+
+_Whole = Annotated[int | None, arg(metavar="INT")]
+_Number = Annotated[float | None, arg(metavar="FLOAT")]
+
+_LARGEST_KEPT_SIDE = 64
+_FALLBACK_SIDE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTraining(Training):
+    """Train an image classifier with momentum SGD. Flags left at None follow the preset."""
+
+    data: Positional[Path]
+    """A folder of CIFAR batches, of IDX files, or with train/CLASS/FILE and test/CLASS/FILE."""
+    run_dir: Path = Path("runs/image")
+    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    preset: Literal["cifar", "imagenet"] = "cifar"
+    """The schedule and augmentation."""
+    model: Annotated[str | None, arg(metavar="NAME")] = None
+    """resnet20, resnet110, or package.module:factory."""
+    epochs: _Whole = None
+    """Passes over the data. The schedule stretches to fit."""
+    batch_size: _Whole = None
+    """Images in each rank's batch."""
+    lr: _Number = None
+    """Learning rate for one batch. The peak is this × ranks × --accumulate."""
+    weight_decay: _Number = None
+    """SGD's weight decay."""
+    warmup_epochs: _Number = None
+    """Warm-up of the rate, and under `cifar` of dgc's density: 5, or a tenth of a short run."""
+    image_size: _Whole = None
+    """The side that images are brought to."""
+    workers: int = 0
+    """Processes that load images, for each rank."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "epochs", "batch_size", "lr", "image_size")
+        require_positive(self, "weight_decay", "warmup_epochs", "workers", or_zero=True)
+        if (self.image_size or 0) > MAX_SIDE:
+            raise thinwire.UsageError(f"--image-size must be at most {MAX_SIDE}")
+
+    @property
+    def schedule(self) -> Schedule:
+        preset = PRESETS[self.preset]
+        flags = {
+            field.name: getattr(self, field.name, None) for field in dataclasses.fields(preset)
+        }
+        warmup = min(preset.warmup_epochs, (self.epochs or preset.epochs) / 10)
+        given = {name: value for name, value in flags.items() if value is not None}
+        return dataclasses.replace(dataclasses.replace(preset, warmup_epochs=warmup), **given)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Split
+    test: Split
+    classes: list[str]
+    view: View
+    model: nn.Module
+    remarks: list[str]
+
+
+def prepare(options: ImageTraining) -> Prepared:
+    images, schedule = load_images(options.data), options.schedule
+    if images.train is None:
+        raise thinwire.UsageError(f"{options.data} has test images, but no training split")
+    test = held_out(images, options.data)
+    view, remarks = _choose_view(images, images.train, options)
+    torch.manual_seed(options.seed)
+    model = build_model(schedule.model, len(images.classes), view)
+    return Prepared(images.train, test, images.classes, view, model, remarks)
+
+
+def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
+    schedule, view, model = options.schedule, data.view, data.model.to(job.device)
+    per_step = schedule.batch_size * job.world_size * options.accumulate
+    if not (per_epoch := len(data.train) // per_step):
+        raise thinwire.UsageError(
+            f"one step takes {per_step:,} images, but there are only {len(data.train):,}; "
+            "lower --batch-size"
+        )
+    batches = Batches(data.train, view, job, schedule.batch_size, options.workers, options.seed)
+    warmup_steps = round(schedule.warmup_epochs * per_epoch) * schedule.warms_up_density
+    task = Task(
+        recipe="image",
+        details={
+            "model": schedule.model,
+            "classes": data.classes,
+            "view": dataclasses.asdict(view),
+        },
+        model=model,
+        optimizer=make_optimizer(model, schedule),
+        spec=options.spec_with_dgc_defaults(warmup_steps=warmup_steps),
+        steps=schedule.epochs * per_epoch,
+        rate=functools.partial(
+            schedule.rate, per_epoch=per_epoch, ranks=job.world_size, accumulate=options.accumulate
+        ),
+        batches=batches.for_training(per_epoch * options.accumulate),
+        loss=lambda model, images, labels: cross_entropy(model(view.normalise(images)), labels),
+        evaluate=lambda model: score(model, dataclasses.replace(batches, split=data.test)),
+        evaluate_every=per_epoch,
+    )
+    fit(job, task, options)
+
+
+def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.SGD:
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    norms = [] if schedule.decays_norms else [m for m in model.modules() if isinstance(m, kinds)]
+    spared = dict.fromkeys(param for norm in norms for param in norm.parameters())
+    decayed = [param for param in model.parameters() if param not in spared]
+    groups = [{"params": decayed, "weight_decay": schedule.weight_decay}, {"params": list(spared)}]
+    return torch.optim.SGD(
+        groups, schedule.lr, momentum=schedule.momentum, nesterov=schedule.nesterov
+    )
+
+
+def _choose_view(images: Images, split: Split, options: ImageTraining) -> tuple[View, list[str]]:
+    remarks, schedule = list(images.remarks), options.schedule
+    samples = np.linspace(0, len(split) - 1, 16, dtype=int)
+    shapes = {tuple(stored_image(split, index).shape) for index in samples}
+    channels, height, width = max(shapes)
+    if schedule.image_size:
+        height = width = schedule.image_size
+    elif len(shapes) > 1 or max(height, width) > _LARGEST_KEPT_SIDE:
+        height = width = _FALLBACK_SIDE
+        remarks.append(f"images are brought to {height}×{width}; --image-size sets another size")
+    channels = channels_for(schedule.model, channels)
+    return View(style=options.preset, channels=channels, height=height, width=width), remarks

@@ -1,0 +1,59 @@
+"""The flags that every recipe's `train` takes."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from thinwire.errors import UsageError
+from thinwire.launch.options import Launch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Launch):
+    run_dir: Path
+    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    accumulate: int = 1
+    """Batches that each rank adds up for one step."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Mixed precision for the forward pass. Weights stay in float32."""
+    seed: int = 42
+    """Fixes the initial weights and the order of the data."""
+    log_every: int = 20
+    """Steps between records of the training metrics."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "accumulate", "log_every")
+        require_seed(self.seed)
+
+    @property
+    def method(self) -> str:
+        return self.spec.partition(":")[0].strip()
+
+    @property
+    def spec(self) -> str:
+        return "dense" if self.compress is None else self.compress
+
+    def spec_with_dgc_defaults(self, **defaults: float) -> str:
+        """The spec, with these options added if it is `dgc` and does not set them itself."""
+        if self.method != "dgc":
+            return self.spec
+        given = [setting for setting in self.spec.partition(":")[2].split(",") if setting.strip()]
+        keys = {setting.partition("=")[0].strip() for setting in given}
+        added = [f"{key}={value}" for key, value in defaults.items() if value and key not in keys]
+        return f"dgc:{','.join(given + added)}"
+
+
+def require_positive(options: object, *names: str, or_zero: bool = False) -> None:
+    """Flags that are None have not been given, and pass."""
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
+            bound = "0 or more" if or_zero else "above 0"
+            raise UsageError(f"--{name.replace('_', '-')} must be {bound}; got {value}")
+
+
+def require_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"--seed must be from 0 to {2**32 - 1}; got {seed}")

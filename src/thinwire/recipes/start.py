@@ -1,0 +1,44 @@
+"""Run a recipe here, or start it again as every rank of a job."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import thinwire
+from thinwire.launch.agent import run_ranks
+from thinwire.launch.options import inside_a_job
+from thinwire.recipes.options import Training
+from thinwire.sync.spec import parse_method
+from thinwire.terminal import say
+
+
+class Loaded(Protocol):
+    @property
+    def remarks(self) -> Sequence[str]:
+        """What the user should know about how their files were read."""
+
+
+Data = TypeVar("Data", bound=Loaded)
+Options = TypeVar("Options", bound=Training)
+
+
+def start(
+    options: Options,
+    arguments: Sequence[str],
+    load: Callable[[], Data],
+    train: Callable[[thinwire.Job, Data, Options], None],
+) -> int:
+    """`arguments` are thinwire's own. Data is loaded first, so that bad data makes one error."""
+    options.check()
+    parse_method(options.spec)
+    data = load()
+    alone = options.nproc_per_node == "1" and options.machines[1] == 1 and not options.max_restarts
+    if not (alone or inside_a_job()):
+        del data
+        # -P keeps a user's own `random.py` in this folder from standing in for Python's.
+        return run_ranks(options, [sys.executable, "-P", "-u", "-m", "thinwire", *arguments], {})
+    job = thinwire.init()
+    for remark in data.remarks if job.rank == 0 else ():
+        say(remark, "warning")
+    train(job, data, options)
+    return 0

@@ -1,0 +1,117 @@
+"""Train the byte-level transformer."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from tyro.conf import Positional, arg
+
+import thinwire
+from thinwire.recipes.loop import Task, fit
+from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.text.corpus import Corpus
+from thinwire.recipes.text.model import ByteTransformer, Shape
+
+_PEAK_RATES = {"adamw": 2e-3, "sgd": 0.3}
+_WARMUP = 0.05
+_FINAL_RATE = 0.1
+_VALIDATION_WINDOWS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTraining(Training):
+    """Train a byte-level language model. The last 5% of the text is held out for validation."""
+
+    files: Annotated[Positional[tuple[Path, ...]], arg(metavar="FILE")] = ()
+    """Text files or folders. By default, the source of Python's standard library."""
+    run_dir: Path = Path("runs/text")
+    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    steps: int = 800
+    """Optimizer steps."""
+    batch_size: int = 8
+    """Sequences in each rank's batch."""
+    optimizer: Literal["auto", "adamw", "sgd"] = "auto"
+    """`auto` is AdamW, or momentum SGD under dgc."""
+    lr: Annotated[float | None, arg(metavar="FLOAT")] = None
+    """Peak learning rate: by default 0.002 for AdamW and 0.3 for SGD."""
+    clip: float = 1.0
+    """Limit on the gradient's norm, or 0 for none."""
+    evaluate_every: int = 200
+    """Steps between validations. Each saves the model."""
+    shape: Shape = field(default_factory=Shape)
+
+    def check(self) -> None:
+        super().check()
+        self.shape.check()
+        require_positive(self, "steps", "batch_size", "lr", "evaluate_every")
+        require_positive(self, "clip", or_zero=True)
+        if self.method == "dgc" and self.optimizer == "adamw":
+            raise thinwire.UsageError("dgc works only with --optimizer sgd; with AdamW use int4")
+
+
+def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:
+    torch.manual_seed(options.seed)
+    model = ByteTransformer(options.shape).to(job.device)
+    kind = "sgd" if options.method == "dgc" or options.optimizer == "sgd" else "adamw"
+    peak = options.lr or _PEAK_RATES[kind]
+    optimizer = (
+        torch.optim.SGD(model.parameters(), peak, momentum=0.9)
+        if kind == "sgd"
+        else torch.optim.AdamW(model.parameters(), peak, betas=(0.9, 0.95), fused=True)
+    )
+
+    def rate(done: int) -> float:
+        cosine = (1 + math.cos(math.pi * done / options.steps)) / 2
+        warmth = min((done + 1) / (_WARMUP * options.steps), 1)
+        return peak * warmth * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+
+    task = Task(
+        recipe="text",
+        details=dataclasses.asdict(options.shape),
+        model=model,
+        optimizer=optimizer,
+        spec=options.spec_with_dgc_defaults(clip=options.clip),
+        clip=options.clip,
+        steps=options.steps,
+        rate=rate,
+        batches=_random_windows(corpus.train, job, options),
+        loss=_next_byte_loss,
+        evaluate=lambda model: _validate(model, corpus.validation, job, options),
+        evaluate_every=options.evaluate_every,
+    )
+    fit(job, task, options)
+
+
+def _next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    windows = windows.long()
+    return cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+def _random_windows(
+    text: Tensor, job: thinwire.Job, options: TextTraining
+) -> Iterator[list[Tensor]]:
+    """Ranks draw from one stream, so two ranks see what one sees with --accumulate 2."""
+    windows = text.unfold(0, options.shape.context + 1, 1)
+    generator = torch.Generator().manual_seed(options.seed)
+    while True:
+        shape = (job.world_size, options.batch_size)
+        yield [windows[torch.randint(len(windows), shape, generator=generator)[job.rank]]]
+
+
+def _validate(
+    model: nn.Module, text: Tensor, job: thinwire.Job, options: TextTraining
+) -> dict[str, float]:
+    context = options.shape.context
+    windows = text.unfold(0, context + 1, max(context, len(text) // _VALIDATION_WINDOWS))
+    total = torch.zeros((), device=job.device)
+    for batch in windows.split(4 * options.batch_size)[job.rank :: job.world_size]:
+        total += _next_byte_loss(model, batch.to(job.device)) * len(batch)
+    dist.all_reduce(total)
+    return {"validation/loss": total.item() / len(windows)}

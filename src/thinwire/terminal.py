@@ -1,0 +1,63 @@
+"""Messages for people. Whatever they quote stays text: it is never markup or an escape sequence."""
+
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = {"error": "1;31", "warning": "1;33"}
+
+
+def plain(text: str) -> str:
+    """`text` with control characters spelled out, but for tabs and line ends."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str, level: str = "") -> None:
+    """Write one message to standard error, where it cannot mix with a script's results."""
+    label = f"thinwire: {level}:" if level else "thinwire:"
+    if level and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        label = f"\x1b[{_COLOURS[level]}m{label}\x1b[0m"
+    # One write, so that ranks do not interleave within a message.
+    sys.stderr.write(f"{label} {plain(text)}\n")
+    sys.stderr.flush()
+
+
+def report(error: ThinwireError) -> int:
+    """Print the error and return the exit status that it calls for."""
+    say(str(error), "error")
+    return 2 if isinstance(error, UsageError) else 1
+
+
+def show_warnings_as_messages() -> None:
+    others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, ThinwireWarning):
+            say(str(message), "warning")
+        else:
+            others(message, category, *place, **more)
+
+    warnings.showwarning = show
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    """Aligned columns: the first to the left, as it holds names, and the rest to the right."""
+    lines = [[plain(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in lines
+    )
