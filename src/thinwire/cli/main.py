@@ -47,5 +47,4 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; choose from: {', '.join(COMMANDS)}")
-    status: int = importlib.import_module(f"thinwire.cli.{name}").main(arguments[1:])
-    return status
+    return importlib.import_module(f"thinwire.cli.{name}").main(arguments[1:])

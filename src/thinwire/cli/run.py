@@ -37,7 +37,8 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
         for field in dataclasses.fields(Run)
         if not isinstance(field.default, bool)
     }
-    ours, rest = [], list(arguments)
+    ours: list[str] = []
+    rest = list(arguments)
     while rest:
         word = rest.pop(0)
         if word == "--":

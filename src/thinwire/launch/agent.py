@@ -71,7 +71,7 @@ def _run_agent(
         monitor_interval=launch.monitor_interval,
     )
     try:
-        result: RunResult | None = _Agent(spec, logs, meeting).run()
+        result = _Agent(spec, logs, meeting).run()
     except SignalException:
         raise  # An elastic job goes on without this machine, so its rendezvous stays open.
     except Exception:
@@ -99,8 +99,8 @@ class _Agent(LocalElasticAgent):
         return super()._start_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        self._latest = result = super()._monitor_workers(worker_group)
-        return result
+        self._latest = super()._monitor_workers(worker_group)
+        return self._latest
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         if self._latest and self._latest.is_failed():

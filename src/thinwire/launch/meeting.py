@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -97,7 +98,10 @@ def _c10d(launch: Launch, address: str) -> RendezvousHandler:
     probe = network.is_local(master) and network.listen(network.any_address_like(master), port)
     if probe:
         probe.close()
-    settings = {"is_host": str(bool(probe)), "join_timeout": str(launch.join_timeout)}
+    settings: dict[str, Any] = {
+        "is_host": str(bool(probe)),
+        "join_timeout": str(launch.join_timeout),
+    }
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     endpoint = f"[{master}]:{port}" if ":" in master else f"{master}:{port}"
     settings |= launch.rendezvous_settings

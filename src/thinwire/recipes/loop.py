@@ -175,7 +175,5 @@ class _Log:
 
     def finish(self) -> None:
         stats = self._wire.stats()
-        self.display.print(
-            f"trained for {self._seconds:.1f} s and sent {in_bytes(stats.bytes_sent)} a rank; "
-            f"the model is in {self._folder / run_folder.MODEL}"
-        )
+        sent = in_bytes(stats.bytes_sent)
+        self.display.print(f"trained for {self._seconds:.1f} s, and sent {sent} a rank")

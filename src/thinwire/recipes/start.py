@@ -8,8 +8,9 @@ import thinwire
 from thinwire.launch.agent import run_ranks
 from thinwire.launch.options import inside_a_job
 from thinwire.recipes.options import Training
+from thinwire.recipes.run_folder import MODEL
 from thinwire.sync.spec import parse_method
-from thinwire.terminal import say
+from thinwire.terminal import plain, say
 
 
 class Loaded(Protocol):
@@ -41,4 +42,6 @@ def start(
     for remark in data.remarks if job.rank == 0 else ():
         say(remark, "warning")
     train(job, data, options)
+    if job.rank == 0:
+        print(plain(f"the model is in {options.run_dir / MODEL}"))
     return 0

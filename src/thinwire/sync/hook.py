@@ -99,5 +99,5 @@ class Hook:
         grads = {slot: grad for bucket, _ in self._pending for slot, grad in bucket.grads.items()}
         norms = [torch.linalg.vector_norm(grads[slot].float()) for slot in self._site.slots]
         norm = torch.linalg.vector_norm(torch.stack(norms)) / self._step.loss_scale
-        shrink: Tensor = max_norm / math.sqrt(self._site.channel.size) / (norm + 1e-6)
+        shrink = max_norm / math.sqrt(self._site.channel.size) / (norm + 1e-6)
         return shrink.clamp(max=1)

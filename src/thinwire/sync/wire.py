@@ -29,7 +29,7 @@ class Wire:
 
     def __init__(self, ddp: DistributedDataParallel, method: Method, training: Training) -> None:
         # The reducer owns the hook from C++, where the collector could not see a cycle.
-        self._ddp = weakref.proxy(ddp)
+        self._ddp: Any = weakref.proxy(ddp)
         reduced = torch_internals.reduced_parameters(ddp)
         named = dict(ddp.module.named_parameters())
         slots = [Slot(name, p) for name, p in named.items() if p in reduced and p.numel()]

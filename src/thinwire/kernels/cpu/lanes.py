@@ -44,12 +44,10 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, to code that releases the GIL and is cached on disk."""
     options = {"nogil": True, "error_model": "numpy"}
-    compiled: Callable[..., Any]
     try:
-        compiled = numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable, as in some containers.
-        compiled = numba.njit(**options)(function)
-    return compiled
+        return numba.njit(**options)(function)
 
 
 inline = numba.njit(forceinline=True, error_model="numpy")

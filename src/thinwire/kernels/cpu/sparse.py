@@ -166,7 +166,7 @@ def _feed_and_collect(
 
 @inline
 def _append_hits(positions: Array, found: int, hits: Any, at: int) -> int:
-    end: int = found + count_set_bits(hits)
+    end = found + count_set_bits(hits)
     # Writing a few entries whether or not they exist is cheaper than a mispredicted branch.
     for entry in range(_UNROLLED_HITS):
         positions[np.uint64(found + entry)] = at + lowest_set_bit(hits)
@@ -184,7 +184,6 @@ def _keep_largest(residual: Array, positions: Array, count: int) -> int:
     for index in range(keys.size):
         prefetch(residual, positions[min(index + _LOOK_AHEAD, keys.size - 1)])
         keys[index] = magnitude_bits(residual[positions[index]])
-    least: int
     least, ties = _kth_largest(keys, count)
     kept = 0
     for index in range(keys.size):

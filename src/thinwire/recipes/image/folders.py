@@ -19,7 +19,7 @@ _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 def read_folders(root: Path) -> Images | None:
     """The first held-out split that has classes is used: ImageNet's `test` has none."""
     folders = {entry.name.lower(): entry for entry in visible_entries(root) if entry.is_dir()}
-    labelled = {name: classes for name, path in folders.items() if (classes := _classes(path))}
+    labelled = {name: found for name, path in folders.items() if (found := _classes(path))}
     train = next((labelled[name] for name in _TRAINING if name in labelled), None)
     test = next((labelled[name] for name in _TESTING if name in labelled), None)
     if not (classes := train or test):
@@ -45,7 +45,7 @@ def _classes(split: Path) -> list[Path]:
 def _split(folders: list[Path], names: list[str], skipped: list[Path]) -> Split:
     files, labels = [], []
     for folder in folders:
-        found = []
+        found: list[Path] = []
         for file in visible_files(folder):
             (found if _is_image(file) else skipped).append(file)
         if not found:

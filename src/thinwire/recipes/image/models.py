@@ -23,7 +23,7 @@ def channels_for(name: str, stored: int) -> int:
 def build_model(name: str, classes: int, view: View) -> nn.Module:
     if name in BUILT_IN:
         model: nn.Module = ResNet(BUILT_IN[name], classes, view.channels)
-        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = _call_factory(name, classes)
     _try_out(name, model, classes, view)
     return model

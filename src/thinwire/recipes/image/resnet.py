@@ -15,8 +15,7 @@ class ResNet(nn.Module):
         self.head = nn.Linear(64, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.stem(images)).mean((2, 3)))
-        return logits
+        return self.head(self.blocks(self.stem(images)).mean((2, 3)))
 
 
 class _Block(nn.Module):

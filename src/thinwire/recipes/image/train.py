@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -133,7 +133,10 @@ def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.SGD:
     norms = [] if schedule.decays_norms else [m for m in model.modules() if isinstance(m, kinds)]
     spared = dict.fromkeys(param for norm in norms for param in norm.parameters())
     decayed = [param for param in model.parameters() if param not in spared]
-    groups = [{"params": decayed, "weight_decay": schedule.weight_decay}, {"params": list(spared)}]
+    groups: list[dict[str, Any]] = [
+        {"params": decayed, "weight_decay": schedule.weight_decay},
+        {"params": list(spared)},
+    ]
     return torch.optim.SGD(
         groups, schedule.lr, momentum=schedule.momentum, nesterov=schedule.nesterov
     )

@@ -55,8 +55,7 @@ class ByteTransformer(nn.Module):
         """Logits for the byte after each one."""
         positions = torch.arange(text.shape[1], device=text.device)
         hidden = self.blocks(self.bytes(text) + self.positions(positions))
-        logits: Tensor = self.head(self.norm(hidden))
-        return logits
+        return self.head(self.norm(hidden))
 
 
 class _Block(nn.Module):
@@ -75,5 +74,4 @@ class _Block(nn.Module):
         queries, keys, values = mixed.permute(2, 0, 3, 1, 4)
         attended = scaled_dot_product_attention(queries, keys, values, is_causal=True)
         hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
-        update: Tensor = self.mlp(hidden)
-        return hidden + update
+        return hidden + self.mlp(hidden)

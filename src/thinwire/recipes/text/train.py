@@ -19,6 +19,8 @@ from thinwire.recipes.options import Training, require_positive
 from thinwire.recipes.text.corpus import Corpus
 from thinwire.recipes.text.model import ByteTransformer, Shape
 
+Optimizer = Literal["auto", "adamw", "sgd"]
+
 _PEAK_RATES = {"adamw": 2e-3, "sgd": 0.3}
 _WARMUP = 0.05
 _FINAL_RATE = 0.1
@@ -37,7 +39,7 @@ class TextTraining(Training):
     """Optimizer steps."""
     batch_size: int = 8
     """Sequences in each rank's batch."""
-    optimizer: Literal["auto", "adamw", "sgd"] = "auto"
+    optimizer: Optimizer = "auto"
     """`auto` is AdamW, or momentum SGD under dgc."""
     lr: Annotated[float | None, arg(metavar="FLOAT")] = None
     """Peak learning rate: by default 0.002 for AdamW and 0.3 for SGD."""

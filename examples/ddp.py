@@ -1,0 +1,25 @@
+"""A stock DDP script that knows nothing of thinwire.
+
+thinwire run -n 2 --compress int4 examples/ddp.py
+"""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("gloo")
+net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1))
+model = DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9)
+
+for _ in range(300):
+    inputs = torch.randn(64, 64)
+    loss = nn.functional.mse_loss(model(inputs), inputs[:, :1] - inputs[:, 1:2])
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+if dist.get_rank() == 0:
+    print(f"loss {loss.item():.4f}")
+dist.destroy_process_group()

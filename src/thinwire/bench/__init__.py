@@ -1,0 +1,1 @@
+"""Emulated links, benchmarks and the demo."""

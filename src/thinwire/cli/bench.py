@@ -1,0 +1,160 @@
+"""`thinwire bench [steps|kernels|memory]`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import psutil
+import torch
+from tyro.conf import arg
+
+from thinwire.bench import links
+from thinwire.bench.kernels import time_kernels
+from thinwire.bench.memory import measure_memory
+from thinwire.bench.steps import time_steps
+from thinwire.bench.workload import PEERS, Encoder
+from thinwire.cli.parsing import choose_action, parse
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.kernels import kernels_for
+from thinwire.recipes.options import require_positive
+from thinwire.sync.methods import METHODS
+from thinwire.sync.spec import parse_method
+from thinwire.terminal import in_bytes, say, table
+
+_BYTES_A_PARAMETER = 24
+"""Weights, gradients, buckets and momentum, and up to two tensors of a method's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Training:
+    methods: Annotated[tuple[str, ...], arg(metavar="SPEC ...", aliases=["--compress"])] = tuple(
+        name for name in METHODS if name != "dense"
+    )
+    """The methods to measure."""
+    ranks: Annotated[int, arg(aliases=["-n"])] = 2
+    """Ranks, each on a host of its own."""
+    encoder: Encoder = field(default_factory=Encoder)
+    json: bool = False
+    """Print JSON, and no table."""
+
+    def check(self, models: int) -> None:
+        if not 2 <= self.ranks <= links.MAX_HOSTS:
+            raise UsageError(f"-n must be from 2 to {links.MAX_HOSTS}")
+        self.encoder.check()
+        for spec in self.methods:
+            parse_method(spec)
+        _require_memory(self.ranks * models * self.encoder.parameters * _BYTES_A_PARAMETER)
+
+    def describe(self) -> str:
+        size, tokens = self.encoder.parameters, self.encoder.tokens
+        return f"{size:,} parameters, {tokens} tokens a rank, {self.ranks} ranks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps(_Training):
+    """Time training steps beside no communication, stock DDP and torch's own hooks.
+
+    `thinwire bench kernels` times the kernels alone, and `thinwire bench memory` measures memory.
+    """
+
+    link: Annotated[str | None, arg(metavar="SPEED")] = None
+    """The speed of the link to emulate, such as 100mbit or 1gbit. By default it has no limit."""
+    rounds: int = 10
+    """Timed steps of each contender."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    """Time feedback, encoding and decoding on one thread, beside a memory copy."""
+
+    floats: int = 25_000_000
+    """Entries in the gradient."""
+    rounds: int = 15
+    """Timed runs of each kernel."""
+    json: bool = False
+    """Print JSON, and no table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory(_Training):
+    """Measure each method's peak memory beyond stock DDP's."""
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        return _steps(arguments)
+    actions = {"steps": _steps, "kernels": _kernels, "memory": _memory}
+    return choose_action("bench", arguments, actions)
+
+
+def _steps(arguments: list[str]) -> int:
+    options = parse(Steps, "bench", arguments)
+    options.check(len(PEERS) + len(options.methods))
+    require_positive(options, "rounds")
+    rate = None if options.link is None else links.parse_rate(options.link)
+    with ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(links.emulated(options.ranks, rate))
+        except links.CannotEmulate as error:
+            if rate:
+                advice = "Without --link, the benchmark runs on loopback"
+                raise ThinwireError(f"links cannot be emulated here: {error}. {advice}") from None
+            say(f"{error}; running on loopback, where bytes cannot be counted", "warning")
+            hosts = links.on_loopback(options.ranks)
+        title = f"{options.describe()}, link {options.link or 'unlimited'}"
+        say(f"timing {options.rounds} rounds: {title}")
+        results = time_steps(hosts, options.methods, options.encoder, options.rounds)
+    rows = [
+        [
+            each.name,
+            f"{each.seconds * 1000:,.0f} ms",
+            f"{each.slowdown:.2f}×",
+            in_bytes(each.bytes) if each.bytes else "",
+            f"{each.fewer_bytes:.1f}×" if each.fewer_bytes else "",
+        ]
+        for each in results
+    ]
+    header = ["", "step", "over no communication", "bytes a step", "fewer than DDP"]
+    return _show(options, results, table(header, rows))
+
+
+def _kernels(arguments: list[str]) -> int:
+    options = parse(Kernels, "bench kernels", arguments)
+    require_positive(options, "floats", "rounds")
+    _require_memory(options.floats * 64)
+    kernels = kernels_for(torch.device("cpu"))
+    say(f"timing {options.rounds} rounds: {options.floats:,} floats, {kernels.NAME} kernels")
+    results = time_kernels(kernels, options.floats, options.rounds)
+    rows = [[r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×"] for r in results]
+    return _show(options, results, table(["", "time", "memory copies"], rows))
+
+
+def _memory(arguments: list[str]) -> int:
+    options = parse(Memory, "bench memory", arguments)
+    options.check(1)
+    say(f"measuring: {options.describe()}")
+    results = measure_memory(options.ranks, options.methods, options.encoder)
+    rows = [
+        [each.name, *map(in_bytes, (each.beyond_ddp, each.state, each.gathered, each.allowance))]
+        for each in results
+    ]
+    header = ["", "peak beyond DDP", "state", "gathered payloads", "those and two buckets"]
+    return _show(options, results, table(header, rows))
+
+
+def _show(options: _Training | Kernels, results: Sequence[Any], text: str) -> int:
+    rows = [dataclasses.asdict(result) for result in results]
+    report = {"settings": dataclasses.asdict(options), "results": rows}
+    print(json.dumps(report, indent=2) if options.json else text)
+    return 0
+
+
+def _require_memory(needed: int) -> None:
+    if needed > (free := psutil.virtual_memory().available):
+        raise UsageError(
+            f"that needs about {in_bytes(needed)} of memory, and {in_bytes(free)} is free; "
+            "choose smaller sizes, or fewer --methods"
+        )

@@ -1,0 +1,111 @@
+"""That the benchmarks and the demo run and count truly. Their timings are not judged here."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started, thinwire
+from thinwire.bench import links
+from thinwire.bench.workload import Encoder
+
+SMALL = ["--layers", "1", "--width", "128", "--tokens", "64"]
+
+
+def results(*arguments):
+    rows = json.loads(in_process("bench", *arguments, "--json").stdout)["results"]
+    return {row["name"]: row for row in rows}
+
+
+def test_the_default_model_is_the_documented_one():
+    with torch.device("meta"):
+        size = sum(param.numel() for param in Encoder().build().parameters())
+    assert size == Encoder().parameters == 12_609_536
+
+
+def test_links_are_shaped_and_vanish():
+    interfaces = set(psutil.net_if_addrs())
+    with hosts_or_skip(3, links.parse_rate("100Mbit")) as hosts:
+        command = [*hosts[2].prefix, "sh", "-c", "PATH=$PATH:/sbin tc qdisc show dev eth0"]
+        assert "rate 100Mbit" in subprocess.check_output(command, text=True)
+        assert set(psutil.net_if_addrs()) == interfaces
+    assert not any(psutil.pid_exists(host.holder) for host in hosts)
+
+
+def test_steps_count_bytes_at_the_interface():
+    with hosts_or_skip(2):
+        rows = results("--link", "1gbit", *SMALL, "--rounds", "2", "--methods", "int4", "dgc")
+    assert list(rows)[:2] == ["no communication", "stock DDP"]
+    assert 1 < rows["stock DDP"]["bytes"] / (4 * Encoder(layers=1, width=128).parameters) < 1.1
+    assert rows["torch fp16 hook"]["fewer_bytes"] == pytest.approx(2, rel=0.05)
+    assert rows["int4"]["fewer_bytes"] == pytest.approx(7.6, rel=0.05)
+    assert rows["dgc"]["fewer_bytes"] > 5 * rows["torch PowerSGD hook"]["fewer_bytes"]
+
+
+def test_a_killed_benchmark_leaves_nothing_behind():
+    def is_gone(process):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+    with hosts_or_skip(2), started(*THINWIRE, "bench", *SMALL, "--rounds", "100000") as bench:
+        children = psutil.Process(bench.pid).children
+        eventually(lambda: sum(child.name().startswith("python") for child in children()) == 2)
+        helpers = children()
+        bench.kill()
+        assert len(helpers) == 5
+        eventually(lambda: all(map(is_gone, helpers)))
+
+
+def test_kernels():
+    done = thinwire("bench", "kernels", "--floats", "100000", "--rounds", "2")
+    names = [line[:11].strip() for line in done.stdout.splitlines()[1:]]
+    assert names == ["memory copy", "dgc 0.1%", "topk 1%", "sign", "int8", "int4", "fp16", "bf16"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
+def test_memory_knows_each_methods_state():
+    rows = results("memory", *SMALL, "--methods", "dense", "int8")
+    assert rows["dense"]["state"] == 0
+    assert rows["int8"]["state"] == 4 * Encoder(layers=1, width=128).parameters
+    assert rows["int8"]["gathered"] == pytest.approx(rows["int8"]["state"] / 2, rel=0.02)
+
+
+def test_the_demo_compares_dense_with_compressed(capfd):
+    with hosts_or_skip(2):
+        output = in_process("demo", "--steps", "6").stdout
+    rows = re.findall(r"(dense|int4) +[\d.]+ s +([\d.]+) MB +([\d.]+)", output)
+    (_, dense_bytes, dense_loss), (_, fewer_bytes, loss) = rows
+    assert "over a 100mbit link, on numba kernels" in output
+    assert float(dense_bytes) > 3 * float(fewer_bytes)
+    assert float(loss) == pytest.approx(float(dense_loss), abs=0.05)
+
+
+def test_without_namespaces_the_demo_says_so_and_the_benchmark_refuses(workdir, monkeypatch):
+    refusing = workdir / "unshare"
+    refusing.write_text("#!/bin/sh\necho 'unshare failed: Operation not permitted' >&2; exit 1")
+    refusing.chmod(0o755)
+    monkeypatch.setenv("PATH", str(workdir), prepend=":")
+    done = in_process("demo", "--steps", "1", "--compress", "dgc")
+    assert "links cannot be emulated here" in done.stderr
+    assert "1 steps on 2 ranks over loopback" in done.stdout
+    assert "not permitted" in in_process("bench", *SMALL, "--link", "1gbit", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--link fast", "such as 100mbit or 1gbit"),
+        ("--link 1mbps", "such as 100mbit"),
+        ("-n 1", "from 2 to 64"),
+        ("--methods int3", "unknown method"),
+        ("--width 100", "a multiple of 64"),
+        ("--width 4096 --layers 64", "of memory"),
+        ("kernels --floats 0", "above 0"),
+        ("kernel", "choose from: steps, kernels, memory"),
+    ],
+)
+def test_wrong_flags(flags, message):
+    assert message in in_process("bench", *flags.split(), status=2).stderr

@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import thinwire
+from thinwire.kernels import kernels_for
+from thinwire.kernels.cpu import dense, sparse
+
+CPU = torch.device("cpu")
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_numba_is_the_default_on_the_cpu_alone():
+    assert kernels_for(CPU).NAME == "numba"
+    assert kernels_for(torch.device("cuda")).NAME == "reference"
+
+
+def test_the_environment_forces_a_back_end(monkeypatch):
+    monkeypatch.setenv("THINWIRE_KERNELS", "reference")
+    assert kernels_for(CPU).NAME == "reference"
+    monkeypatch.setenv("THINWIRE_KERNELS", "numba")
+    with pytest.raises(thinwire.UsageError, match="needs CPU tensors"):
+        kernels_for(torch.device("cuda"))
+    monkeypatch.setenv("THINWIRE_KERNELS", "cuda")
+    with pytest.raises(thinwire.UsageError, match="choose from: numba, reference"):
+        kernels_for(CPU)
+
+
+def test_a_broken_numba_warns_once_and_falls_back():
+    done = python(
+        "import sys, torch; sys.modules['numba'] = None\n"
+        "from thinwire.kernels import kernels_for\n"
+        "print([kernels_for(torch.device('cpu')).NAME for _ in range(2)])"
+    )
+    assert done.stdout.strip() == "['reference', 'reference']"
+    assert done.stderr.count("Numba failed to load") == 1
+
+
+def test_kernels_release_the_gil():
+    entry_points = [sparse.encode, sparse.decode, dense.accumulate]
+    entry_points += [value for name, value in vars(dense).items() if "code_" in name]
+    assert len(entry_points) == 9
+    assert all(kernel.targetoptions["nogil"] for kernel in entry_points)
+
+
+def test_a_second_process_loads_kernels_from_disk():
+    code = (
+        "import numpy as np; from thinwire.kernels.cpu.dense import accumulate\n"
+        "accumulate(*np.ones((2, 5), np.float32), np.float32(1))\n"
+        "print(len(accumulate.stats.cache_hits), len(accumulate.stats.cache_misses))"
+    )
+    python(code)
+    assert python(code).stdout.split() == ["1", "0"]

@@ -1,0 +1,103 @@
+"""`--compress` on scripts that know nothing of it."""
+
+import re
+import textwrap
+
+import pytest
+
+from support.commands import ROOT, script, thinwire
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+PRELUDE = """
+import os, sys, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+class First(torch.nn.Linear): pass
+class Second(torch.nn.Linear): pass
+
+def train(model, optimizer, steps=3):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(4, 64)).square().mean().backward()
+        optimizer.step()
+"""
+
+
+def launch(spec, source, *flags, status=0):
+    name = script(PRELUDE + textwrap.dedent(source) + "\ndist.destroy_process_group()")
+    return thinwire("run", "-n", "2", "--compress", spec, *flags, name, status=status)
+
+
+def test_the_example_learns():
+    done = thinwire("run", "-n", "2", "--compress", "int4", ROOT / "examples" / "ddp.py")
+    assert float(done.stdout.split()[-1]) < 0.1
+    assert done.stderr.splitlines() == [
+        "thinwire: compressing Sequential with int4, on numba kernels",
+        "thinwire: Sequential: 300 steps sent 5.37 MB a rank, 7.6× fewer bytes than stock DDP",
+    ]
+
+
+def test_it_finds_models_optimizers_and_scalers_built_at_any_time():
+    done = launch(
+        "dgc:density=0.01",
+        """
+        import copy, thinwire
+
+        def result(wrap):
+            torch.manual_seed(dist.get_rank())
+            net = First(64, 64)
+            model = DDP(net)
+            loss = model(torch.randn(4, 64)).sum() if not wrap else None
+            optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+            scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+            if wrap:
+                thinwire.compress(model, "dgc:density=0.01", optimizer=optimizer, scaler=scaler)
+                loss = model(torch.randn(4, 64)).sum()
+            for _ in range(5):
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                loss = model(torch.randn(4, 64)).sum()
+            return net.weight
+
+        assert torch.equal(result(wrap=False), result(wrap=True))
+
+        net = Second(64, 64)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        net.bias.requires_grad_(False)
+        train(DDP(net), optimizer)
+        model = torch.compile(DDP(net.requires_grad_()), backend="eager")
+        with model.join():
+            train(model, optimizer, steps=4 * (1 - dist.get_rank()))
+        """,
+    )
+    assert re.findall(r"(\w+): (\d+) steps sent", done.stderr) == [("First", "5"), ("Second", "7")]
+    assert "NO EFFECT on First: it already has a communication hook" in done.stderr
+
+
+def test_a_restart_says_that_it_dropped_residuals():
+    source = """
+        model = DDP(First(64, 64))
+        train(model, torch.optim.AdamW(model.parameters()))
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os._exit(3) if dist.get_rank() else __import__("time").sleep(100)
+        """
+    errors = launch("sign", source, "--max-restarts", "1").stderr
+    assert "rank 1 exited with status 3; starting again (restart 1 of 1)" in errors
+    assert errors.count("the restart DROPPED the residuals of First") == 1
+
+
+def test_training_without_ddp_and_dgc_with_adam_are_both_reported():
+    source = """
+        net = First(64, 64)
+        train(net, optimizer := torch.optim.Adam(net.parameters()))
+        train(DDP(net), optimizer)
+        """
+    errors = launch("dgc", source, status=2).stderr
+    assert errors.count("no DistributedDataParallel model has run") == 1
+    assert "dgc works only with torch.optim.SGD, not Adam" in errors
+    assert "Traceback" not in errors

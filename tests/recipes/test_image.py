@@ -1,0 +1,136 @@
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import thinwire as package
+from support import images as data
+from support.commands import in_process, script, thinwire
+from thinwire.recipes.image.batches import Batches
+from thinwire.recipes.image.models import build_model
+from thinwire.recipes.image.pixels import View
+from thinwire.recipes.image.presets import PRESETS
+from thinwire.recipes.image.splits import Split
+from thinwire.recipes.image.train import make_optimizer
+from thinwire.worker.metrics import latest_values
+
+VIEW = View(style="cifar", channels=3, height=32, width=32)
+QUICK = ["--epochs", "1", "--batch-size", "20", "--image-size", "8"]
+
+
+@pytest.fixture(autouse=True)
+def _data(workdir, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    data.write_folders(workdir / "data")
+
+
+def evaluate(*flags):
+    return json.loads(in_process("image", "evaluate", "data", "--json", *flags).stdout)
+
+
+def test_two_ranks_learn_with_dgc_and_the_saved_model_scores_the_same():
+    flags = "-n 2 --compress dgc:density=0.01 --epochs 10 --batch-size 6 --image-size 16 --lr 0.01"
+    output = thinwire("image", "train", "data", *flags.split()).stdout
+    assert "dgc:density=0.01,warmup_steps=5," in output
+    trained, scores = latest_values(Path("runs/image")), evaluate()
+    assert scores["acc/test_top1"] > 90
+    assert scores == pytest.approx({name: trained[name] for name in scores}, abs=1e-4)
+
+    shutil.rmtree("data/train")
+    shutil.rmtree("data/val/0")
+    assert evaluate()["acc/test_top1"] > 85  # Classes are matched by name, not by position.
+    Path("data/val/2").rename("data/val/zebra")
+    assert "'zebra'" in in_process("image", "evaluate", "data", status=2).stderr
+
+
+def test_a_users_model_with_the_imagenet_preset():
+    source = """
+        from torch import nn
+        def build(num_classes): return nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+        def narrow(): return build(2)
+        def text(): return "model"
+        """
+    script(source, "mine.py")
+    in_process("image", "train", "data", *QUICK, "--preset", "imagenet", "--model", "mine:build")
+    assert "add --model mine:build" in in_process("image", "evaluate", "data", status=2).stderr
+    trained = latest_values(Path("runs/image"))["loss/test"]
+    assert evaluate("--model", "mine:build")["loss/test"] == pytest.approx(trained, abs=1e-5)
+    for model, message in [
+        ("mine:narrow", "logits of shape (2, 3), not (2, 2)"),
+        ("mine:text", "returned a str"),
+        ("mine:absent", "no attribute 'absent'"),
+        ("yours:build", "No module named 'yours'"),
+        ("resnet21", "choose from: resnet20, resnet110"),
+    ]:
+        assert (
+            message
+            in in_process("image", "train", "data", *QUICK, "--model", model, status=2).stderr
+        )
+
+
+def test_loader_workers_change_nothing_and_a_bad_file_is_named():
+    losses = []
+    for workers in "01":
+        in_process("image", "train", "data", *QUICK, "--workers", workers)
+        losses.append(latest_values(Path("runs/image"))["loss/test"])
+    assert losses[0] == losses[1]
+    Path("data/train/0/001.PNG").write_bytes(b"")
+    done = in_process("image", "train", "data", *QUICK, "--workers", "1", status=1)
+    assert "cannot read the image data/train/0/001.PNG: it is empty" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_batch_larger_than_the_data():
+    assert "only 60; lower --batch-size" in in_process("image", "train", "data", status=2).stderr
+
+
+@pytest.mark.parametrize(("name", "size"), [("resnet20", 269_722), ("resnet110", 1_727_962)])
+def test_the_resnets_have_the_published_sizes(name, size):
+    model = build_model(name, 10, VIEW)
+    assert sum(param.numel() for param in model.parameters()) == size
+    assert model(torch.zeros(2, 3, 33, 28)).shape == (2, 10)
+
+
+def test_the_presets_follow_the_published_schedules():
+    def rate(preset, epoch):
+        return PRESETS[preset].rate(round(epoch * 10), per_epoch=10, ranks=8, accumulate=1)
+
+    cosine = 0.4 * (1 + math.cos(math.pi * 95 / 195))
+    assert [rate("cifar", at) for at in (0, 2.5, 5, 100.9)] == pytest.approx(
+        [0.1, 0.45, 0.8, cosine]
+    )
+    drops = [rate("imagenet", at) for at in (0, 29.9, 30, 60, 80)]
+    assert drops == pytest.approx([0.0125, 0.1, 0.01, 0.001, 0.0001])
+
+    model = build_model("resnet20", 10, VIEW)
+    decayed, spared = make_optimizer(model, PRESETS["imagenet"]).param_groups
+    assert (decayed["weight_decay"], decayed["nesterov"]) == (1e-4, True)
+    assert (spared["weight_decay"], len(spared["params"])) == (0, 2 * 19)
+
+
+def test_ranks_share_each_epoch_without_overlap():
+    split = Split(data.TRAIN[0], np.arange(60))
+    jobs = [
+        package.Job(rank=n, world_size=3, local_rank=n, device=torch.device("cpu"))
+        for n in range(3)
+    ]
+    shares = [Batches(split, VIEW, job, size=7, workers=0) for job in jobs]
+    streams = [share.for_training(per_epoch=2) for share in shares]
+    epochs = [torch.cat([next(stream)[1] for stream in streams * 2]).tolist() for _ in range(2)]
+    assert [len(set(epoch)) for epoch in epochs] == [42, 42]
+    assert set(epochs[0]) != set(epochs[1])
+    tested = torch.cat([labels for share in shares for _, labels in share.for_testing()])
+    assert sorted(tested.tolist()) == list(range(60))
+
+
+def test_augmentation_shifts_by_up_to_four_and_mirrors():
+    image, random = torch.zeros(3, 32, 32, dtype=torch.uint8), np.random.default_rng(0)
+    image[:, 10, 8] = 1
+    places = torch.cat([VIEW.for_training(image, random)[0].nonzero() for _ in range(400)])
+    assert set(places[:, 0].tolist()) == set(range(6, 15))
+    assert set(places[:, 1].tolist()) == {*range(4, 13), *range(19, 28)}

@@ -1,0 +1,85 @@
+"""Run thinwire as a user does."""
+
+import contextlib
+import io
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+
+from thinwire.bench import links
+from thinwire.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+THINWIRE = [sys.executable, "-m", "thinwire"]
+
+
+@contextlib.contextmanager
+def started(*command, **environment):
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        list(map(str, command)), stdout=pipe, stderr=pipe, text=True, env=os.environ | environment
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGTERM)
+
+
+def finish(process, status=0):
+    stdout, stderr = process.communicate(timeout=150)
+    assert process.returncode == status, stdout + stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def run(*command, status=0, **environment):
+    with started(*command, **environment) as process:
+        return finish(process, status)
+
+
+def thinwire(*arguments, status=0, **environment):
+    return run(*THINWIRE, *arguments, status=status, **environment)
+
+
+def in_process(*arguments, status=0):
+    """As `thinwire`, without the seconds that a new process needs to import torch."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+        warnings.catch_warnings(),
+    ):
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+    assert code == status, stdout.getvalue() + stderr.getvalue()
+    return subprocess.CompletedProcess(arguments, code, stdout.getvalue(), stderr.getvalue())
+
+
+def script(source, name="train.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def hosts_or_skip(count, rate=None):
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(links.emulated(count, rate))
+        except links.CannotEmulate as error:
+            pytest.skip(f"links cannot be emulated here: {error}")
+        yield hosts

@@ -1,0 +1,100 @@
+"""Small models, and checks across ranks."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire
+
+LOSSY = ["fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd"]
+METHODS = ["dense", *LOSSY]
+SMALL_BUCKETS = {"bucket_cap_mb": 0.002}
+
+
+class Probe(nn.Module):
+    """Its gradients are whatever it is given. A None leaves that parameter unused."""
+
+    def __init__(self, *shapes):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(shape) for shape in shapes)
+
+    def forward(self, grads):
+        pairs = zip(self.weights, grads, strict=True)
+        return sum((weight * grad).sum() for weight, grad in pairs if grad is not None)
+
+
+def mlp(depth=3, width=48):
+    torch.manual_seed(0)
+    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())]
+    return nn.Sequential(*layers)
+
+
+def noise(shape, step=0, rank=None):
+    """Different on each rank, and the same whoever asks."""
+    seed = 1000 * step + (dist.get_rank() if rank is None else rank)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of(model, step, width=48):
+    inputs = noise((16, width), step)
+    return (model(inputs).float() - inputs.roll(1, dims=1).tanh()).square().mean()
+
+
+class Run:
+    """A model under DDP with momentum SGD. Without a spec, DDP is left as it comes."""
+
+    def __init__(self, net, spec, *, scaler=None, sgd=None, **ddp):
+        self.net = net
+        self.model = DistributedDataParallel(net, **ddp)
+        self.optimizer = torch.optim.SGD(
+            net.parameters(), **{"lr": 0.1, "momentum": 0.9} | (sgd or {})
+        )
+        if spec is not None:
+            self.wire = thinwire.compress(self.model, spec, optimizer=self.optimizer, scaler=scaler)
+
+    def step(self, step, loss=loss_of):
+        self.optimizer.zero_grad()
+        value = loss(self.model, step)
+        value.backward()
+        self.optimizer.step()
+        return value.item()
+
+    def train(self, steps, loss=loss_of):
+        for step in range(steps) if isinstance(steps, int) else steps:
+            self.step(step, loss)
+        return self
+
+    def exchange(self, grads):
+        """One step of a `Probe`. Returns the agreed gradients."""
+        self.step(0, lambda model, _: model(grads))
+        return [param.grad for param in self.net.parameters()]
+
+    @property
+    def weights(self):
+        return flat(self.net.parameters())
+
+    @property
+    def state(self):
+        return self.wire.state_dict()["tensors"]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+
+
+def from_every_rank(tensor, group=None):
+    rows = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(rows, tensor.contiguous(), group)
+    return torch.stack(rows)
+
+
+def assert_same_bits(first, second):
+    assert torch.equal(first.view(torch.int32), second.view(torch.int32)), (
+        (first - second).abs().max()
+    )
+
+
+def assert_ranks_agree(tensor, group=None):
+    for row in from_every_rank(tensor, group):
+        assert_same_bits(row, tensor)

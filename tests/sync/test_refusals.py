@@ -1,0 +1,114 @@
+"""A wrong call gets one clear error, on every rank, and never a hang."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire
+from support.models import METHODS, Run, assert_ranks_agree, mlp
+from support.ranks import on_ranks
+from thinwire.sync import setup
+from thinwire.sync.limits import require_supported_parameters
+from thinwire.sync.spec import parse_method
+
+CHOICES = "choose from: " + ", ".join(METHODS)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (None, f"a compression method is required; {CHOICES}"),
+        ("", f"unknown method ''; {CHOICES}"),
+        ("auto", f"unknown method 'auto'; {CHOICES}"),
+        (thinwire.methods.DGC, "an instance from thinwire.methods"),
+        ("dgc:ratio=0.1", "unknown option 'ratio'; choose from: density, warmup_steps, clip, mask"),
+        ("int8:density=0.1", "it takes no options"),
+        ("dgc:0.1", "expected key=value"),
+        ("dgc:density=0.1,density=0.2", "given twice"),
+        *[(f"topk:density={bad}", r"in \(0, 1\]") for bad in (0, 1.5, -1, "nan", "1%", "")],
+        ("dgc:clip=inf", "above 0"),
+        ("dgc:masking=maybe", "true or false"),
+        ("dgc:warmup_steps=1.5", "whole number"),
+        ("powersgd:rank=0", "1 or more"),
+    ],
+)
+def test_bad_specs(spec, message):
+    with pytest.raises(thinwire.UsageError, match=message):
+        parse_method(spec)
+
+
+def test_objects_and_specs_are_the_same_thing():
+    method = thinwire.methods.DGC(density=0.01, clip=1, masking=False)
+    assert parse_method(" dgc: clip = 1, density=1e-2,masking=False") == method
+    assert str(method) == "dgc:density=0.01,warmup_steps=0,clip=1.0,masking=false"
+    assert all(str(parse_method(str(parse_method(name)))).startswith(name) for name in METHODS)
+    with pytest.raises(thinwire.UsageError, match="rank must be"):
+        thinwire.methods.PowerSGD(rank=True)
+
+
+def test_a_model_outside_ddp():
+    with pytest.raises(thinwire.UsageError, match="wrapped in DistributedDataParallel, not a Seq"):
+        thinwire.compress(mlp(), "int8")
+
+
+def test_tensors_past_the_limit_or_complex():
+    require_supported_parameters(nn.Linear(2**31 - 1, 1, device="meta"))
+    with pytest.raises(thinwire.UsageError, match="weight has 2,147,483,648 entries"):
+        require_supported_parameters(nn.Linear(2**16, 2**15, device="meta"))
+    with pytest.raises(thinwire.UsageError, match="weight is complex"):
+        require_supported_parameters(nn.Linear(2, 2, dtype=torch.complex64))
+
+
+@on_ranks(3)
+def test_ranks_that_disagree_all_hear_who_and_can_try_again():
+    run = Run(mlp(), None)
+    expected = "ranks 0, 2: topk:density=0.01\n  rank 1: topk:density=0.1"
+    with pytest.raises(thinwire.UsageError, match=expected):
+        thinwire.compress(run.model, "topk:density=0.1" if dist.get_rank() == 1 else "topk")
+    thinwire.compress(run.model, "topk:density=1e-2" if dist.get_rank() == 1 else "topk")
+    assert_ranks_agree(run.train(2).weights)
+
+
+@on_ranks(3)
+def test_one_ranks_bad_spec_stops_them_all():
+    model = DistributedDataParallel(mlp())
+    with pytest.raises(thinwire.UsageError, match="unknown method 'int5'; choose from"):
+        thinwire.compress(model, "int5" if dist.get_rank() == 2 else "int4")
+
+
+@on_ranks(2)
+def test_a_rank_that_never_calls_compress_is_named():
+    model = DistributedDataParallel(mlp(), process_group=dist.new_group())
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(setup, "PATIENCE_SECONDS", 0.2)
+            with pytest.raises(thinwire.UsageError, match=r"rank 1: no answer within 0\.2 s"):
+                thinwire.compress(model, "int4")
+
+
+@on_ranks(2)
+def test_ranks_at_different_points_of_the_warm_up():
+    earlier, run = Run(mlp(), "dgc:warmup_steps=5").train(3), Run(mlp(), "dgc:warmup_steps=5")
+    if dist.get_rank() == 0:
+        run.wire.load_state_dict(earlier.wire.state_dict())
+    with pytest.raises(thinwire.UsageError, match="rank 0: at step 3\n  rank 1: at step 0"):
+        run.train(1)
+
+
+@on_ranks(2)
+def test_a_second_hook_and_wrong_arguments():
+    hooked, compressed = DistributedDataParallel(mlp()), Run(mlp(), "int8").model
+    hooked.register_comm_hook(None, allreduce_hook)
+    skipping = DistributedDataParallel(mlp(), skip_all_reduce_unused_params=True)
+    for model, arguments, message in [
+        (hooked, {}, r"already has a communication hook \(allreduce_hook\)"),
+        (compressed, {}, "only once"),
+        (skipping, {}, "skip_all_reduce_unused_params"),
+        (hooked, {"optimizer": hooked.parameters()}, "not a Parameter"),
+        (hooked, {"scaler": 1024}, "takes a GradScaler"),
+    ]:
+        with pytest.raises(thinwire.UsageError, match=message):
+            thinwire.compress(model, "int8", **arguments)
