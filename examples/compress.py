@@ -10,14 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire
 
 job = thinwire.init()
-net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1))
+net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 4))
 model = DistributedDataParallel(net.to(job.device))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 wire = thinwire.compress(model, "dgc:density=0.01", optimizer=optimizer)
 
 for _ in range(300):
     inputs = torch.randn(64, 64, device=job.device)
-    loss = nn.functional.mse_loss(model(inputs), inputs[:, :1] - inputs[:, 1:2])
+    loss = nn.functional.cross_entropy(model(inputs), inputs[:, :4].argmax(dim=1))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

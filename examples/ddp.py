@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 dist.init_process_group("gloo")
-net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1))
+net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 4))
 model = DistributedDataParallel(net)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
 for _ in range(300):
     inputs = torch.randn(64, 64)
-    loss = nn.functional.mse_loss(model(inputs), inputs[:, :1] - inputs[:, 1:2])
+    loss = nn.functional.cross_entropy(model(inputs), inputs[:, :4].argmax(dim=1))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

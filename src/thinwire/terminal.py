@@ -1,5 +1,6 @@
 """Messages for people. Whatever they quote stays text: it is never markup or an escape sequence."""
 
+import io
 import os
 import re
 import sys
@@ -31,6 +32,12 @@ def report(error: ThinwireError) -> int:
     """Print the error and return the exit status that it calls for."""
     say(str(error), "error")
     return 2 if isinstance(error, UsageError) else 1
+
+
+def survive_any_encoding() -> None:
+    """A terminal that is not UTF-8 gets a "?" for what it lacks, and no crash."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def show_warnings_as_messages() -> None:

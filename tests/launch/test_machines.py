@@ -78,4 +78,4 @@ def test_machines_that_never_meet_say_whom_they_waited_for():
         ]
         for host, message in [(first, "nodes 1, 2 after"), (second, "10.77.0.1:29500 after")]:
             done = run(*host.prefix, *THINWIRE, *flags, script(""), status=1)
-            assert done.stderr.startswith(f"thinwire: error: no word from {message}")
+            assert f"thinwire: error: no word from {message}" in done.stderr

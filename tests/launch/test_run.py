@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 DESCRIBE = """
     import json, os, sys
-    facts = {"argv": sys.argv, "name": __name__, "path": sys.path[0], "torch": "torch" in sys.modules}
+    facts = dict(argv=sys.argv, name=__name__, path=sys.path[0], torch="torch" in sys.modules)
     with open(f"rank{os.environ['RANK']}.json", "w") as file:
         json.dump(facts | dict(os.environ), file)
     print("hello from", os.environ["RANK"])

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import thinwire
-from support.commands import in_process, run
+from support.commands import THINWIRE, in_process, run
 from support.models import METHODS
 from thinwire.cli.main import COMMANDS
 from thinwire.terminal import in_bytes, plain
@@ -47,12 +47,17 @@ def test_methods_lists_every_method_and_option():
 def test_unknown_commands_list_the_choices():
     assert "choose from: run, demo" in in_process("train", status=2).stderr
     assert "choose from: train, sample" in in_process("text", status=2).stderr
-    assert "--nodes" in in_process("run", "--nodes=2", "x.py", status=2).stderr
+    assert "did you mean --nnodes?" in in_process("run", "--nodes=2", "x.py", status=2).stderr
 
 
 def test_users_text_stays_text():
     assert plain("[b]a\x1b[2J\r\x9b\udcff\té\n") == "[b]a\\x1b[2J\\r\\x9b\\udcff\té\n"
     assert "\x1b" not in in_process("run", "--\x1b[2J", "x.py", status=2).stderr
+
+
+def test_a_terminal_that_is_not_utf_8():
+    done = run(*THINWIRE, "bench", "kernels", "--floats=999", PYTHONIOENCODING="ascii")
+    assert "1.00?" in done.stdout
 
 
 def test_sizes_read_well():

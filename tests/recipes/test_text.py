@@ -57,7 +57,8 @@ def test_metrics_are_json_lines_and_tensorboard_events():
     while data:
         (size,) = struct.unpack_from("<Q", data)
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        losses |= {event.step: v.simple_value for v in event.summary.value if v.tag == "train/loss"}
+        if event.summary.value and event.summary.value[0].tag == "train/loss":
+            losses[event.step] = event.summary.value[0].simple_value
     assert losses == pytest.approx({each["step"]: each["train/loss"] for each in records[:2]})
 
 

@@ -17,6 +17,7 @@ from thinwire.bench.links import Host
 from thinwire.errors import ThinwireError
 from thinwire.launch import network
 from thinwire.launch.cores import threads_for_each
+from thinwire.terminal import survive_any_encoding
 
 
 def call_on(
@@ -73,6 +74,7 @@ def _run_on(hosts: Sequence[Host], command: Sequence[str], environment: Mapping[
 
 
 if __name__ == "__main__":
+    survive_any_encoding()
     module, name, arguments = json.loads(sys.argv[1])
     outcome = getattr(importlib.import_module(module), name)(*arguments)
     if os.environ["RANK"] == "0":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from thinwire import __version__
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.terminal import report, show_warnings_as_messages
+from thinwire.terminal import report, show_warnings_as_messages, survive_any_encoding
 
 COMMANDS = {
     "run": "Launch a script on one machine or several, and compress its gradients.",
@@ -21,6 +21,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    survive_any_encoding()
     show_warnings_as_messages()
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))

@@ -2,11 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Annotated
 
 from tyro.conf import Positional, arg
 
 from thinwire.cli.parsing import parse
+from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
 from thinwire.launch.script import command_for, run_script
 
@@ -32,22 +34,26 @@ def main(arguments: list[str]) -> int:
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our flags with the script, then the script's own arguments, which may look like ours."""
-    valued = {"-n", "-r", "-t"} | {
-        "--" + field.name.replace("_", "-")
-        for field in dataclasses.fields(Run)
-        if not isinstance(field.default, bool)
-    }
+    takes_value = {"-n": True, "-r": True, "-t": True, "-m": False, "-h": False, "--help": False}
+    for field in dataclasses.fields(Run):
+        takes_value["--" + field.name.replace("_", "-")] = not isinstance(field.default, bool)
     ours: list[str] = []
     rest = list(arguments)
     while rest:
         word = rest.pop(0)
         if word == "--":
             return [*ours, *rest[:1]], rest[1:]
-        if word[:2] in valued and word[2:].isdecimal():  # -n2
+        if takes_value.get(word[:2]) and word[2:].isdecimal():  # -n2
             word = f"{word[:2]}={word[2:]}"
         ours.append(word)
         if not word.startswith("-"):
             break
-        if word.replace("_", "-") in valued and rest:
+        flag, equals, _ = word.replace("_", "-").partition("=")
+        if flag not in takes_value:
+            guesses = "".join(
+                f"did you mean {g}? " for g in get_close_matches(flag, takes_value, 1)
+            )
+            raise UsageError(f"unknown flag {flag}; {guesses}`thinwire run --help` lists them all")
+        if takes_value[flag] and not equals and rest:
             ours.append(rest.pop(0))
     return ours, rest
