@@ -79,6 +79,46 @@ def test_it_finds_models_optimizers_and_scalers_built_at_any_time():
     assert "NO EFFECT on First: it already has a communication hook" in done.stderr
 
 
+def test_closures_lone_passes_new_heads_and_a_model_outside_the_scaler():
+    source = """
+        def result(closure=False, scaler=None):
+            torch.manual_seed(dist.get_rank())
+            model = DDP(First(64, 64))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+            def backward():
+                optimizer.zero_grad()
+                model(torch.ones(4, 64)).square().mean().backward()
+
+            for _ in range(5):
+                if scaler:
+                    scaler.scale(torch.ones((), requires_grad=True)).backward()
+                optimizer.step(backward) if closure else (backward(), optimizer.step())
+            return model.module.weight
+
+        assert torch.equal(result(closure=True), plain := result())
+        assert torch.equal(result(scaler=torch.amp.GradScaler("cpu", 3.0)), plain)
+
+        net = torch.nn.Sequential(First(64, 64), Second(64, 10))
+        for classes in (10, 5):
+            net[1] = Second(64, classes)
+            model = DDP(net)
+            train(model, torch.optim.SGD(net.parameters(), lr=0.1), steps=2)
+
+        model = DDP(Second(64, 64))
+        if dist.get_rank() == 0:
+            model(torch.ones(1, 64))
+        dist.barrier()
+        print("all is well", flush=True)
+        model(torch.ones(1, 64))
+        model.register_comm_hook(None, print)
+        """
+    done = launch("dgc:density=0.1", source, status=2)
+    assert "all is well" in done.stdout
+    assert "NO EFFECT" not in done.stderr
+    assert "adds a communication hook to a model that --compress has taken over" in done.stderr
+
+
 def test_a_restart_says_that_it_dropped_residuals():
     source = """
         model = DDP(First(64, 64))

@@ -21,7 +21,7 @@ SUM_OF_RANKS = """
 """
 
 
-def launch_all(commands, **environment):
+def launch_all(commands, status=0, **environment):
     """`commands` pairs each host with its flags. Returns what each printed."""
     name = script(SUM_OF_RANKS)
     with ExitStack() as stack:
@@ -31,7 +31,7 @@ def launch_all(commands, **environment):
             )
             for host, flags in commands
         ]
-        return [finish(agent) for agent in agents]
+        return [finish(agent, status) for agent in agents]
 
 
 def test_one_command_on_every_machine_and_a_restart_of_all():
@@ -57,6 +57,15 @@ def test_a_master_whose_own_name_resolves_to_loopback():
         )
     assert master.stdout.splitlines()[-1] == "0 1 eth0 10.77.0.1"
     assert other.stdout.splitlines()[-1] == "1 1 eth0 10.77.0.1"
+
+
+def test_machines_that_disagree_on_compression():
+    with hosts_or_skip(2) as (first, second):
+        flags = f"--nnodes 2 --master-addr {first.address}"
+        outputs = launch_all([(first, f"{flags} --compress topk"), (second, flags)], status=2)
+    for done in outputs:
+        assert "node 0: topk:density=0.01" in done.stderr
+        assert "node 1: no --compress" in done.stderr
 
 
 def test_c10d_with_a_restart():

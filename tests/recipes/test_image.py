@@ -51,7 +51,10 @@ def test_two_ranks_learn_with_dgc_and_the_saved_model_scores_the_same():
 def test_a_users_model_with_the_imagenet_preset():
     source = """
         from torch import nn
-        def build(num_classes): return nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+        def build(num_classes):
+            model = nn.Sequential(nn.Flatten(), nn.Linear(192, num_classes))
+            model[0].never_used = nn.Linear(2, 2)
+            return model
         def narrow(): return build(2)
         def text(): return "model"
         """

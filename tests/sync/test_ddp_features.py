@@ -158,9 +158,43 @@ def test_the_model_can_still_be_copied_saved_and_freed(spec):
     run = Run(mlp(), spec).train(2)
     assert_same_bits(flat(copy.deepcopy(run.model).parameters()), run.weights)
     torch.save(run.model, io.BytesIO())
-    wrapper, optimizer = weakref.ref(run.model), run.optimizer
+    wrapper = weakref.ref(run.model)
     del run.model
     gc.collect()
     assert wrapper() is None
-    assert not optimizer._optimizer_step_pre_hooks
     assert run.wire.stats().steps == 2
+    residual = weakref.ref(run.state["residual/0.weight"])
+    del run.wire
+    gc.collect()
+    assert residual() is None
+    run.optimizer.step()
+
+
+@pytest.mark.parametrize("spec", ["int4", "sign", "topk", "dgc", "powersgd"])
+@on_ranks(2)
+def test_accumulating_through_different_heads_counts_nothing_twice(spec):
+    size = (40, 50)
+    run = Run(Probe(size, size), spec, sgd={"momentum": 0}, find_unused_parameters=True)
+    run.model([noise(size), None]).backward()
+    run.model([None, noise(size, 1)]).backward()
+    expected = from_every_rank(noise(size) - run.state["residual/weights.0"]).mean(0)
+    torch.testing.assert_close(run.net.weights[0].grad, expected, atol=1e-5, rtol=0)
+
+
+@on_ranks(2)
+def test_often_discarded_gradients_are_reported_and_accumulation_is_not():
+    run = Run(mlp(), "int4")
+    for step in range(30):
+        run.train(1)
+        loss_of(run.model, step).backward()
+        loss_of(run.model, step).backward()
+        run.optimizer.step()
+
+    def like_a_discriminator():
+        for step in range(30):
+            run.train(1)
+            loss_of(run.model, step).backward()
+
+    with pytest.warns(thinwire.ThinwireWarning, match="cleared without an optimizer") as caught:
+        like_a_discriminator()
+    assert len(caught) == 1

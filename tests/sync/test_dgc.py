@@ -1,3 +1,4 @@
+import copy
 import math
 import warnings
 
@@ -206,3 +207,56 @@ def test_gradients_stay_readable_after_the_step():
     before = run.net.weights[0].grad.clone()
     run.optimizer.step()
     assert_same_bits(run.net.weights[0].grad, before)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@on_ranks(2)
+def test_resuming_after_a_skipped_step_gives_the_same_bits(set_to_none):
+    straight, resumed = (Run(mlp(), "dgc:density=0.05") for _ in range(2))
+    loss_of(straight.train(3).model, 3).backward()
+    straight.optimizer.zero_grad(set_to_none)
+    for part in ("net", "optimizer", "wire"):
+        getattr(resumed, part).load_state_dict(copy.deepcopy(getattr(straight, part).state_dict()))
+    for run in (straight, resumed):
+        loss_of(run.model, 4).backward()
+        run.optimizer.step()
+    assert_same_bits(resumed.train(3).weights, straight.train(3).weights)
+
+
+@on_ranks(2)
+def test_clipping_ignores_what_an_earlier_pass_delivered():
+    def train(spec):
+        torch.manual_seed(0)
+        run = Run(Probe(SIZE), spec)
+        for step in range(20):
+            run.model([noise(SIZE, step)]).backward()
+            if step % 2:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+        return run.weights
+
+    assert_same_bits(train("dgc:density=0.1,clip=70"), train("dgc:density=0.1"))
+
+
+@on_ranks(2)
+def test_clipping_is_noticed_wherever_the_gradient_lies():
+    run = Run(nn.Embedding(5000, 64), "dgc")
+    run.model(torch.arange(4000, 4100)).square().sum().backward()
+    nn.utils.clip_grad_norm_(run.net.parameters(), 0.01)
+    with pytest.warns(thinwire.ThinwireWarning, match="dgc:clip="):
+        run.optimizer.step()
+
+
+@on_ranks(2)
+def test_a_matrix_that_no_given_optimizer_holds_is_reported():
+    run = Run(mlp(), None)
+    thinwire.compress(run.model, "dgc", optimizer=torch.optim.SGD(run.net[0].parameters()))
+    with pytest.warns(thinwire.ThinwireWarning, match="knows no SGD that holds 2.weight"):
+        run.train(4)
+
+
+@on_ranks(2)
+def test_its_checkpoint_resumes_under_stock_ddp():
+    compressed, stock = (Run(mlp(), spec, sgd={"fused": True}) for spec in ("dgc", None))
+    stock.optimizer.load_state_dict(compressed.train(2).optimizer.state_dict())
+    assert stock.train(2).weights.isfinite().all()

@@ -47,6 +47,8 @@ def test_objects_and_specs_are_the_same_thing():
     assert all(str(parse_method(str(parse_method(name)))).startswith(name) for name in METHODS)
     with pytest.raises(thinwire.UsageError, match="rank must be"):
         thinwire.methods.PowerSGD(rank=True)
+    with pytest.raises(thinwire.UsageError, match="unknown option 'ratio'; choose from: density"):
+        thinwire.methods.TopK(ratio=0.1)
 
 
 def test_a_model_outside_ddp():

@@ -50,9 +50,9 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
             break
         flag, equals, _ = word.replace("_", "-").partition("=")
         if flag not in takes_value:
-            guesses = "".join(
-                f"did you mean {g}? " for g in get_close_matches(flag, takes_value, 1)
-            )
+            longer = [known for known in takes_value if known.startswith(flag)]
+            close = longer or get_close_matches(flag, takes_value)
+            guesses = f"did you mean {close[0]}? " if close else ""
             raise UsageError(f"unknown flag {flag}; {guesses}`thinwire run --help` lists them all")
         if takes_value[flag] and not equals and rest:
             ours.append(rest.pop(0))

@@ -22,8 +22,8 @@ class Momentum:
     """
 
     velocity: Tensor
-    decay: float
-    carry: float
+    decay: Factor
+    carry: Factor
     boost: float
     masking: bool
     """Whether an entry's velocity is cleared when the entry is sent."""

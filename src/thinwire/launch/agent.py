@@ -95,7 +95,8 @@ class _Agent(LocalElasticAgent):
         self._attempt += 1
         for name in self._interface_variables:
             # To NCCL a bare name is a prefix, so eth1 would also select eth10.
-            os.environ[name] = "=" * name.startswith("NCCL") + self._meeting.interface
+            exact = "=" if name.startswith("NCCL") else ""
+            os.environ[name] = exact + self._meeting.interface
         return super()._start_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

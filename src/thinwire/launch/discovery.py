@@ -13,15 +13,19 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from thinwire.errors import ThinwireError
+from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
 from thinwire.sync.exchange import Training
-from thinwire.sync.setup import attach
+from thinwire.sync.setup import attach_alone
+from thinwire.sync.sgd import Arguments, is_sgd, run_closure
 from thinwire.sync.stats import Stats
-from thinwire.sync.wire import FIRST_STEP_PATIENCE_SECONDS, Wire
+from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
 
 
@@ -35,23 +39,47 @@ class Discovery:
         self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._training = Training(self._optimizers, discovered=True)
         self._seen: WeakSet[DistributedDataParallel] = WeakSet()
+        self._compressed: WeakSet[DistributedDataParallel] = WeakSet()
         self._wires: WeakKeyDictionary[nn.Module, tuple[int, Wire]] = WeakKeyDictionary()
         self._totals: list[tuple[str, Stats]] = []
         self._has_spoken = False
 
     def install(self) -> None:
         show_warnings_as_messages()
-        _call_after(Optimizer, "__init__", self._optimizers.setdefault)
-        _call_after(Optimizer, "__setstate__", self._optimizers.setdefault)
+        _call_after(Optimizer, "__init__", self._optimizers.__setitem__)
+        _call_after(Optimizer, "__setstate__", self._optimizers.__setitem__)
         _call_after(torch.amp.GradScaler, "scale", self._note_scaler)
         # A rank with no batches joins the others' exchanges without ever running forward.
-        _call_after(DistributedDataParallel, "join_hook", self._compress)
+        _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
-        register_optimizer_step_pre_hook(self._warn_if_training_without_ddp)
+        register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
+        if self._spec.strip().startswith("dgc"):
+            register_optimizer_step_pre_hook(_run_sgds_closure_early)
+        self._refuse_later_hooks()
         atexit.register(self._summarise)
 
-    def _note_scaler(self, scaler: torch.amp.GradScaler) -> None:
-        self._training.scaler = scaler
+    def _note_scaler(self, scaler: torch.amp.GradScaler, scaled: object) -> None:
+        """A scaler counts only in a backward pass that starts from what it scaled."""
+
+        def enter(_: object) -> None:
+            self._training.scaler = scaler
+            torch_internals.after_backward(lambda: setattr(self._training, "scaler", None))
+
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if isinstance(loss, torch.Tensor) and loss.requires_grad:
+                loss.register_hook(enter)
+
+    def _refuse_later_hooks(self) -> None:
+        register = DistributedDataParallel.register_comm_hook
+
+        @functools.wraps(register)
+        def checked(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+            if ddp in self._compressed:
+                problem = "the script adds a communication hook to a model that --compress has"
+                raise SystemExit(report(UsageError(f"{problem} taken over; drop one of the two")))
+            register(ddp, *args, **kwargs)
+
+        DistributedDataParallel.register_comm_hook = checked  # type: ignore[method-assign,assignment]
 
     def _before_forward(self, ddp: DistributedDataParallel) -> None:
         if torch.is_grad_enabled():
@@ -73,12 +101,13 @@ class Discovery:
             )
             return
         try:
-            wire = attach(ddp, self._spec, self._training, patience=FIRST_STEP_PATIENCE_SECONDS)
+            wire = attach_alone(ddp, self._spec, self._training)
         except ThinwireError as error:
             raise SystemExit(report(error)) from None
+        self._compressed.add(ddp)
         if ddp.module in self._wires:  # Wrapped again, as after unfreezing layers.
             place, earlier = self._wires[ddp.module]
-            wire.load_state_dict(earlier.state_dict())
+            wire._inherit(earlier)
         else:
             place = len(self._totals)
             self._totals.append((name, wire.stats()))
@@ -121,13 +150,21 @@ def _announce(name: str, wire: Wire) -> None:
         )
 
 
-def _call_after(owner: type, name: str, callback: Callable[[Any], object]) -> None:
+def _run_sgds_closure_early(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """A first forward pass inside a closure would otherwise hook the optimizer one step late."""
+    return run_closure(args, kwargs) if is_sgd(optimizer) else None
+
+
+def _call_after(owner: type, name: str, callback: Callable[[Any, Any], object]) -> None:
+    """The callback gets the instance and the method's result."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
     def wrapper(self: object, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        callback(self)
+        callback(self, result)
         return result
 
     setattr(owner, name, wrapper)

@@ -12,11 +12,13 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from torch.distributed.elastic.utils.store import barrier as store_barrier
 
-from thinwire.errors import ThinwireError
+from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch import network
 from thinwire.launch.options import Launch
 from thinwire.launch.roster import Roster, serve_store
+from thinwire.sync.spec import parse_method
 
 
 class Meeting(RendezvousHandler):
@@ -39,6 +41,7 @@ class Meeting(RendezvousHandler):
         info = self._members.next_rendezvous()
         store = dist.PrefixStore("thinwire", info.store)
         store.set(f"address/{info.rank}", self._address)
+        self._require_one_spec(store, info)
         addresses = (store.get(f"address/{node}").decode() for node in range(info.world_size))
         remote = next((each for each in addresses if not network.is_loopback(each)), None)
         if remote and network.is_loopback(self._address):
@@ -50,6 +53,16 @@ class Meeting(RendezvousHandler):
         address, port = store.get("ranks-store").decode().split()
         place = RendezvousStoreInfo(address, int(port))
         return RendezvousInfo(info.store, info.rank, info.world_size, place)
+
+    def _require_one_spec(self, store: dist.Store, info: RendezvousInfo) -> None:
+        spec = self._launch.compress
+        store.set(f"spec/{info.rank}", "no --compress" if spec is None else str(parse_method(spec)))
+        specs = [store.get(f"spec/{node}").decode() for node in range(info.world_size)]
+        if len(set(specs)) > 1:
+            with contextlib.suppress(dist.DistError):  # All read before the master leaves.
+                store_barrier(store, info.world_size, "disagreed", 5)
+            lines = "".join(f"\n  node {node}: {spec}" for node, spec in enumerate(specs))
+            raise UsageError(f"machines disagree on --compress, which must be the same:{lines}")
 
     def _serve_ranks(self) -> int:
         alone = self._launch.machines[1] == 1

@@ -1,7 +1,6 @@
 """The training loop that all recipes share."""
 
 import dataclasses
-import inspect
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ import thinwire
 from thinwire.recipes import run_folder
 from thinwire.recipes.options import Training
 from thinwire.recipes.progress import Display
+from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
 from thinwire.terminal import in_bytes
 from thinwire.worker.metrics import Metrics
 
@@ -82,9 +82,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
 
 def _wrap(model: nn.Module) -> DistributedDataParallel:
     # Training never reads batch-norm statistics, so they are shared only before evaluating.
-    accepted = inspect.signature(DistributedDataParallel).parameters
-    switch = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
-    settings: dict[str, Any] = {switch: False}
+    settings: dict[str, Any] = {BUFFER_SYNC_ARGUMENT: False}
     return DistributedDataParallel(model, **settings)
 
 

@@ -1,12 +1,13 @@
 """Run a recipe here, or start it again as every rank of a job."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import thinwire
 from thinwire.launch.agent import run_ranks
-from thinwire.launch.options import inside_a_job
+from thinwire.launch.options import Launch, inside_a_job
 from thinwire.recipes.options import Training
 from thinwire.recipes.run_folder import MODEL
 from thinwire.sync.spec import parse_method
@@ -33,7 +34,8 @@ def start(
     options.check()
     parse_method(options.spec)
     data = load()
-    alone = options.nproc_per_node == "1" and options.machines[1] == 1 and not options.max_restarts
+    flags = [field for field in dataclasses.fields(Launch) if field.name != "compress"]
+    alone = all(getattr(options, flag.name) == flag.default for flag in flags)
     if not (alone or inside_a_job()):
         del data
         # -P keeps a user's own `random.py` in this folder from standing in for Python's.

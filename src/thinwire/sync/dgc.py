@@ -1,21 +1,22 @@
 """Deep Gradient Compression: top-k of locally accumulated momentum."""
 
-from torch import Tensor
+import torch
 
 from thinwire.codecs import Codec, Largest
 from thinwire.kernels import Momentum
+from thinwire.kernels.interface import Factor
 from thinwire.sync.encoded import Encoded
 from thinwire.sync.exchange import Site, Step
-from thinwire.sync.pipeline import Stages
 from thinwire.sync.sgd import MomentumTakeover
 from thinwire.sync.slots import Bucket, Slot
-from thinwire.sync.torch_internals import before_accumulation
 
 _WARMUP_STAGES = 5
 
 
 class MomentumCorrected(Encoded):
     """Momentum for matrices moves from the optimizer to before selection. Vectors keep theirs."""
+
+    delivers_momentum = True
 
     def __init__(
         self,
@@ -31,10 +32,7 @@ class MomentumCorrected(Encoded):
         self._density = codec.density
         self._masking = masking
         self._sgd = MomentumTakeover(site)
-        self._agreed: dict[Slot, Tensor] = {}
-        self._just_exchanged = False
         for slot in site.slots:
-            site.cleanup.callback(before_accumulation(slot.param, self._note_agreed).remove)
             if not slot.is_vector:
                 slot.keep("velocity")
 
@@ -48,37 +46,23 @@ class MomentumCorrected(Encoded):
             self.use(Largest(density))
 
     def momentum(self, slot: Slot) -> Momentum | None:
+        """With u ← m u + g, the residual gains the new u; under Nesterov, g + m × the new u."""
         group = self._sgd.groups.get(slot)
         if group is None or slot.idle:
             return None
         rate = float(group["momentum"])
+        decay: Factor = rate
+        carry: Factor = rate * rate if group["nesterov"] else rate
         boost = 1 + rate if group["nesterov"] else 1.0
-        decay, carry = rate, rate * rate if group["nesterov"] else rate
-        if slot in self._sgd.unstepped:
-            # Momentum advances once for each optimizer step, however many passes feed it.
-            decay, carry = 1.0, 0.0
+        if slot.carried is not None:
+            # Momentum advances once for each optimizer step, however many passes feed it. Zeros
+            # mean that a step was skipped and the gradients cleared, so a new one has begun.
+            same_step = slot.carried.any()
+            decay, carry = torch.where(same_step, 1.0, decay), torch.where(same_step, 0.0, carry)
         velocity = slot.flat("velocity")
         return Momentum(
             velocity=velocity, decay=decay, carry=carry, boost=boost, masking=self._masking
         )
 
-    def run(self, bucket: Bucket, step: Step) -> Stages:
-        agreed = {slot: self._agreed.pop(slot) for slot in bucket.grads if slot in self._agreed}
-        for slot, earlier in agreed.items():
-            bucket.grads[slot].sub_(earlier)
-        yield from super().run(bucket, step)
-        for slot, earlier in agreed.items():
-            bucket.grads[slot].add_(earlier)
+    def deliver(self, bucket: Bucket, step: Step) -> None:
         self._sgd.expect(bucket, step)
-        self._just_exchanged = True
-
-    def _note_agreed(self) -> None:
-        """As a backward pass starts, copy any result of the last one that no step has used.
-
-        Accumulating without `no_sync` brings that result back to the hook, and it must not pass
-        through momentum again.
-        """
-        if self._just_exchanged:
-            self._just_exchanged = False
-            grads = ((slot, slot.flat_grad()) for slot in self._sgd.unstepped)
-            self._agreed = {slot: grad.clone() for slot, grad in grads if grad is not None}

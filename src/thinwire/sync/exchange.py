@@ -59,6 +59,8 @@ class Exchange(ABC):
     """Turns each bucket of local gradients into the same bits on every rank."""
 
     collective: Collective = "all-reduce"
+    delivers_momentum = False
+    """If so, a result must never be fed in again as if it were a gradient."""
 
     def __init__(self, site: Site, *, clip: float | None = None, warmup_steps: int = 0) -> None:
         self.site = site
@@ -71,6 +73,9 @@ class Exchange(ABC):
     @abstractmethod
     def run(self, bucket: Bucket, step: Step) -> Stages:
         """Overwrite the bucket with the agreed gradient."""
+
+    def deliver(self, bucket: Bucket, step: Step) -> None:  # noqa: B027
+        """See the bucket as it goes back to DDP."""
 
 
 class Uncompressed(Exchange):

@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from thinwire.errors import UsageError
 from thinwire.kernels.interface import Factor
+from thinwire.sync.carryover import Carryover
 from thinwire.sync.exchange import Exchange, Step
 from thinwire.sync.limits import SPARSE_GRADIENTS
 from thinwire.sync.pipeline import Pipeline
@@ -26,7 +27,12 @@ class Hook:
     """
 
     def __init__(
-        self, exchange: Exchange, on_begin: Callable[[], int], on_end: Callable[[], None]
+        self,
+        exchange: Exchange,
+        on_begin: Callable[[], int],
+        on_end: Callable[[], None],
+        *,
+        may_leave_parameters_out: bool,
     ) -> None:
         """`on_begin` returns the index of the step that is starting."""
         self._exchange = exchange
@@ -38,8 +44,15 @@ class Hook:
         self._step = Step(0, 1.0)
         self._pipeline = Pipeline()
         self._pending: list[tuple[Bucket, Future[Tensor]]] = []
+        self._carryover: Carryover | None = None
+        if any(slot.state for slot in self._site.slots):
+            # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
+            sets_aside = exchange.delivers_momentum or may_leave_parameters_out
+            self._carryover = Carryover(self._site, sets_aside=sets_aside)
+        if may_leave_parameters_out:
+            self._watch_for_unused_parameters()
 
-    def watch_for_unused_parameters(self) -> None:
+    def _watch_for_unused_parameters(self) -> None:
         self._used = set()
         for slot in self._site.slots:
             handle = before_accumulation(slot.param, functools.partial(self._used.add, slot))
@@ -56,6 +69,8 @@ class Hook:
             if bucket.index() == 0:
                 self._begin(device)
             self._pending.append((ours, future))
+            if self._carryover:
+                self._carryover.take_out(ours)
             if not self._exchange.clip:
                 self._start(ours)
             if bucket.is_last():
@@ -88,7 +103,12 @@ class Hook:
                 self._start(bucket)
         self._pipeline.drain()
         for bucket, future in self._pending:
+            if self._carryover:
+                self._carryover.put_back(bucket)
+            self._exchange.deliver(bucket, self._step)
             future.set_result(bucket.buffer)
+        if self._carryover:
+            self._carryover.note_exchange()
         self._pending = []
         if self._used:
             self._used.clear()

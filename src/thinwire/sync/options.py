@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from thinwire.errors import UsageError
 from thinwire.sync.exchange import Exchange, Site
@@ -58,6 +58,13 @@ class Method(ABC):
     """A way to exchange gradients. `str(method)` is its spec, with every option that is set."""
 
     name: ClassVar[str]
+
+    def __new__(cls, /, **options: object) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [key for key in options if key not in known]:
+            choices = f"choose from: {', '.join(known)}" if known else "it takes no options"
+            raise UsageError(f"{cls.name}: unknown option {unknown[0]!r}; {choices}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

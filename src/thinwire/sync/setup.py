@@ -48,16 +48,26 @@ def compress(
         )
     optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
     training = Training([each for each in optimizers if each is not None], scaler)
-    return attach(ddp, method, training, patience=PATIENCE_SECONDS)
+    return _attach_together(ddp, method, training)
 
 
-def attach(
-    ddp: DistributedDataParallel, spec: object, training: Training, *, patience: float
-) -> Wire:
+def attach_alone(ddp: DistributedDataParallel, spec: str, training: Training) -> Wire:
+    """Without waiting for other ranks, for a launcher that has given them all the same spec."""
+    require_supported(ddp, training)
+    wire = Wire(ddp, parse_method(spec), training)
+    wire._install(ddp)
+    return wire
+
+
+def _attach_together(ddp: DistributedDataParallel, spec: object, training: Training) -> Wire:
     def agree(value: str) -> None:
         remedy = "Every rank must call compress() on the same model with the same spec."
         require_agreement(
-            ddp.process_group, "the compression method", value, remedy=remedy, patience=patience
+            ddp.process_group,
+            "the compression method",
+            value,
+            remedy=remedy,
+            patience=PATIENCE_SECONDS,
         )
 
     try:

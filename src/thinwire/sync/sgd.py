@@ -1,21 +1,38 @@
 """Let DGC work with a stock `torch.optim.SGD`, which would otherwise apply momentum again."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakMethod, WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from thinwire.errors import UsageError
+from thinwire.errors import UsageError, warn
 from thinwire.sync.exchange import Site, Step
 from thinwire.sync.slots import Bucket, Slot
 from thinwire.sync.tamper import TamperCheck
 from thinwire.sync.torch_internals import leave_unscaling_to_scaler
 
 Group = dict[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_REFRESHES_TO_FIND_OPTIMIZERS = 4
+"""A script may build one after its first backward pass."""
+
+
+def is_sgd(optimizer: Optimizer) -> bool:
+    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(SGD.step)
+
+
+def run_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """In a step's pre-hook: compute gradients now. Return arguments that will not do so again."""
+    if closure := args[1] if len(args) > 1 else kwargs.get("closure"):
+        with torch.enable_grad():
+            loss = closure()
+        return args[:1], {"closure": lambda: loss}
+    return args, kwargs
 
 
 def require_sgd(site: Site) -> None:
@@ -26,7 +43,7 @@ def require_sgd(site: Site) -> None:
             "compress(model, 'dgc', optimizer=torch.optim.SGD(model.parameters(), ...))"
         )
     for optimizer in owners:
-        if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(SGD.step):
+        if not is_sgd(optimizer):
             raise UsageError(
                 f"dgc works only with torch.optim.SGD, not {type(optimizer).__name__}. With any "
                 "other optimizer use 'int4' or 'int8', or 'powersgd' to trade quality for bytes"
@@ -57,8 +74,9 @@ class MomentumTakeover:
         self._hidden: dict[Tensor, Tensor] = {}
         self._tamper = TamperCheck(site.slots)
         self.groups: dict[Slot, Group] = {}
-        self.unstepped: set[Slot] = set()
+        self._unstepped: set[Slot] = set()
         """Parameters whose gradient holds momentum that no step has applied yet."""
+        self._refreshes = 0
         self.refresh()
 
     def refresh(self) -> None:
@@ -69,33 +87,43 @@ class MomentumTakeover:
                 self._hook(optimizer)
             if not slot.is_vector:
                 self.groups[slot] = group
+        self._refreshes += 1
+        if self._refreshes == _REFRESHES_TO_FIND_OPTIMIZERS:
+            self._warn_of_strays()
+
+    def _warn_of_strays(self) -> None:
+        strays = (s for s in self._site.slots if not s.is_vector and s not in self.groups)
+        if stray := next(strays, None):
+            warn(
+                f"dgc knows no SGD that holds {stray.name}, so that is sent as plain top-k, "
+                "without momentum correction. Give compress() all of the model's optimizers; "
+                "with any but SGD, use 'int4'."
+            )
 
     def expect(self, bucket: Bucket, step: Step) -> None:
         for slot, grad in bucket.grads.items():
             if slot in self.groups:
-                self.unstepped.add(slot)
+                self._unstepped.add(slot)
                 self._tamper.record(slot, grad, step)
 
     def _hook(self, optimizer: Optimizer) -> None:
         require_sgd(self._site)
         self._hooked.add(optimizer)
         leave_unscaling_to_scaler(optimizer)
-        self._site.cleanup.callback(optimizer.register_step_pre_hook(self._before_step).remove)
-        self._site.cleanup.callback(optimizer.register_step_post_hook(self._after_step).remove)
+        optimizer.register_step_pre_hook(_weakly(self._before_step))
+        optimizer.register_step_post_hook(_weakly(self._after_step))
+        optimizer.register_state_dict_post_hook(_add_missing_buffers)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if closure := args[1] if len(args) > 1 else kwargs.get("closure"):
-            with torch.enable_grad():
-                loss = closure()
-            args, kwargs = args[:1], {"closure": lambda: loss}
+    ) -> Arguments:
+        args, kwargs = run_closure(args, kwargs)
         self._hidden = {}
         for group in optimizer.param_groups:
             for param in group["params"]:
-                if (slot := self._slots.get(param)) not in self.unstepped:
+                if (slot := self._slots.get(param)) not in self._unstepped:
                     continue
-                self.unstepped.remove(slot)
+                self._unstepped.remove(slot)
                 if param.grad is not None:
                     self._tamper.compare(slot)
                     _descend(param, group, optimizer.state[param])
@@ -106,6 +134,20 @@ class MomentumTakeover:
         while self._hidden:
             param, grad = self._hidden.popitem()
             param.grad = grad
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that falls silent when its owner goes. Removing it then could upset a step."""
+    reference = WeakMethod(method)
+    return lambda *args: (alive := reference()) and alive(*args)
+
+
+def _add_missing_buffers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A fused SGD that resumes without dgc needs a buffer for all parameters or for none."""
+    for group, numbered in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for param, number in zip(group["params"], numbered["params"], strict=True):
+            if group["momentum"] and saved["state"].get(number) == {}:
+                saved["state"][number] = {"momentum_buffer": torch.zeros_like(param)}
 
 
 @torch.no_grad()

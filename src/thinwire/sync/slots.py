@@ -21,6 +21,8 @@ class Slot:
         self.state: dict[str, Tensor] = {}
         self.idle = False
         """Whether this rank's backward pass has left the parameter out of the current step."""
+        self.carried: Tensor | None = None
+        """An earlier result that was still in `.grad` when the current step began."""
 
     def keep(self, key: str) -> None:
         """Add zeroed state with the parameter's shape, and its gradient's order in memory."""

@@ -29,9 +29,7 @@ def parse_method(spec: object) -> Method:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not equals:
             raise UsageError(f"{name}: expected key=value, got {setting!r}; {known}")
-        if key not in ranges:
-            raise UsageError(f"{name}: unknown option {key!r}; {known}")
         if key in options:
             raise UsageError(f"{name}: {key} is given twice in {spec!r}")
-        options[key] = ranges[key].read(text)
+        options[key] = ranges[key].read(text) if key in ranges else text
     return METHODS[name](**options)

@@ -42,6 +42,11 @@ def import_state(
             raise UsageError(f"{key!r} is {found} in the state, but {tuple(ours[key].shape)} here")
         if not tensor.isfinite().all():
             raise UsageError(f"{key!r} is not finite in the state, so that state is damaged")
+    # A parameter that was frozen then has no state at all, and starts from none.
+    names = {key.partition("/")[2] for key in stored}
+    absent = [key for key in ours if key not in stored]
+    if lacking := [key for key in absent if not names or key.partition("/")[2] in names]:
+        raise UsageError(f"the state is incomplete: it lacks {lacking[0]!r}")
     if ours and (state["rank"], state["world_size"]) != (site.channel.rank, site.channel.size):
         warn(
             f"rank {site.channel.rank} of {site.channel.size} is loading the state of rank "
@@ -51,6 +56,9 @@ def import_state(
     with torch.no_grad():
         for key, tensor in stored.items():
             ours[key].copy_(tensor)
+        for key in absent:
+            if not key.startswith("q/"):  # PowerSGD's directions are a guess, and never zero.
+                ours[key].zero_()
     return dataclasses.replace(stats, **{name: state["counters"][name] for name in _COUNTERS})
 
 
@@ -63,7 +71,8 @@ def _check_header(site: Site, stats: Stats, state: Mapping[str, Any]) -> None:
             "upgrade thinwire"
         )
     missing = [key for key in export_state(site, stats) if key not in state]
-    missing = missing or [name for name in _COUNTERS if name not in state["counters"]]
+    missing = missing or [k for k in ("counters", "tensors") if not isinstance(state[k], Mapping)]
+    missing = missing or [n for n in _COUNTERS if not isinstance(state["counters"].get(n), int)]
     if missing:
         raise UsageError(f"the state is incomplete: it lacks {', '.join(missing)}")
     if str(state["method"]).partition(":")[0] != stats.method:

@@ -73,6 +73,17 @@ def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
+def times_modified(param: Tensor) -> int:
+    """Rises with each step, unless the optimizer goes behind autograd's back."""
+    return param._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass: call back once it, and all that DDP does at its end, is over."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
 def before_accumulation(param: Tensor, callback: Callable[[], None]) -> RemovableHandle:
     """Call back just before a gradient is added to `param.grad`, for as long as DDP lives."""
 

@@ -75,13 +75,23 @@ class Wire:
         """
 
     def _install(self, ddp: DistributedDataParallel) -> None:
-        hook = Hook(self._exchange, self._begin_step, self._end_step)
-        if ddp.find_unused_parameters or ddp.static_graph:
-            hook.watch_for_unused_parameters()
+        partial = ddp.find_unused_parameters or ddp.static_graph
+        hook = Hook(
+            self._exchange, self._begin_step, self._end_step, may_leave_parameters_out=partial
+        )
         if ddp.static_graph:
             ddp.register_forward_pre_hook(limits.refuse_early_no_sync)
         torch_internals.register_hook(ddp, hook.compress_bucket)
         weakref.finalize(ddp, self._close)
+
+    def _inherit(self, earlier: "Wire") -> None:
+        """Take over the counters, and the state of the parameters that both wires have."""
+        states = {slot.param: slot.state for slot in earlier._site.slots}
+        for slot in self._site.slots:
+            for key, tensor in states.get(slot.param, {}).items():
+                if key in slot.state and slot.state[key].shape == tensor.shape:
+                    slot.state[key].copy_(tensor)
+        self._stats = earlier._stats
 
     def _close(self) -> None:
         self._site.cleanup.close()

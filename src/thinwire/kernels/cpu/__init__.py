@@ -46,7 +46,8 @@ def decode_blocks(payloads: Tensor, out: Tensor, weight: Factor, bits: int) -> N
 
 def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
     grad, residual, gain = _inputs(feed)
-    velocity, rates, masking = _NO_VELOCITY, (0.0, 0.0, 1.0), False
+    velocity, masking = _NO_VELOCITY, False
+    rates: tuple[Factor, ...] = (0.0, 0.0, 1.0)
     if momentum := feed.momentum:
         velocity, masking = momentum.velocity.numpy(), momentum.masking
         rates = (momentum.decay, momentum.carry, momentum.boost)

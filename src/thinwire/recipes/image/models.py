@@ -1,5 +1,6 @@
 """Build the model that `--model` names."""
 
+import copy
 import importlib
 import inspect
 import sys
@@ -43,6 +44,11 @@ def _call_factory(name: str, classes: int) -> nn.Module:
         parameters = inspect.signature(factory).parameters.values()
         told = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in parameters)
         model = factory(num_classes=classes) if told else factory()
+    except ModuleNotFoundError as error:
+        choices = ", ".join(BUILT_IN)
+        raise UsageError(
+            f"the model {name}: {error}. Install it, or set --model to one of: {choices}"
+        ) from error
     except Exception as error:  # The user's code may raise anything.
         raise UsageError(f"--model {name}: {type(error).__name__}: {error}") from error
     if not isinstance(model, nn.Module):
@@ -53,13 +59,16 @@ def _call_factory(name: str, classes: int) -> nn.Module:
 
 
 def _try_out(name: str, model: nn.Module, classes: int, view: View) -> None:
-    shape = (2, view.channels, view.height, view.width)
+    """Train a copy for one pass, and freeze what that leaves out, for which DDP would wait."""
+    shape, trial = (2, view.channels, view.height, view.width), copy.deepcopy(model).train()
     try:
-        with torch.no_grad():
-            logits = model.eval()(torch.zeros(shape))
+        logits = trial(torch.randn(shape))
     except Exception as error:
         raise UsageError(f"--model {name} fails on images of shape {shape}: {error}") from error
     if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:
         found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise UsageError(f"--model {name} must return logits of shape {(2, classes)}, not {found}")
+    logits.sum().backward()
+    for param, tried in zip(model.parameters(), trial.parameters(), strict=True):
+        param.requires_grad_(tried.grad is not None)
     model.train()

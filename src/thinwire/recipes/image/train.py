@@ -105,7 +105,7 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
             "lower --batch-size"
         )
     batches = Batches(data.train, view, job, schedule.batch_size, options.workers, options.seed)
-    warmup_steps = round(schedule.warmup_epochs * per_epoch) * schedule.warms_up_density
+    warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
     task = Task(
         recipe="image",
         details={

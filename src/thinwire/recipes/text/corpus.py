@@ -56,7 +56,8 @@ def load_corpus(paths: Sequence[Path], context: int) -> Corpus:
             skipped.append(file)
             continue
         text += content
-        legacy += [file] * guessed
+        if guessed:
+            legacy.append(file)
 
     needed = round((context + 1) / HELD_OUT)
     if len(text) < needed:
