@@ -39,14 +39,14 @@ _ROUNDER = 1.5 * 2**23
 
 @kernel
 def accumulate(grad: Array, residual: Array, gain: np.float32) -> bool:
-    overflowed = np.uint64(0)
+    overflowed = False
     for at in range(0, grad.size, LANES):
-        old = stream(residual, at)
-        total = old + stream(grad, at) * gain
-        finite = magnitude_bits(total) < OVERFLOW_BITS
-        store(residual, at, where(finite, total, old))
-        overflowed |= ~bitmask(finite)
-    return bool(overflowed == 0)
+        total = stream(residual, at) + stream(grad, at) * gain
+        if max_of_ints(magnitude_bits(total)) >= OVERFLOW_BITS:
+            total = where(magnitude_bits(total) < OVERFLOW_BITS, total, load(residual, at))
+            overflowed = True
+        store(residual, at, total)
+    return not overflowed
 
 
 @kernel

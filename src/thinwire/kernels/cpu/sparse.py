@@ -25,7 +25,9 @@ from thinwire.kernels.cpu.lanes import (
     count_set_bits,
     inline,
     kernel,
+    load,
     lowest_set_bit,
+    max_of_ints,
     prefetch,
     store,
     stream,
@@ -136,22 +138,24 @@ def _feed_and_collect(
 ) -> tuple[int, bool]:
     """Update state, zero the gradient, and list candidates in order. Return how many."""
     gain, decay, carry, boost = rates
-    overflowed = np.uint64(0)
+    overflowed = False
     found = 0
     for at in range(0, grad.size, LANES):
-        fresh, old = stream(grad, at) * gain, stream(residual, at)
+        fresh = update = speed = stream(grad, at) * gain
         if velocity.size:
             speed = stream(velocity, at)
-            total = old + (speed * carry + fresh * boost)
-            finite = magnitude_bits(total) < OVERFLOW_BITS
-            store(velocity, at, where(finite, speed * decay + fresh, speed))
-        else:
-            total = old + fresh
-            finite = magnitude_bits(total) < OVERFLOW_BITS
-        total = where(finite, total, old)
+            update = speed * carry + fresh * boost
+            speed = speed * decay + fresh
+        total = stream(residual, at) + update
+        # Without AVX-512, masking every vector costs more than all the rest of the loop.
+        if max_of_ints(magnitude_bits(total)) >= OVERFLOW_BITS:
+            finite, overflowed = magnitude_bits(total) < OVERFLOW_BITS, True
+            total = where(finite, total, load(residual, at))
+            speed = where(finite, speed, load(velocity, at))
         store(residual, at, total)
+        if velocity.size:
+            store(velocity, at, speed)
         store(grad, at, 0.0)
-        overflowed |= ~bitmask(finite)
 
         hits = bitmask(magnitude_bits(total) >= threshold)
         if grad.size - at < LANES:
@@ -161,7 +165,7 @@ def _feed_and_collect(
             # Later entries lose ties, so from here on only a larger one can be chosen.
             threshold = _keep_largest(residual, positions[:found], count) + 1
             found = count
-    return found, bool(overflowed == 0)
+    return found, not overflowed
 
 
 @inline
