@@ -37,7 +37,7 @@ def test_bytes_are_counted(spec, payload):
     assert (stats.bytes_sent, stats.ratio) == (3 * payload, 4 * (131_072 + 256) / payload)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_each_bucket_takes_one_collective_launched_during_backward():
     run, events = Run(mlp(depth=6), "dgc", **SMALL_BUCKETS).train(2), []
     run.net[0].weight.register_hook(lambda _: events.append("first layer"))

@@ -27,7 +27,9 @@ class Channel:
         """Given this rank's row, fill in every other rank's."""
         own = rows[self.rank]
         self.bytes_sent += self.gather_cost(own.nbytes)
-        if self.size > 1:
+        if self.size == 2 and rows.is_cpu:
+            yield from self._swap(own.view(torch.int32), rows[1 - self.rank].view(torch.int32))
+        elif self.size > 1:
             work = all_gather_single(rows.view(-1), own, group=self.group, async_op=True)
             yield from _pause(work, Until.LAST_BUCKET)
 
@@ -39,6 +41,15 @@ class Channel:
             yield from _pause(work, until)
         elif self.size > 2:
             yield from self._average_in_rank_order(flat)
+
+    def _swap(self, own: Tensor, other: Tensor) -> Stages:
+        """A gather between two, as an all-reduce of the same bytes: (own ^ other) ^ own is other.
+
+        Gloo's all-reduce keeps both directions of a slow link busy, and its all-gather does not.
+        """
+        work = dist.all_reduce(other.copy_(own), dist.ReduceOp.BXOR, self.group, async_op=True)
+        yield from _pause(work, Until.LAST_BUCKET)
+        other ^= own
 
     def _average_in_rank_order(self, flat: Tensor) -> Stages:
         """An all-reduce in two halves, for the same bytes as the backend's own.
