@@ -5,12 +5,12 @@ import os
 import re
 import sys
 import warnings
-from typing import Any
+from typing import Any, TextIO
 
 from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_COLOURS = {"error": "1;31", "warning": "1;33"}
+_COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 
 
 def plain(text: str) -> str:
@@ -18,11 +18,19 @@ def plain(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def takes_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
+
+
+def tinted(label: str, level: str) -> str:
+    return f"\x1b[{_COLOURS[level]}m{label}\x1b[0m"
+
+
 def say(text: str, level: str = "") -> None:
     """Write one message to standard error, where it cannot mix with a script's results."""
     label = f"thinwire: {level}:" if level else "thinwire:"
-    if level and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
-        label = f"\x1b[{_COLOURS[level]}m{label}\x1b[0m"
+    if level and takes_colour(sys.stderr):
+        label = tinted(label, level)
     # One write, so that ranks do not interleave within a message.
     sys.stderr.write(f"{label} {plain(text)}\n")
     sys.stderr.flush()

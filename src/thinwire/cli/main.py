@@ -13,6 +13,8 @@ from thinwire.terminal import report, show_warnings_as_messages, survive_any_enc
 COMMANDS = {
     "run": "Launch a script on one machine or several, and compress its gradients.",
     "demo": "Train over an emulated slow link, dense and compressed, side by side.",
+    "doctor": "Check this machine, a Python environment and a script for what would break a job.",
+    "explain": "Name the root cause in a log or a run folder.",
     "methods": "List the compression methods and their options.",
     "bench": "Time training steps over an emulated link, time kernels, or measure memory.",
     "text": "Train a byte-level language model, or sample from one.",

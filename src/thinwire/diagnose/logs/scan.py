@@ -1,0 +1,113 @@
+"""Collect a log's clues in bounded time and memory, however large it is.
+
+Parsing takes microseconds a line, so a block is first skimmed as bytes. One is parsed if it holds a
+notable line that is new but for its digits, while the budget lasts. The end is always parsed.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from thinwire.diagnose.causes import Strength
+from thinwire.diagnose.logs.clues import Clue, clue_from
+from thinwire.diagnose.logs.events import WORDS, Parser
+
+_ALWAYS_PARSED_BLOCKS = 2
+_LEAD_IN = 1 << 15
+_KEPT_CLUES = 150
+_KEPT_SHAPES = 100_000
+
+# Budgets are in lines parsed. Comparing an event with the rules costs as much as _MATCHING lines.
+_BUDGET_FOR_ANY_WORD = 500_000
+_BUDGET_FOR_GRAVE_WORDS = 1_100_000
+_MATCHING = 12
+_BYTES_A_LINE = 60
+
+_WORDS = tuple(word.encode() for word in WORDS)
+_GRAVE_WORDS = (b"Traceback (most", b"terminate called", b"Fatal Python", b"Watchdog caught", b"oom-kill", b"oom_kill")
+
+
+@dataclass
+class Scan:
+    clues: list[Clue] = field(default_factory=list)
+    lines: int = 0
+    quiet: int = 0
+    """Ordinary lines."""
+    last_quiet: str = ""
+    remarks: list[str] = field(default_factory=list)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.remarks: list[str] = []
+        self._parser = Parser()
+        self._shapes: set[int] = set()
+        self._spent = 0
+        self._lead_in = b""
+        self._skimmed_only = False
+        # The first and the latest clues of each strength, so that noise cannot crowd out a cause.
+        self._first: dict[Strength, list[Clue]] = {strength: [] for strength in Strength}
+        self._latest: dict[Strength, deque[Clue]] = {each: deque(maxlen=_KEPT_CLUES) for each in Strength}
+
+    def read(self, blocks: Iterable[bytes], rank: int | None = None) -> None:
+        self._parser.rank, self._parser.number = rank, 0
+        waiting: deque[bytes] = deque()
+        for block in blocks:
+            waiting.append(block)
+            if len(waiting) > _ALWAYS_PARSED_BLOCKS:
+                oldest = waiting.popleft()
+                (self._parse if self._is_worth_parsing(oldest) else self._skip)(oldest)
+        for block in waiting:
+            self._parse(block)
+        self._parser.flush()
+        self._collect()
+
+    def result(self) -> Scan:
+        if self._skimmed_only:
+            self.remarks.append("the log is so noisy that parts of its middle were only skimmed")
+        clues = [clue for each in Strength for clue in (*self._first[each], *self._latest[each])]
+        clues.sort(key=lambda clue: (clue.event.quiet_before, clue.event.number))
+        parser = self._parser
+        return Scan(clues, parser.number, parser.quiet, parser.last_quiet, self.remarks)
+
+    def _is_worth_parsing(self, block: bytes) -> bool:
+        if self._spent > _BUDGET_FOR_ANY_WORD:
+            self._skimmed_only = True
+            if self._spent > _BUDGET_FOR_GRAVE_WORDS:
+                return False
+            return self._parser.is_mid_traceback or any(word in block for word in _GRAVE_WORDS)
+        shapes = set(block.translate(None, b"0123456789").split(b"\n"))
+        new = [shape for shape in shapes if hash(shape) not in self._shapes]
+        if len(self._shapes) < _KEPT_SHAPES:
+            self._shapes.update(map(hash, new))
+        text = b"\n".join(new).lower()
+        self._spent += len(text) // (20 * _BYTES_A_LINE) + block.count(b"\n") // 200
+        return self._parser.is_mid_traceback or any(word in text for word in _WORDS)
+
+    def _skip(self, block: bytes) -> None:
+        self._parser.flush()
+        self._collect()
+        lines = block.count(b"\n")
+        self._parser.number += lines
+        self._parser.quiet += lines
+        self._lead_in = block[-_LEAD_IN:].partition(b"\n")[2]
+
+    def _parse(self, block: bytes) -> None:
+        # A traceback may have begun at the end of a block that was skipped.
+        self._parser.number -= self._lead_in.count(b"\n")
+        block, self._lead_in = self._lead_in + block, b""
+        text = block.decode(errors="replace")
+        lines = text.split("\n" if "\n" in text[:-1] else "\r")
+        self._spent += len(lines) + len(block) // _BYTES_A_LINE
+        for line in lines[:-1] if lines[-1] in ("", "\n") else lines:
+            self._parser.feed(line)
+            if self._parser.finished:
+                self._collect()
+
+    def _collect(self) -> None:
+        for event in self._parser.finished:
+            self._spent += _MATCHING + len(event.text) // 10
+            if clue := clue_from(event):
+                first = self._first[clue.strength]
+                (first if len(first) < _KEPT_CLUES else self._latest[clue.strength]).append(clue)
+        self._parser.finished.clear()

@@ -1,0 +1,42 @@
+"""Keep credentials out of reports, which people paste into tickets and chats."""
+
+import os
+import re
+
+HIDDEN = "[redacted]"
+
+_NAME = r"(?:token|secret|passw(?:or)?d|pass(?:phrase)?|credentials?|auth|key|cookie|dsn|webhook)"
+_SECRET_VARIABLE = re.compile(rf"{_NAME}(?:$|_)", re.IGNORECASE)
+_SHORTEST = 6
+
+# Each pattern starts on a literal and bounds its repeats, so no text can make it slow.
+_ASSIGNED = r"(?:token|secret|passw(?:or)?d|credentials?|(?:api|access|secret|private)[_-]?key)"
+_PATTERNS = [
+    re.compile(r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)"),
+    re.compile(rf"""({_ASSIGNED}["']?(?:=| ?[:=] ?(?=["']))["']?)[^\s"'&,;()]{{6,500}}""", re.I),
+    re.compile(rf"(--[\w-]{{0,30}}{_ASSIGNED} )[^\s-]\S{{5,500}}", re.IGNORECASE),
+    re.compile(r"(Bearer )[\w.~+/=-]{16,2000}"),
+    re.compile(r"\b()(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[bap]-)(?=[\w-]{0,60}[A-Z\d])[A-Za-z\d-]{20,200}"),
+    re.compile(r"\b()A[KS]IA[A-Z\d]{16}\b"),
+]
+
+
+def redact(text: str) -> str:
+    """Hide the values of this process's secret-looking variables, and anything shaped like one."""
+    values = [value for name, value in os.environ.items() if _is_secret(name, value)]
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
+def shortened(text: str, limit: int) -> str:
+    """Redacted first, since half a secret would no longer be recognised."""
+    text = redact(text)
+    return text if len(text) <= limit else f"{text[: limit - 4]} ..."
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_path = value.startswith("/") and os.path.exists(value)  # noqa: PTH110
+    return len(value) >= _SHORTEST and bool(_SECRET_VARIABLE.search(name)) and not is_path
