@@ -18,7 +18,9 @@ MANIFEST = "run.json"
 DIAGNOSIS = "diagnosis.json"
 MAX_FILES = 4096
 
-_LOG_NAME = re.compile(r"(\.(log|out|err)|^(stdout|stderr|output|log)(\.txt)?)(\.(\d+|gz|bz2|xz))*$")
+_LOG_NAME = re.compile(
+    r"(\.(log|out|err)|^(stdout|stderr|output|log)(\.txt)?)(\.(\d+|gz|bz2|xz))*$"
+)
 _RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})\b|attempt_\d+/(\d{1,6})/")
 
 

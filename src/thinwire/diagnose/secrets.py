@@ -16,7 +16,9 @@ _PATTERNS = [
     re.compile(rf"""({_ASSIGNED}["']?(?:=| ?[:=] ?(?=["']))["']?)[^\s"'&,;()]{{6,500}}""", re.I),
     re.compile(rf"(--[\w-]{{0,30}}{_ASSIGNED} )[^\s-]\S{{5,500}}", re.IGNORECASE),
     re.compile(r"(Bearer )[\w.~+/=-]{16,2000}"),
-    re.compile(r"\b()(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[bap]-)(?=[\w-]{0,60}[A-Z\d])[A-Za-z\d-]{20,200}"),
+    re.compile(
+        r"\b()(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[bap]-)(?=[\w-]{0,60}[A-Z\d])[A-Za-z\d-]{20,200}"
+    ),
     re.compile(r"\b()A[KS]IA[A-Z\d]{16}\b"),
 ]
 

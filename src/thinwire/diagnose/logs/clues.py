@@ -10,7 +10,9 @@ from thinwire.diagnose.logs.events import Event
 
 _NAN_LOSS = re.compile(r"loss\w{0,20}['\"]?[\s:=(]{1,6}(?:tensor\()?-?(?:nan|inf)\b", re.IGNORECASE)
 _FINITE_LOSS = re.compile(r"loss\w{0,20}['\"]?[\s:=(]{1,6}(?:tensor\()?-?\d", re.IGNORECASE)
-_IMPORTED_FROM = re.compile(r"from (?:partially initialized module )?'(\w{1,80})[\w.]{0,200}'.{0,60}\(([^()]{1,500}\.py)\)")
+_IMPORTED_FROM = re.compile(
+    r"from (?:partially initialized module )?'(\w{1,80})[\w.]{0,200}'.{0,60}\(([^()]{1,500}\.py)\)"
+)
 _LACKS = re.compile(r"module '(\w{1,80})' has no attribute")
 _WELL_KNOWN = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "numpy", "datasets", "transformers", "tokenizers"),
@@ -31,7 +33,9 @@ def clue_from(event: Event) -> Clue | None:
     text = "\n".join(["", event.text, *event.body, ""]).lower()
     frames = [f"{frame.path} in {frame.function}".lower() for frame in event.stack]
     matched = [rule for rule in RULES if rule.matches(text, frames)]
-    if any(rule.cause == NO_FAILURE and (rule.frame or event.kind != "exception") for rule in matched):
+    if any(
+        rule.cause == NO_FAILURE and (rule.frame or event.kind != "exception") for rule in matched
+    ):
         return None
     matched = [rule for rule in matched if rule.cause != NO_FAILURE]
     if event.kind == "exception" and _is_shadowed(event):
@@ -48,13 +52,19 @@ def clue_from(event: Event) -> Clue | None:
 
 def has_recovered(clue: Clue, last_line: str) -> bool:
     """Whether a loss that was logged as NaN is a number again at the end."""
-    return clue.cause == "nan-loss" and clue.event.kind != "exception" and bool(_FINITE_LOSS.search(last_line))
+    return (
+        clue.cause == "nan-loss"
+        and clue.event.kind != "exception"
+        and bool(_FINITE_LOSS.search(last_line))
+    )
 
 
 def _best(matched: list[Rule]) -> Rule:
     signs = [rule for rule in matched if rule.strength == Strength.SIGN]
     effects = {effect for rule in signs for effect in CAUSES[rule.cause].explains}
-    return max(matched, key=lambda rule: (rule.strength, rule.cause not in effects, rule.specificity))
+    return max(
+        matched, key=lambda rule: (rule.strength, rule.cause not in effects, rule.specificity)
+    )
 
 
 def _is_shadowed(event: Event) -> bool:

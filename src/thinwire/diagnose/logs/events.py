@@ -22,7 +22,9 @@ _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _TYPED = r"(?:[A-Za-z_]\w{0,60}\.){0,12}\w{0,60}?(?:Error|Exception|Interrupt)"
 _EXCEPTION = re.compile(rf"(?<![\w.'\"`])({_TYPED})(?:: |:?$)")
 _OTHER_EXCEPTION = re.compile(r"(?:[A-Za-z_]\w*+\.)++\w++(?::|$)|(?:[A-Z][a-z\d]++){2,}+(?::|$)")
-_NATIVE = re.compile(r"what\(\): +|terminating (?:with|due to) uncaught exception|Fatal Python error: ")
+_NATIVE = re.compile(
+    r"what\(\): +|terminating (?:with|due to) uncaught exception|Fatal Python error: "
+)
 _USAGE = re.compile(r"[\w./-]{1,100}: error: (?:unrecognized|argument|the following|invalid)")
 _RICH_FRAME = re.compile(r"│ (\S{1,300}\.py):(\d{1,9}) in (\S{1,200})")
 _WORKER = re.compile(r"in DataLoader worker process (\d{1,6})")
@@ -143,12 +145,21 @@ class Parser:
             return text[match.end() :] if match[0].startswith("what") else text[match.start() :]
         if _USAGE.match(text):
             return text
-        typed = ("Error" in text or "Exception" in text or "Interrupt" in text) and _EXCEPTION.search(text)
+        typed = (
+            "Error" in text or "Exception" in text or "Interrupt" in text
+        ) and _EXCEPTION.search(text)
         if not writer.in_traceback:
-            starts = typed and typed.start() == 0 and typed[1] not in ("Error", "Exception")
+            # NCCL's own error names follow torch's message, and belong to it.
+            starts = (
+                typed
+                and typed.start() == 0
+                and not typed[1].startswith(("Error", "Exception", "nccl"))
+            )
             return text if starts else None
         # Output from another process may have run into the start of the line.
-        if typed and (not self._is_source(writer, text) or text[: typed.start()].strip() in ("", "|")):
+        if typed and (
+            not self._is_source(writer, text) or text[: typed.start()].strip() in ("", "|")
+        ):
             is_code = text.startswith("    ") and not text[: typed.start()].strip()
             return None if is_code and writer.margin < 4 else text[typed.start() :]
         candidates = (text, text[writer.margin :])
@@ -193,9 +204,16 @@ class Parser:
             return False
         opens_below = event.text.endswith(":") and len(event.body) < 3
         known = ("nccl", "Last error", "Net :", "tensor(", "Please ", "Unsupported ", "Bootstrap")
-        return opens_below or text[0] in " \t" or text.startswith(known) or event.body[-1:] == ["Last error:"]
+        return (
+            opens_below
+            or text[0] in " \t"
+            or text.startswith(known)
+            or event.body[-1:] == ["Last error:"]
+        )
 
-    def _event(self, kind: Literal["exception", "line", "warning"], text: str, rank: int | None) -> Event:
+    def _event(
+        self, kind: Literal["exception", "line", "warning"], text: str, rank: int | None
+    ) -> Event:
         if rank is None and "ank" in text and (match := _NAMED_RANK.search(text)):
             rank = int(match[1])
         return Event(

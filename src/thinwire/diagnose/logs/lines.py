@@ -5,7 +5,9 @@ import re
 
 LONGEST = 4000
 
-_ESCAPES = re.compile(r"(?:\x1b|\\u001b|#033)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)")
+_ESCAPES = re.compile(
+    r"(?:\x1b|\\u001b|#033)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)"
+)
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d[T _]|[A-Z][a-z]{2} [ \d]\d )"
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z| UTC|[+-]\d\d:?\d\d)?"
 _PREFIX = re.compile(

@@ -24,7 +24,14 @@ _MATCHING = 12
 _BYTES_A_LINE = 60
 
 _WORDS = tuple(word.encode() for word in WORDS)
-_GRAVE_WORDS = (b"Traceback (most", b"terminate called", b"Fatal Python", b"Watchdog caught", b"oom-kill", b"oom_kill")
+_GRAVE_WORDS = (
+    b"Traceback (most",
+    b"terminate called",
+    b"Fatal Python",
+    b"Watchdog caught",
+    b"oom-kill",
+    b"oom_kill",
+)
 
 
 @dataclass
@@ -47,7 +54,9 @@ class Scanner:
         self._skimmed_only = False
         # The first and the latest clues of each strength, so that noise cannot crowd out a cause.
         self._first: dict[Strength, list[Clue]] = {strength: [] for strength in Strength}
-        self._latest: dict[Strength, deque[Clue]] = {each: deque(maxlen=_KEPT_CLUES) for each in Strength}
+        self._latest: dict[Strength, deque[Clue]] = {
+            each: deque(maxlen=_KEPT_CLUES) for each in Strength
+        }
 
     def read(self, blocks: Iterable[bytes], rank: int | None = None) -> None:
         self._parser.rank, self._parser.number = rank, 0

@@ -29,7 +29,13 @@ _SLOW_WORK = re.compile(
 def diagnose(scan: Scan) -> Diagnosis:
     root = root_clue(scan)
     notes = [
-        Finding.of(NO_KNOWN_CAUSE, [], severity="note", headline=remark, fix="also explain its start or its end alone")
+        Finding.of(
+            NO_KNOWN_CAUSE,
+            [],
+            severity="note",
+            headline=remark,
+            fix="also explain its start or its end alone",
+        )
         for remark in scan.remarks
     ]
     if root is None:

@@ -1,0 +1,1 @@
+"""Check a machine, an environment and a script. Facts are gathered apart from judging them."""

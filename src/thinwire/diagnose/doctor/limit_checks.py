@@ -1,0 +1,85 @@
+"""Judge the machine's limits and its network."""
+
+import shlex
+from collections.abc import Iterator
+
+from thinwire.diagnose.doctor.machine import Machine
+from thinwire.diagnose.finding import Finding
+from thinwire.terminal import in_bytes
+
+_LEAST_SHARED_MEMORY = 256 * 2**20
+_LEAST_MEMORY = 2 * 2**30
+_LEAST_DISK = 2**30
+_LEAST_OPEN_FILES = 1024
+
+
+def check_limits(machine: Machine) -> Iterator[Finding]:
+    def warning(
+        cause: str, headline: str, seen: str, inference: str, fix: str | None = None
+    ) -> Finding:
+        return Finding.of(
+            cause, [seen], severity="warning", headline=headline, inference=inference, fix=fix
+        )
+
+    if machine.shared_memory is not None and machine.shared_memory < _LEAST_SHARED_MEMORY:
+        seen = f"/dev/shm has {in_bytes(machine.shared_memory)} free"
+        yield warning(
+            "shm-exhausted",
+            "shared memory is too small for loader workers",
+            seen,
+            "a container's default size",
+        )
+    if machine.memory_limit is not None and machine.memory_limit < _LEAST_MEMORY:
+        seen = f"this cgroup may use {in_bytes(machine.memory_limit)}"
+        fix = "raise the limit: `--memory` in Docker, `--mem` under Slurm, or the pod's limits"
+        yield warning(
+            "host-oom",
+            "the memory limit is low, and past it the kernel kills without a message",
+            seen,
+            "",
+            fix,
+        )
+    if machine.open_files < _LEAST_OPEN_FILES:
+        seen, fix = (
+            f"a process may open {machine.open_files} files",
+            "raise it in the shell that starts the job:\n  ulimit -n 65536",
+        )
+        yield warning(
+            "too-many-open-files",
+            "the limit on open files is too low for loader workers",
+            seen,
+            "",
+            fix,
+        )
+    if full := [
+        f"{place} has {in_bytes(free)} free"
+        for place, free in machine.disk.items()
+        if free < _LEAST_DISK
+    ]:
+        yield warning(
+            "disk-full",
+            "a disk is nearly full",
+            ", and ".join(full),
+            "",
+            "free space there, or run from another disk and set TMPDIR",
+        )
+    if not machine.host_resolves:
+        entry = shlex.quote(f"127.0.1.1 {machine.host_name}")
+        fix = f"launch with `thinwire run`, which does not use the name, or add it:\n  echo {entry} | sudo tee -a /etc/hosts"
+        seen = f"looking up {machine.host_name!r} fails, or takes too long"
+        yield warning(
+            "network-misconfigured",
+            "this machine's name does not resolve, so torchrun and gloo may stall",
+            seen,
+            "",
+            fix,
+        )
+    if machine.wsl_nat:
+        yield Finding.of(
+            "network-misconfigured",
+            ["this is WSL, and its gateway is in 172.16.0.0/12"],
+            severity="note",
+            headline="other machines cannot reach this one",
+            inference="WSL is behind its default NAT",
+            fix="for a job on several machines, put `networkingMode=mirrored` under `[wsl2]` in %UserProfile%\\.wslconfig, and run `wsl --shutdown`",
+        )

@@ -1,0 +1,135 @@
+"""Runs inside the Python under examination, which may be 3.6 with torch 0.4 and nothing else.
+
+Each stage prints one line as it ends, so a crash or a hang belongs to the next.
+"""
+
+import faulthandler
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import sys
+import traceback
+
+MARK = "thinwire-probe "
+
+
+def describe(names: "list[str]") -> "dict[str, object]":
+    """Where each top-level module would load from. Finding one runs none of its code."""
+    places = {}
+    for name in names:
+        try:
+            spec = importlib.util.find_spec(name)
+        except (ImportError, ValueError):
+            continue
+        if spec:
+            folders = list(spec.submodule_search_locations or ())
+            places[name] = {"origin": spec.origin, "folders": folders}
+    return {
+        "version": sys.version_info[:3],
+        "prefix": sys.prefix,
+        "path": sys.path,
+        "modules": places,
+    }
+
+
+def import_torch(_: object) -> None:
+    importlib.import_module("torch")
+
+
+def count_devices(_: object) -> "dict[str, object]":
+    import torch
+
+    count = torch.cuda.device_count()
+    count = count if torch.cuda.is_available() else 0
+    architectures = (
+        torch.cuda.get_arch_list() if count and hasattr(torch.cuda, "get_arch_list") else []
+    )
+    capabilities = [torch.cuda.get_device_capability(index) for index in range(count)]
+    return {"capabilities": capabilities, "architectures": architectures}
+
+
+def train(_: object) -> None:
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    devices = ["cpu"] + ["cuda:%d" % index for index in range(gpus)]
+    for name, module in (
+        ("mps", getattr(torch.backends, "mps", None)),
+        ("xpu", getattr(torch, "xpu", None)),
+    ):
+        if module and module.is_available():
+            devices.append(name)
+    for device in devices:
+        layer = torch.nn.Conv2d(1, 2, 3).to(device)
+        output = layer(torch.ones(2, 1, 5, 5).to(device)).view(2, -1)
+        output.mm(output.t()).sum().backward()
+        assert layer.weight.grad is not None
+        layer.weight.grad.sum().item()
+
+
+def use_numpy(_: object) -> None:
+    import torch
+
+    if importlib.util.find_spec("numpy"):
+        torch.from_numpy(torch.ones(2).numpy())
+
+
+def pin_memory(_: object) -> None:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.ones(8).pin_memory()
+
+
+def load_in_a_worker(_: object) -> None:
+    import torch.utils.data
+
+    dataset = torch.utils.data.TensorDataset(torch.ones(4, 8), torch.ones(4))
+    list(torch.utils.data.DataLoader(dataset, batch_size=2, num_workers=1))
+
+
+def all_reduce(place: "tuple[int, str]") -> None:
+    import torch.distributed as dist
+
+    if not hasattr(dist, "is_initialized") or not dist.is_available():
+        return  # Before torch 1.0 there is no gloo worth checking.
+    import torch
+
+    dist.init_process_group("gloo", "file://" + place[1], rank=place[0], world_size=2)
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    if total.item() != 2:
+        raise RuntimeError("an all-reduce of 1 and 1 gave %r" % total.item())
+    dist.barrier()
+
+
+def import_package(name: str) -> None:
+    importlib.import_module(name)
+
+
+def _tell(**message: object) -> None:
+    os.write(1, ("\n" + MARK + json.dumps(message) + "\n").encode())
+
+
+def _main(stages: "list[tuple[str, str, object]]") -> None:
+    # The working folder's files would otherwise stand in for the environment's.
+    sys.path[:] = [entry for entry in sys.path if entry]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGURG)
+    for label, function, argument in stages:
+        try:
+            result, failed = globals()[function](argument), False
+        except BaseException:
+            traceback.print_exc()
+            result, failed = None, True
+        sys.stderr.flush()
+        _tell(end=label, result=result, failed=failed)
+        if failed and function in ("import_torch", "count_devices"):
+            break
+    os._exit(0)  # A broken torch can hang as the interpreter shuts down.
+
+
+if __name__ == "__main__":
+    _main(json.loads(sys.argv[1]))

@@ -1,0 +1,206 @@
+"""Facts about a script and the project around it, read without running any of it."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from thinwire.diagnose.logs.reading import Unreadable, blocks
+from thinwire.errors import UsageError
+
+MAX_BYTES = 2 * 2**20
+_MOST_FILES = 300
+_ALWAYS_SPAWN = ("spawn", "start_processes")
+
+
+@dataclass(frozen=True)
+class Line:
+    file: Path
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}: {self.text.strip()[:160]}"
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str
+    line: Line
+
+
+@dataclass(kw_only=True)
+class Project:
+    script: Path
+    imports: list[Import] = field(default_factory=list)
+    """Those that are sure to run: at the top level of the script, or of local modules it imports."""
+    edits_path: bool = False
+    unguarded: Line | None = None
+    """Where the script's top level starts processes."""
+    spawns: bool = False
+    unparsed: list[Line] = field(default_factory=list)
+    empty_submodules: list[Path] = field(default_factory=list)
+    requirements: list[Line] = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path:
+        return self.script.resolve().parent if self.script.is_symlink() else self.script.parent
+
+
+def examine_project(script: Path) -> Project:
+    if not script.is_file():
+        raise UsageError(f"there is no file {str(script)!r}; give the script that you train with")
+    if script.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{script} is over {MAX_BYTES >> 20} MiB, which is too large for a script")
+    project, queue = Project(script=script), [script]
+    for file in queue:
+        if len(queue) <= _MOST_FILES and (parsed := _parse(file, project)):
+            queue += [
+                found for found in _note_imports(file, *parsed, project) if found not in queue
+            ]
+            if file == script:
+                _note_processes(*parsed, project)
+    root = _repository_root(project.folder)
+    project.empty_submodules = _empty_submodules(root)
+    for folder in dict.fromkeys(each.resolve() for each in (project.folder, root)):
+        for file in sorted([*folder.glob("requirements*.txt"), *folder.glob("requirements/*.txt")]):
+            lines = enumerate(_text_of(file).splitlines(), 1)
+            project.requirements += [Line(file, n, re.sub(r"(^|\s)#.*", "", t)) for n, t in lines]
+    return project
+
+
+def locate(folders: Sequence[Path], name: str) -> Path | None:
+    """As Python chooses: a package, then a module, and last a bare folder."""
+    for folder in folders:
+        if (folder / name / "__init__.py").is_file():
+            return folder / name
+        modules = [folder / f"{name}{suffix}" for suffix in (".py", ".so", ".pyc")]
+        if found := next(
+            (file for file in (*modules, *folder.glob(f"{name}.*.so")) if file.is_file()), None
+        ):
+            return found
+    return next((folder / name for folder in folders if (folder / name).is_dir()), None)
+
+
+def _parse(file: Path, project: Project) -> tuple[ast.Module, list[str]] | None:
+    try:
+        source = file.read_bytes() if file.stat().st_size <= MAX_BYTES else b""
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
+        reason = error.msg if isinstance(error, SyntaxError) else str(error)
+        project.unparsed.append(Line(file, getattr(error, "lineno", None) or 1, reason))
+        return None
+    lines = [line.decode("utf-8-sig", "replace") for line in source.splitlines()]
+    project.edits_path |= any(
+        re.search(r"sys\.path\.(insert|append|extend)|sys\.path *\+?=", line) for line in lines
+    )
+    return tree, lines
+
+
+def _note_imports(
+    file: Path, tree: ast.Module, lines: list[str], project: Project
+) -> Iterator[Path]:
+    """Yield the local files that they load."""
+    guarded = (
+        node
+        for each in tree.body
+        if file == project.script and _is_main_guard(each)
+        for node in each.body
+    )  # type: ignore[attr-defined]
+    for node in (*tree.body, *guarded):
+        if isinstance(node, ast.Import):
+            modules, base, names = [alias.name for alias in node.names], project.folder, []
+        elif isinstance(node, ast.ImportFrom):
+            modules, names = [node.module or ""], [alias.name for alias in node.names]
+            base = (
+                file.resolve().parents[min(node.level, len(file.resolve().parents)) - 1]
+                if node.level
+                else project.folder
+            )
+        else:
+            continue
+        for module in modules:
+            if not getattr(node, "level", 0):
+                project.imports.append(
+                    Import(module, Line(file, node.lineno, lines[node.lineno - 1]))
+                )
+            for dotted in (module, *(f"{module}.{name}" for name in names if name != "*")):
+                yield from _local_files(base, dotted)
+
+
+def _local_files(place: Path, dotted: str) -> Iterator[Path]:
+    for part in filter(None, dotted.split(".")):
+        if not place.is_dir() or not (found := locate([place], part)):
+            return
+        place = found
+        if (
+            source := place / "__init__.py" if place.is_dir() else place
+        ).suffix == ".py" and source.is_file():
+            yield source
+
+
+def _is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+
+
+def _note_processes(tree: ast.Module, lines: list[str], project: Project) -> None:
+    definitions = {
+        node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
+    project.spawns = any(
+        re.search(r"""(_method|_context)\b.*['"](spawn|forkserver)""", line) for line in lines
+    )
+    running: list[ast.AST] = [
+        node for node in tree.body if node not in definitions.values() and not _is_main_guard(node)
+    ]
+    for statement in running:
+        for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+            name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+            if isinstance(call.func, ast.Name) and name in definitions:
+                running.append(definitions.pop(name))
+            elif _starts_processes(name, call) and not project.unguarded:
+                project.unguarded = Line(project.script, call.lineno, lines[call.lineno - 1])
+                project.spawns |= name in _ALWAYS_SPAWN
+
+
+def _starts_processes(name: str, call: ast.Call) -> bool:
+    if name == "DataLoader":
+        return any(
+            each.arg == "num_workers" and ast.unparse(each.value) != "0" for each in call.keywords
+        )
+    return name in (*_ALWAYS_SPAWN, "Pool", "ProcessPoolExecutor") or (
+        name == "Process" and bool(call.keywords)
+    )
+
+
+def _repository_root(folder: Path) -> Path:
+    above = (folder.resolve(), *folder.resolve().parents)
+    return next(
+        (each for each in above if (each / ".git").exists() or (each / ".gitmodules").exists()),
+        folder,
+    )
+
+
+def _empty_submodules(root: Path) -> list[Path]:
+    paths = [
+        root / path
+        for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", _text_of(root / ".gitmodules"))
+    ]
+    return [
+        path
+        for path in paths
+        if not path.is_dir() or not set(os.listdir(path)) - {".git", ".DS_Store"}
+    ]
+
+
+def _text_of(file: Path) -> str:
+    """PowerShell's `pip freeze >` writes UTF-16."""
+    try:
+        with file.open("rb") as opened:
+            return next(blocks(opened, []), b"").decode(errors="replace")
+    except (OSError, Unreadable):
+        return ""
