@@ -9,6 +9,9 @@ from typing import Any, TextIO
 
 from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
+RANK_PROCESS_VARIABLE = "THINWIRE_RANK_PROCESS"
+"""The id of the process that is a supervised rank. Its children inherit it, and differ."""
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 
@@ -38,7 +41,12 @@ def say(text: str, level: str = "") -> None:
 
 def report(error: ThinwireError) -> int:
     """Print the error and return the exit status that it calls for."""
-    say(str(error), "error")
+    if os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid()):
+        # In a supervised rank the agent takes it, and prints one message for all ranks.
+        sys.last_value = error
+        sys.excepthook(type(error), error.with_traceback(None), None)
+    else:
+        say(str(error), "error")
     return 2 if isinstance(error, UsageError) else 1
 
 

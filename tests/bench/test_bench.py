@@ -65,6 +65,12 @@ def test_kernels():
     assert names == ["memory copy", "dgc 0.1%", "topk 1%", "sign", "int8", "int4", "fp16", "bf16"]
 
 
+def test_supervision():
+    rows = results("supervision", "--starts", "1", "--rounds", "2")
+    assert list(rows) == ["torchrun", "thinwire run"]
+    assert all(0 < row["step_seconds"] < row["start_seconds"] for row in rows.values())
+
+
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 def test_memory_knows_each_methods_state():
     rows = results("memory", *SMALL, "--methods", "dense", "int8")

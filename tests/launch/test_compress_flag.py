@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -127,7 +128,10 @@ def test_a_restart_says_that_it_dropped_residuals():
             os._exit(3) if dist.get_rank() else __import__("time").sleep(100)
         """
     errors = launch("sign", source, "--max-restarts", "1").stderr
-    assert "rank 1 exited with status 3; starting again (restart 1 of 1)" in errors
+    assert "rank 1 exited with status 3" in errors
+    assert "Starting again (restart 1 of 1)" in errors
+    assert not list(Path().rglob("runs/*/diagnosis.json"))
+    assert len(list(Path().rglob("runs/*/attempt-0/diagnosis.json"))) == 1
     assert errors.count("the restart DROPPED the residuals of First") == 1
 
 
@@ -139,5 +143,5 @@ def test_training_without_ddp_and_dgc_with_adam_are_both_reported():
         """
     errors = launch("dgc", source, status=2).stderr
     assert errors.count("no DistributedDataParallel model has run") == 1
-    assert "dgc works only with torch.optim.SGD, not Adam" in errors
+    assert errors.count("dgc works only with torch.optim.SGD, not Adam") == 1
     assert "Traceback" not in errors

@@ -19,7 +19,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoi
     ],
     ids=["python", "torchrun", "thinwire"],
 )
-def test_the_example_learns_under_every_launcher(launcher, ranks):
+def test_the_example_learns_under_every_launcher(launcher, ranks, workdir):
     words = run(sys.executable, *launcher, EXAMPLE).stdout.splitlines()[-1].split()
     assert float(words[1].rstrip(",")) < 0.5
     assert int(words[-2]) == ranks

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.commands import THINWIRE, finish, hosts_or_skip, run, script, started
+from support.commands import THINWIRE, finish, hosts_or_skip, script, started
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -43,8 +43,7 @@ def test_one_command_on_every_machine_and_a_restart_of_all():
         master, other = launch_all([(first, flags), (second, f"{flags} -n 2")], FAIL_IN="0")
     assert master.stdout.splitlines()[-1] == "0 3 eth0 10.77.0.1"
     assert sorted(other.stdout.split()).count("eth0") == 2
-    assert "another machine has restarted" in master.stderr
-    assert "rank 2 exited with status 5" in other.stderr
+    assert all("rank 2 exited with status 5" in done.stderr for done in (master, other))
 
 
 def test_a_master_whose_own_name_resolves_to_loopback():
@@ -62,10 +61,10 @@ def test_a_master_whose_own_name_resolves_to_loopback():
 def test_machines_that_disagree_on_compression():
     with hosts_or_skip(2) as (first, second):
         flags = f"--nnodes 2 --master-addr {first.address}"
-        outputs = launch_all([(first, f"{flags} --compress topk"), (second, flags)], status=2)
+        outputs = launch_all([(first, f"{flags} --compress topk"), (second, flags)], status=1)
     for done in outputs:
-        assert "node 0: topk:density=0.01" in done.stderr
-        assert "node 1: no --compress" in done.stderr
+        assert "error[node-mismatch]: the machines differ in --compress" in done.stderr
+        assert "10.77.0.1): topk:density=0.01" in done.stderr
 
 
 def test_c10d_with_a_restart():
@@ -75,16 +74,3 @@ def test_c10d_with_a_restart():
         )
         outputs = launch_all([(host, flags) for host in hosts], FAIL_IN="0")
     assert sorted(done.stdout.splitlines()[-1][:8] for done in outputs) == ["0 1 eth0", "1 1 eth0"]
-
-
-def test_machines_that_never_meet_say_whom_they_waited_for():
-    with hosts_or_skip(2) as (first, second):
-        flags = [
-            "run",
-            "--nnodes=3",
-            f"--master-addr={first.address}",
-            "--rdzv-conf=join_timeout=1",
-        ]
-        for host, message in [(first, "nodes 1, 2 after"), (second, "10.77.0.1:29500 after")]:
-            done = run(*host.prefix, *THINWIRE, *flags, script(""), status=1)
-            assert f"thinwire: error: no word from {message}" in done.stderr

@@ -1,14 +1,12 @@
 """`thinwire run` on one machine."""
 
 import json
-import signal
 import socket
 from pathlib import Path
 
-import psutil
 import pytest
 
-from support.commands import THINWIRE, eventually, finish, in_process, script, started, thinwire
+from support.commands import in_process, script, thinwire
 from thinwire.cli.run import split_at_script
 from thinwire.launch.cores import threads_for_each, usable_cores
 
@@ -54,6 +52,7 @@ def test_the_script_starts_as_under_python(workdir, monkeypatch):
     assert (facts["LOCAL_RANK"], facts["WORLD_SIZE"], facts["THEIRS"]) == ("1", "2", "ran")
     assert (facts["MASTER_ADDR"], facts["GLOO_SOCKET_IFNAME"][:2]) == ("127.0.0.1", "lo")
     assert facts["OMP_NUM_THREADS"] == str(threads_for_each(2))
+    assert not Path("runs").exists()
     assert "--compress had NO EFFECT: the script trained no DistributedDataParallel" in done.stderr
 
 
@@ -62,35 +61,17 @@ def test_torchruns_flags():
     flags = "--standalone --nnodes 1 --nproc_per_node=2 --max_restarts 1 --rdzv_id job7 --tee 3"
     done = thinwire("run", *flags.split(), "--log-dir", "logs", "-m", "train", OMP_NUM_THREADS="5")
     assert "[default1]:hello from 1" in done.stdout
-    assert [path.read_text() for path in Path("logs").rglob("1/stdout.log")] == ["hello from 1\n"]
+    assert [path.read_text() for path in Path("logs").rglob("rank-1.log")] == ["hello from 1\n"]
     facts = described(0)
     assert (facts["TORCHELASTIC_RUN_ID"], facts["OMP_NUM_THREADS"]) == ("job7", "5")
-
-
-def test_a_failed_rank_is_named_and_its_status_passed_on():
-    command = 'if [ "$RANK" = 1 ]; then exit 7; fi; exec sleep 100'
-    done = thinwire("run", "-n", "3", "--no-python", "sh", "-c", command, status=7)
-    assert done.stderr == "thinwire: error: rank 1 exited with status 7\n"
-
-
-def test_it_listens_on_loopback_only_and_stops_its_ranks_when_told_to():
-    source = script("import os, time; open(os.environ['RANK'], 'w'); time.sleep(100)")
-    with started(*THINWIRE, "run", "-n", "2", source) as launcher:
-        eventually(lambda: Path("0").exists() and Path("1").exists())
-        agent = psutil.Process(launcher.pid)
-        listening = {c.laddr.ip for c in agent.net_connections() if c.status == "LISTEN"}
-        ranks = agent.children()
-        launcher.send_signal(signal.SIGINT)
-        finish(launcher, status=130)
-    assert (listening, len(ranks)) == ({"127.0.0.1"}, 2)
-    assert not any(rank.is_running() for rank in ranks)
 
 
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         done = thinwire("run", "--master-port", port, script(""), status=1)
-    assert done.stderr.startswith(f"thinwire: error: port {port} is in use")
+    assert "error[port-in-use]" in done.stderr
+    assert f"port {port} is in use" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -107,6 +88,8 @@ def test_a_taken_port_is_named():
         ("--rdzv-conf soon", "KEY=VALUE"),
         ("--rdzv-conf join_timeout=soon", "not a whole number"),
         ("--max-restarts -1", "0 or more"),
+        ("--hang-timeout 0", "1 second or more"),
+        ("--run-dir train.py", "is a file"),
         ("--tee all", "--tee takes"),
         ("-m --no-python", "cannot go with"),
         ("--no-python", "not an executable"),

@@ -1,4 +1,4 @@
-"""`thinwire bench [steps|kernels|memory]`."""
+"""`thinwire bench [steps|kernels|memory|supervision]`."""
 
 import dataclasses
 import json
@@ -15,6 +15,7 @@ from thinwire.bench import links
 from thinwire.bench.kernels import time_kernels
 from thinwire.bench.memory import measure_memory
 from thinwire.bench.steps import time_steps
+from thinwire.bench.supervision import time_supervision
 from thinwire.bench.workload import PEERS, Encoder
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.errors import ThinwireError, UsageError
@@ -57,7 +58,7 @@ class _Training:
 class Steps(_Training):
     """Time training steps beside no communication, stock DDP and torch's own hooks.
 
-    `thinwire bench kernels` times the kernels alone, and `thinwire bench memory` measures memory.
+    The other benchmarks are `thinwire bench kernels`, `memory` and `supervision`.
     """
 
     link: Annotated[str | None, arg(metavar="SPEED")] = None
@@ -83,10 +84,22 @@ class Memory(_Training):
     """Measure each method's peak memory beyond stock DDP's."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Supervision:
+    """Time the start and the steps of one job, under torchrun and under `thinwire run`."""
+
+    starts: int = 7
+    """Timed starts of each."""
+    rounds: int = 100
+    """Turns that each job runs for, of a second each."""
+    json: bool = False
+    """Print JSON, and no table."""
+
+
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         return _steps(arguments)
-    actions = {"steps": _steps, "kernels": _kernels, "memory": _memory}
+    actions = {"steps": _steps, "kernels": _kernels, "memory": _memory, "supervision": _supervision}
     return choose_action("bench", arguments, actions)
 
 
@@ -145,7 +158,28 @@ def _memory(arguments: list[str]) -> int:
     return _show(options, results, table(header, rows))
 
 
-def _show(options: _Training | Kernels, results: Sequence[Any], text: str) -> int:
+def _supervision(arguments: list[str]) -> int:
+    options = parse(Supervision, "bench supervision", arguments)
+    require_positive(options, "starts", "rounds")
+    say(f"timing {options.starts} starts and {options.rounds} turns of 2 ranks")
+    results = time_supervision(options.starts, options.rounds)
+    rows = [
+        [
+            each.name,
+            f"{each.start_seconds:.2f} s",
+            f"{each.step_seconds * 1000:.2f} ms",
+            f"{each.extra_step_time:+.1%} ± {each.standard_error:.1%}"
+            if each.standard_error
+            else "",
+            f"{each.launcher_cpu:.2%}",
+        ]
+        for each in results
+    ]
+    header = ["", "start", "step", "over torchrun", "launcher's share of a core"]
+    return _show(options, results, table(header, rows))
+
+
+def _show(options: _Training | Kernels | Supervision, results: Sequence[Any], text: str) -> int:
     rows = [dataclasses.asdict(result) for result in results]
     report = {"settings": dataclasses.asdict(options), "results": rows}
     print(json.dumps(report, indent=2) if options.json else text)

@@ -16,7 +16,7 @@ COMMANDS = {
     "doctor": "Check this machine, a Python environment and a script for what would break a job.",
     "explain": "Name the root cause in a log or a run folder.",
     "methods": "List the compression methods and their options.",
-    "bench": "Time training steps over an emulated link, time kernels, or measure memory.",
+    "bench": "Time training steps over an emulated link, and other benchmarks.",
     "text": "Train a byte-level language model, or sample from one.",
     "image": "Train or evaluate an image classifier.",
 }

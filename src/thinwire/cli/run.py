@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import Positional, arg
@@ -29,12 +30,13 @@ def main(arguments: list[str]) -> int:
     ours, theirs = split_at_script(arguments)
     run = parse(Run, "run", ours)
     command = command_for(run.script, module=run.module, no_python=run.no_python)
-    return run_script(run, [*command, *theirs])
+    return run_script(run, [*command, *theirs], Path(run.script).stem)
 
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our flags with the script, then the script's own arguments, which may look like ours."""
-    takes_value = {"-n": True, "-r": True, "-t": True, "-m": False, "-h": False, "--help": False}
+    takes_value = dict.fromkeys(["-n", "-r", "-t", "--log-dir"], True)
+    takes_value |= dict.fromkeys(["-m", "-h", "--help"], False)
     for field in dataclasses.fields(Run):
         takes_value["--" + field.name.replace("_", "-")] = not isinstance(field.default, bool)
     ours: list[str] = []

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from thinwire.diagnose.causes import CAUSES, NO_FAILURE
 from thinwire.diagnose.secrets import redact
+from thinwire.errors import ThinwireError
 
 Severity = Literal["error", "warning", "note"]
 
@@ -93,7 +94,15 @@ class Diagnosis:
         return Diagnosis(str(data["cause"]), rank, list(map(Finding.from_data, data["findings"])))
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+class Diagnosed(ThinwireError):
+    """A failure that comes with its finding."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.headline)
+        self.diagnosis = Diagnosis.of([finding])
+
+
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     """As in "rank 2" or "ranks 0, 1, 4-7"."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
@@ -102,4 +111,4 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' * (sum(map(len, runs)) != 1)} {', '.join(parts)}"
+    return f"{noun}{'s' * (sum(map(len, runs)) != 1)} {', '.join(parts)}"

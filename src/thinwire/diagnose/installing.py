@@ -12,7 +12,26 @@ _PACKAGES = {
     "yaml": "pyyaml",
     **{
         name: name
-        for name in ["accelerate", "datasets", "einops", "h5py", "lightning", "matplotlib", "numpy", "pandas", "scipy", "sentencepiece", "tensorboard", "timm", "torch", "torchaudio", "torchvision", "tqdm", "transformers", "wandb"]
+        for name in [
+            "accelerate",
+            "datasets",
+            "einops",
+            "h5py",
+            "lightning",
+            "matplotlib",
+            "numpy",
+            "pandas",
+            "scipy",
+            "sentencepiece",
+            "tensorboard",
+            "timm",
+            "torch",
+            "torchaudio",
+            "torchvision",
+            "tqdm",
+            "transformers",
+            "wandb",
+        ]
     },
 }
 

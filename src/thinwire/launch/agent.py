@@ -1,49 +1,57 @@
-"""Start this machine's ranks through torch elastic, and wait for them."""
+"""Start this machine's ranks through torch elastic, under supervision."""
 
 import logging
 import os
 import signal
-import tempfile
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, Std
-from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
+from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
+from thinwire.diagnose.render import render
+from thinwire.errors import UsageError
+from thinwire.launch import bootstrap
 from thinwire.launch.cores import threads_for_each, usable_cores
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
-from thinwire.terminal import say
+from thinwire.launch.supervision.folder import RunFolder
+from thinwire.launch.supervision.supervisor import Supervisor
+from thinwire.terminal import say, takes_colour
 
 
-def run_ranks(launch: Launch, command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_ranks(
+    launch: Launch, command: Sequence[str], folder: RunFolder, *, compress_script: bool = False
+) -> int:
     """Run `command` once for each local rank. Return the job's exit status."""
-    ranks = local_ranks(launch)
-    os.environ.update(environment)
+    ranks, spec = local_ranks(launch), launch.compress if compress_script else None
+    os.environ.update(bootstrap.environment_for_ranks(spec))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     try:
-        with tempfile.TemporaryDirectory(prefix="thinwire-") as scratch:
-            result = _run_agent(launch, ranks, command, _logs(launch, scratch))
-    except SignalException as stop:
-        return 128 + stop.sigval
+        agent = _Agent(launch, command, ranks, folder)
+        status = agent.see_through()
+    except Diagnosed as failure:
+        folder.report(failure.diagnosis)
+        return 1
     except (RendezvousError, dist.DistError) as error:
-        host, port = launch.endpoint
-        detail = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
-        raise ThinwireError(
-            f"lost touch with the job at {host}:{port} ({detail}); see that machine's output"
-        ) from None
-    if result is None or not result.is_failed():
-        return 0
-    say(_describe_failure(result), "error")
-    status = _first_failure(result)[1]
-    return status if status > 0 else 128 - status
+        folder.report(Diagnosis.of([_failed_rendezvous(launch, error)]))
+        return 1
+    if status == 0:
+        folder.end_well()
+        if spec and not agent.found_ddp:
+            say(
+                "--compress had NO EFFECT: the script trained no DistributedDataParallel model. "
+                "It must run in a Python that has thinwire, and without -E, -I or -S.",
+                "warning",
+            )
+    return status
 
 
 def local_ranks(launch: Launch) -> int:
@@ -56,87 +64,137 @@ def local_ranks(launch: Launch) -> int:
     return gpus or usable_cores()
 
 
-def _run_agent(
-    launch: Launch, ranks: int, command: Sequence[str], logs: DefaultLogsSpecs
-) -> RunResult | None:
-    meeting = Meeting(launch)
-    spec = WorkerSpec(
-        role=launch.role,
-        local_world_size=ranks,
-        rdzv_handler=meeting,
-        entrypoint=command[0],
-        # Elastic treats arguments as templates, and would turn "$$" into "$".
-        args=tuple(argument.replace("$", "$$") for argument in command[1:]),
-        max_restarts=launch.max_restarts,
-        monitor_interval=launch.monitor_interval,
-    )
-    try:
-        result = _Agent(spec, logs, meeting).run()
-    except SignalException:
-        raise  # An elastic job goes on without this machine, so its rendezvous stays open.
-    except Exception:
-        meeting.shutdown()
-        raise
-    meeting.shutdown()
-    return result
-
-
 class _Agent(LocalElasticAgent):
-    def __init__(self, spec: WorkerSpec, logs: DefaultLogsSpecs, meeting: Meeting) -> None:
-        super().__init__(spec, logs)
-        self._meeting = meeting
-        self._attempt = 0
-        self._latest: RunResult | None = None
+    """Elastic keeps rendezvous, rank variables and restarts. The supervisor does the rest."""
+
+    def __init__(
+        self, launch: Launch, command: Sequence[str], ranks: int, folder: RunFolder
+    ) -> None:
+        self._launch, self._folder, self._streams = launch, folder, _Streams()
+        self._meeting = Meeting(launch, folder.next_attempt)
+        spec = WorkerSpec(
+            role=launch.role,
+            local_world_size=ranks,
+            rdzv_handler=self._meeting,
+            entrypoint=command[0],
+            # Elastic treats arguments as templates, and would turn "$$" into "$".
+            args=tuple(argument.replace("$", "$$") for argument in command[1:]),
+            max_restarts=launch.max_restarts,
+            monitor_interval=launch.monitor_interval,
+        )
+        super().__init__(spec, self._streams)
+        self._supervisor: Supervisor | None = None
+        self._attempt, self._status, self._store_answers = 0, 1, True
+        self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         variables = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         self._interface_variables = [name for name in variables if not os.environ.get(name)]
+        self.found_ddp = False
+
+    def see_through(self) -> int:
+        leaves_alone = False
+        try:
+            self.run()
+        except SignalException as stop:
+            self._status = 128 + stop.sigval
+            leaves_alone = self._launch.is_elastic  # The job goes on without this machine.
+        finally:
+            if self._store_answers and not leaves_alone:
+                self._meeting.shutdown()
+        if not self._store_answers:
+            # A thread is stuck in the store, and would hold up or abort Python's shutdown.
+            sys.stdout.flush()
+            os._exit(self._status)
+        return self._status
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        os.environ[ATTEMPT_VARIABLE] = str(self._attempt)
+        if self._meeting.warnings and not self._attempt:
+            print(
+                render(Diagnosis.of(self._meeting.warnings), colour=takes_colour(sys.stderr)),
+                file=sys.stderr,
+            )
+        ranks = [worker.global_rank for worker in worker_group.workers]
+        supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks)
+        os.environ.update(
+            {**supervisor.environment, bootstrap.ATTEMPT_VARIABLE: str(self._attempt)}
+        )
         self._attempt += 1
         for name in self._interface_variables:
             # To NCCL a bare name is a prefix, so eth1 would also select eth10.
             exact = "=" if name.startswith("NCCL") else ""
             os.environ[name] = exact + self._meeting.interface
-        return super()._start_workers(worker_group)
+        if self._under_nohup:
+            os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGQUIT"
+        self._streams.paths = supervisor.output.paths
+        pids = super()._start_workers(worker_group)
+        if self._under_nohup:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Torch 2.9 does not read that variable.
+        context: Any = self._pcontext
+        processes = [handler.proc for handler in context.subprocess_handlers.values()]
+        supervisor.begin(processes, worker_group.store, worker_group.group_rank)
+        self._supervisor = supervisor
+        return pids
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        self._latest = super()._monitor_workers(worker_group)
-        return self._latest
+        assert self._supervisor
+        ruling = self._supervisor.poll()
+        if ruling is None:
+            return RunResult(WorkerState.HEALTHY)
+        self._end_attempt()
+        self._status = ruling.exit_status
+        if ruling.kind == "regroup":
+            say("another machine has joined; starting again", "warning")
+            self._restart_workers(worker_group)
+            return RunResult(WorkerState.HEALTHY)
+        if ruling.diagnosis is None:
+            ranks = (worker.global_rank for worker in worker_group.workers)
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        if not self._store_answers:
+            self._remaining_restarts = 0
+        left, allowed = self._remaining_restarts, self._launch.max_restarts
+        closing = [f"Starting again (restart {allowed - left + 1} of {allowed})."] if left else []
+        diagnosis = ruling.diagnosis
+        findings = [*diagnosis.findings, *self._meeting.warnings]
+        self._folder.report(Diagnosis(diagnosis.cause, diagnosis.rank, findings), *closing)
+        return RunResult(WorkerState.FAILED)
 
-    def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        if self._latest and self._latest.is_failed():
-            allowed = worker_group.spec.max_restarts
-            count = f"restart {allowed - self._remaining_restarts} of {allowed}"
-            say(f"{_describe_failure(self._latest)}; starting again ({count})", "warning")
-        else:
-            say("another machine has restarted or joined; starting again", "warning")
-        super()._restart_workers(worker_group)
+    def _shutdown(self, death_sig: signal.Signals | None = None, timeout: int = 0) -> None:
+        supervisor = self._supervisor
+        self._end_attempt(death_sig)
+        if death_sig and supervisor and supervisor.ruling and supervisor.ruling.diagnosis:
+            self._folder.report(supervisor.ruling.diagnosis, shown=death_sig != signal.SIGINT)
+        super()._shutdown()
+
+    def _exit_barrier(self) -> None:
+        """Success is ruled only once every machine has finished."""
+
+    def _end_attempt(self, received: int | None = None) -> None:
+        if supervisor := self._supervisor:
+            self._supervisor = None
+            supervisor.end(received)
+            self.found_ddp |= supervisor.found_ddp
+            self._store_answers = supervisor.store_answers
 
 
-def _logs(launch: Launch, scratch: str) -> DefaultLogsSpecs:
-    shown = {int(rank) for rank in launch.local_ranks_filter.split(",") if rank}
-    folder = launch.log_dir
-    if folder is None and (launch.redirects, launch.tee) != ("0", "0"):
-        say(f"the ranks' output goes to {(kept := tempfile.mkdtemp(prefix='thinwire-logs-'))}")
-        scratch = kept
-    elif folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)
-    return DefaultLogsSpecs(
-        log_dir=str(folder or scratch),
-        redirects=Std.from_str(launch.redirects),
-        tee=Std.from_str(launch.tee),
-        local_ranks_filter=shown or None,
+class _Streams(LogsSpecs):
+    """Gives elastic the supervisor's pipes and terminals, in place of files."""
+
+    paths: dict[int, dict[int, str]]
+
+    def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
+        return LogsDest(self.paths[1], self.paths[2], error_files=dict.fromkeys(envs, os.devnull))
+
+    @property
+    def root_log_dir(self) -> str:
+        return os.devnull
+
+
+def _failed_rendezvous(launch: Launch, error: Exception) -> Finding:
+    host, port = launch.endpoint
+    detail = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+    if isinstance(error, RendezvousTimeoutError):
+        fewest = launch.machines[0]
+        seen = f"fewer than {fewest} machines met at {host}:{port} in {launch.join_timeout} s"
+        return Finding.of("rendezvous-timeout", [seen])
+    return Finding.of(
+        "node-unreachable", [f"the rendezvous at {host}:{port} failed:", f"  {detail}"]
     )
-
-
-def _first_failure(result: RunResult) -> tuple[int, int]:
-    """A rank and its exit code. Ranks that the agent itself stopped come last."""
-    codes = [(rank, failure.exitcode) for rank, failure in result.failures.items()]
-    return min(codes, key=lambda pair: (pair[1] == -signal.SIGTERM, pair[1] > 0), default=(0, 1))
-
-
-def _describe_failure(result: RunResult) -> str:
-    rank, code = _first_failure(result)
-    if code > 0:
-        return f"rank {rank} exited with status {code}"
-    return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})"

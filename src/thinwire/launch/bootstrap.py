@@ -11,31 +11,53 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from thinwire.terminal import RANK_PROCESS_VARIABLE
+from thinwire.worker import last_words
+from thinwire.worker.collectives import RECORDER_VARIABLE
+from thinwire.worker.heartbeat import Heartbeat
+from thinwire.worker.scratch import PULSE_VARIABLE, Scratch
+
 ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
 """0 at first. Unlike torch's restart count, it also rises when another machine restarts."""
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
-_RECEIPT_VARIABLE = "THINWIRE_COMPRESS_RECEIPT"
+_AGENT_VARIABLE = "THINWIRE_AGENT"
 
 
-def environment_for(spec: str, receipt: Path) -> dict[str, str]:
-    """Variables under which Python compresses every DDP model, and creates `receipt` if so."""
+def environment_for_ranks(spec: str | None) -> dict[str, str]:
+    """Variables under which Python calls `prepare`. With a spec, it compresses every DDP model."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        _SPEC_VARIABLE: spec,
-        _RECEIPT_VARIABLE: str(receipt),
+        _SPEC_VARIABLE: spec or "",
+        _AGENT_VARIABLE: str(os.getpid()),
+        RANK_PROCESS_VARIABLE: "",
+        # Torch 2.9 leaves its flight recorder off for gloo.
+        RECORDER_VARIABLE: os.environ.get(RECORDER_VARIABLE, "2000"),
     }
 
 
 def prepare() -> None:
-    def compress_everything() -> None:
-        from thinwire.launch.discovery import Discovery
+    """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
+    if not (scratch := Scratch.of_this_rank()):
+        return
+    last_words.answer_stack_requests(scratch)
+    if os.environ.get(RANK_PROCESS_VARIABLE) in ("", str(os.getpid())):
+        os.environ[RANK_PROCESS_VARIABLE] = str(os.getpid())
+        last_words.record_crashes(scratch)
+        Heartbeat(scratch, float(os.environ[PULSE_VARIABLE])).start()
+        # Under a shell script, the exception might not end the rank, and must then be seen.
+        if os.environ.get(_AGENT_VARIABLE) == str(os.getppid()):
+            last_words.hand_over_tracebacks(scratch)
 
-        Discovery(os.environ[_SPEC_VARIABLE], Path(os.environ[_RECEIPT_VARIABLE])).install()
+    def after_torch() -> None:
+        last_words.watch_loader_workers(scratch)
+        if spec := os.environ.get(_SPEC_VARIABLE):
+            from thinwire.launch.discovery import Discovery
 
-    if _SPEC_VARIABLE in os.environ and _RECEIPT_VARIABLE in os.environ:
-        sys.meta_path.insert(0, _AfterImport("torch", compress_everything))
+            Discovery(spec, scratch.receipt).install()
+
+    sys.meta_path.insert(0, _AfterImport("torch", after_torch))
 
 
 class _AfterImport:

@@ -1,11 +1,15 @@
 """Each attempt's rendezvous: who takes part, over which interface, and through which store."""
 
 import contextlib
+import dataclasses
+import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
+    RendezvousError,
     RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
@@ -14,23 +18,27 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.utils.store import barrier as store_barrier
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire.diagnose.finding import Diagnosed, Finding
 from thinwire.launch import network
+from thinwire.launch.nodes import Node, compare_nodes, describe_node, unreachable_nodes
 from thinwire.launch.options import Launch
 from thinwire.launch.roster import Roster, serve_store
-from thinwire.sync.spec import parse_method
 
 
 class Meeting(RendezvousHandler):
     """Leaves membership to a fixed roster or to c10d, and gives the ranks a fresh store."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        self._address = _own_address(launch)
+    def __init__(self, launch: Launch, next_attempt: Callable[[], int]) -> None:
+        self._launch, self._next_attempt = launch, next_attempt
+        self._route, self._chosen_address = _own_addresses(launch)
+        self._address = self._chosen_address or self._route
         self._members = _c10d(launch, self._address) if launch.is_elastic else Roster(launch)
         self._ranks_store: dist.Store | None = None
         self.interface = network.interface_with(self._address)
         """The interface that reaches the other machines."""
+        self.nodes: list[Node] = []
+        self.warnings: list[Finding] = []
+        """How the machines differ."""
 
     @property
     def use_agent_store(self) -> bool:
@@ -40,41 +48,49 @@ class Meeting(RendezvousHandler):
         self._ranks_store = None
         info = self._members.next_rendezvous()
         store = dist.PrefixStore("thinwire", info.store)
-        store.set(f"address/{info.rank}", self._address)
-        self._require_one_spec(store, info)
-        addresses = (store.get(f"address/{node}").decode() for node in range(info.world_size))
-        remote = next((each for each in addresses if not network.is_loopback(each)), None)
-        if remote and network.is_loopback(self._address):
-            # The master's own name may resolve to loopback, which tells it nothing about routes.
-            self._address = network.address_towards(remote)
-            self.interface = network.interface_with(self._address)
+        self.nodes = self._compare_notes(store, info)
         if info.rank == 0:
             store.set("ranks-store", f"{self._address} {self._serve_ranks()}")
         address, port = store.get("ranks-store").decode().split()
         place = RendezvousStoreInfo(address, int(port))
         return RendezvousInfo(info.store, info.rank, info.world_size, place)
 
-    def _require_one_spec(self, store: dist.Store, info: RendezvousInfo) -> None:
-        spec = self._launch.compress
-        store.set(f"spec/{info.rank}", "no --compress" if spec is None else str(parse_method(spec)))
-        specs = [store.get(f"spec/{node}").decode() for node in range(info.world_size)]
-        if len(set(specs)) > 1:
+    def _compare_notes(self, store: dist.Store, info: RendezvousInfo) -> list[Node]:
+        def gather(topic: str, own: Any) -> list[Any]:
+            store.set(f"{topic}/{info.rank}", json.dumps(own))
+            return [json.loads(store.get(f"{topic}/{node}")) for node in range(info.world_size)]
+
+        # The master's own name may resolve to loopback, which tells it nothing about routes.
+        remote = [each for each in gather("route", self._route) if not network.is_loopback(each)]
+        if remote and network.is_loopback(self._route):
+            self._route = network.address_towards(remote[0])
+        self._address = self._chosen_address or self._route
+        self.interface = network.interface_with(self._address)
+        own = describe_node(self._launch, self._address, self._route, self._next_attempt())
+        nodes = [Node(**facts) for facts in gather("node", dataclasses.asdict(own))]
+        complaints = gather("complaints", unreachable_nodes(nodes, info.rank, self._launch))
+        self.warnings = list(compare_nodes(nodes, complaints))
+        if errors := [finding for finding in self.warnings if finding.severity == "error"]:
             with contextlib.suppress(dist.DistError):  # All read before the master leaves.
                 store_barrier(store, info.world_size, "disagreed", 5)
-            lines = "".join(f"\n  node {node}: {spec}" for node, spec in enumerate(specs))
-            raise UsageError(f"machines disagree on --compress, which must be the same:{lines}")
+            raise Diagnosed(errors[0])
+        return nodes
 
     def _serve_ranks(self) -> int:
         alone = self._launch.machines[1] == 1
         port = (self._launch.master_port or 0) if alone else 0
         listener = network.listen(self._address, port)
         if listener is None:
-            raise ThinwireError(f"port {port} is in use; leave out --master-port to get a free one")
+            fix = "leave out --master-port, to get a free one"
+            raise Diagnosed(Finding.of("port-in-use", [f"port {port} is in use"], fix=fix))
         self._ranks_store = store = serve_store(listener, self._address)
         return store.port
 
     def num_nodes_waiting(self) -> int:
-        return self._members.num_nodes_waiting()
+        return 0  # Over a cut link, asking would block. The supervisor asks, in a thread.
+
+    def has_newcomers(self) -> bool:
+        return self._members.num_nodes_waiting() > 0
 
     def is_closed(self) -> bool:
         return self._members.is_closed()
@@ -83,7 +99,7 @@ class Meeting(RendezvousHandler):
         self._members.set_closed()
 
     def shutdown(self) -> bool:
-        with contextlib.suppress(dist.DistError):  # The master may have left first.
+        with contextlib.suppress(dist.DistError, RendezvousError):  # The master may have left.
             return self._members.shutdown()
         return False
 
@@ -94,14 +110,12 @@ class Meeting(RendezvousHandler):
         return self._members.get_run_id()
 
 
-def _own_address(launch: Launch) -> str:
+def _own_addresses(launch: Launch) -> tuple[str, str | None]:
+    """The one that routes to the master, and the one that the user chose, if any."""
     if launch.machines[1] == 1:
-        return network.LOOPBACK
-    if launch.local_addr:
-        address = network.resolve(launch.local_addr)
-        network.interface_with(address)
-        return address
-    return network.address_towards(network.resolve(launch.endpoint[0]))
+        return network.LOOPBACK, None
+    route = network.address_towards(network.resolve(launch.endpoint[0]))
+    return route, network.resolve(launch.local_addr) if launch.local_addr else None
 
 
 def _c10d(launch: Launch, address: str) -> RendezvousHandler:

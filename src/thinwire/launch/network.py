@@ -76,6 +76,21 @@ def accepts_connections(address: str, port: int) -> bool:
     return True
 
 
+def can_reach(address: str, port: int) -> bool:
+    """A refusal is an answer too."""
+    try:
+        socket.create_connection((address, port), timeout=3).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
+
+
+def address_of(interface: str) -> str | None:
+    """IPv4 first, as gloo chooses."""
+    addresses = (address for address, name in _interfaces().items() if name == interface)
+    return min(addresses, key=lambda address: ":" in address, default=None)
+
+
 def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 

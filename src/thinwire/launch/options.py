@@ -23,6 +23,12 @@ class Launch:
     """Ranks on this machine: a number, or one for each `gpu` or `cpu`, or `auto`."""
     compress: Annotated[str | None, arg(metavar="SPEC")] = None
     """How to compress gradients, such as int4 or dgc:density=0.001. See `thinwire methods`."""
+    run_dir: Annotated[Path | None, arg(aliases=["--log-dir"], metavar="DIR")] = None
+    """For logs, stacks and diagnosis.json: by default under runs/, and kept only after trouble."""
+    hang_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
+    """End the job when no rank has done any work for this long."""
+    hang_warning: Annotated[float, arg(metavar="SECONDS")] = 120
+    """Report a hang after this long, and let the job go on."""
     max_restarts: int = 0
     """How many times to start all ranks again after a failure."""
     nnodes: Annotated[str, arg(metavar="N|MIN:MAX")] = "1"
@@ -47,12 +53,10 @@ class Launch:
     """Run on this machine alone, whatever the flags above say."""
     monitor_interval: float = 0.1
     """Seconds between checks on the ranks."""
-    log_dir: Annotated[Path | None, arg(metavar="DIR")] = None
-    """Where --redirects and --tee put the ranks' output."""
     redirects: Annotated[str, arg(aliases=["-r"], metavar="0..3")] = "0"
-    """Send output to files: 1 for stdout, 2 for stderr, 3 for both; or by rank, as in 0:1,1:3."""
+    """Only log, and do not show, 1 stdout, 2 stderr or 3 both; or by rank, as in 0:1,1:3."""
     tee: Annotated[str, arg(aliases=["-t"], metavar="0..3")] = "0"
-    """As --redirects, but also show it, with the rank before each line."""
+    """Put the rank before each line of these streams."""
     local_ranks_filter: Annotated[str, arg(metavar="RANK,...")] = ""
     """Show the output of these local ranks only."""
     role: str = "default"
@@ -67,6 +71,8 @@ class Launch:
             f"got {workers!r}",
         )
         _require(self.max_restarts >= 0, "--max-restarts must be 0 or more")
+        for flag, seconds in (("timeout", self.hang_timeout), ("warning", self.hang_warning)):
+            _require(seconds is None or seconds >= 1, f"--hang-{flag} must be 1 second or more")
         _require(0 < self.monitor_interval <= 3600, "--monitor-interval must be in (0, 3600]")
         _require(0 <= (self.master_port or 0) < 2**16, "--master-port must be from 0 to 65535")
         for flag, streams in (("--redirects", self.redirects), ("--tee", self.tee)):
@@ -87,6 +93,11 @@ class Launch:
             "others meet, the same on all of them",
         )
         _require(self.join_timeout > 0, "--rdzv-conf: join_timeout must be above 0")
+
+    @property
+    def patience(self) -> float:
+        """Seconds without work before a hang is first reported."""
+        return min(self.hang_warning, self.hang_timeout or self.hang_warning)
 
     @property
     def machines(self) -> tuple[int, int]:

@@ -1,9 +1,10 @@
 """A rendezvous for a fixed number of machines.
 
-Torch's static one reuses its keys, so after a restart it reads stale addresses, and its machines
-never learn that another has restarted. Here every attempt has keys of its own.
+Torch's static one reuses its keys, so after a restart it reads stale addresses, and it cannot say
+which machine is missing. Here every attempt has keys of its own.
 """
 
+import contextlib
 import socket
 import time
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire.diagnose.finding import Diagnosed, Finding, name_ranks
+from thinwire.errors import UsageError
 from thinwire.launch import network
 from thinwire.launch.options import Launch
 from thinwire.terminal import say
@@ -46,19 +48,16 @@ class Roster(RendezvousHandler):
         self._attempt += 1
         store = dist.PrefixStore(f"attempt-{self._attempt}", self._store)
         store.set(f"present/{self._rank}", "")
-        store.add("arrivals", 1)
 
         def missing() -> str | None:
-            if self.is_closed():
-                raise ThinwireError("another machine has left the job; its output says why")
-            absent = [str(n) for n in range(self._size) if not store.check([f"present/{n}"])]
-            return f"node{'s' * (len(absent) > 1)} {', '.join(absent)}" if absent else None
+            absent = [node for node in range(self._size) if not store.check([f"present/{node}"])]
+            return name_ranks(absent, "node") if absent else None
 
-        self._wait_for(missing, "Start the same command on every machine")
+        self._wait_for(missing, None, given_up=self.is_closed)
         return RendezvousInfo(store, self._rank, self._size, RendezvousStoreInfo("", 0))
 
     def num_nodes_waiting(self) -> int:
-        return self._store.add(f"attempt-{self._attempt + 1}/arrivals", 0)
+        return 0  # The supervisors restart all machines together.
 
     def is_closed(self) -> bool:
         return self._store.check(["closed"])
@@ -86,12 +85,12 @@ class Roster(RendezvousHandler):
             self._store.set("job", self._describe_job())
             return
         if asked == 0:
-            raise ThinwireError(f"port {port} is in use here; choose another with --master-port")
+            raise Diagnosed(Finding.of("port-in-use", [f"port {port} is in use on this machine"]))
 
         network.address_towards(master)
         self._wait_for(
             lambda: None if network.accepts_connections(master, port) else f"{host}:{port}",
-            "Check that the job has started there, and that no firewall blocks the port",
+            "check that the job has started there, and that no firewall blocks the port",
         )
         patience = timedelta(seconds=self._launch.join_timeout)
         self._store = dist.TCPStore(master, port, timeout=patience)
@@ -107,13 +106,25 @@ class Roster(RendezvousHandler):
     def _describe_job(self) -> str:
         return f"--nnodes {self._size} --rdzv-id {self._launch.rdzv_id}"
 
-    def _wait_for(self, missing: Callable[[], str | None], advice: str) -> None:
-        start, announced = time.monotonic(), False
-        while awaited := missing():
-            waited = time.monotonic() - start
-            if waited > self._launch.join_timeout:
-                raise ThinwireError(f"no word from {awaited} after {waited:.0f} s. {advice}")
-            if waited > _QUIET_SECONDS and not announced:
-                say(f"waiting for {awaited}, for up to {self._launch.join_timeout} s")
-                announced = True
-            time.sleep(0.05)
+    def _wait_for(
+        self,
+        missing: Callable[[], str | None],
+        fix: str | None,
+        given_up: Callable[[], bool] = bool,
+    ) -> None:
+        start, announced, awaited = time.monotonic(), False, None
+        # The master leaves when its own wait ends, and the others should blame the same machine.
+        with contextlib.suppress(dist.DistError):
+            while awaited := missing():
+                waited = time.monotonic() - start
+                if waited > self._launch.join_timeout or given_up():
+                    break
+                if waited > _QUIET_SECONDS and not announced:
+                    say(f"waiting for {awaited}, for up to {self._launch.join_timeout} s")
+                    announced = True
+                time.sleep(0.05)
+            else:
+                return
+        seen = [f"no word from {awaited or 'node 0'} after {time.monotonic() - start:.0f} s"]
+        headline = f"{awaited or 'node 0'} did not join the job"
+        raise Diagnosed(Finding.of("rendezvous-timeout", seen, headline=headline, fix=fix))

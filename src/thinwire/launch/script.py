@@ -3,14 +3,13 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from thinwire.errors import UsageError
-from thinwire.launch import bootstrap
 from thinwire.launch.options import Launch
-from thinwire.terminal import say
+from thinwire.launch.supervision.folder import RunFolder
+from thinwire.launch.supervision.own_import import watched_import
 
 
 def command_for(script: str, *, module: bool, no_python: bool) -> list[str]:
@@ -25,22 +24,15 @@ def command_for(script: str, *, module: bool, no_python: bool) -> list[str]:
     return [os.environ.get("PYTHON_EXEC", sys.executable), "-u", "-m" if module else "--", script]
 
 
-def run_script(launch: Launch, command: Sequence[str]) -> int:
+def run_script(launch: Launch, command: Sequence[str], name: str) -> int:
     launch.check()
+    folder = RunFolder(launch.run_dir, name)
     # Torch takes seconds to import, so wrong flags are refused first.
-    from thinwire.launch.agent import run_ranks
-    from thinwire.sync.spec import parse_method
+    with watched_import(launch, folder):
+        from thinwire.launch.agent import local_ranks, run_ranks
+        from thinwire.sync.spec import parse_method
 
-    if launch.compress is None:
-        return run_ranks(launch, command, {})
-    parse_method(launch.compress)
-    with tempfile.TemporaryDirectory(prefix="thinwire-") as folder:
-        receipt = Path(folder, "found-ddp")
-        status = run_ranks(launch, command, bootstrap.environment_for(launch.compress, receipt))
-        if status == 0 and not receipt.exists():
-            say(
-                "--compress had NO EFFECT: the script trained no DistributedDataParallel model. "
-                "It must run in a Python that has thinwire, and without -E, -I or -S.",
-                "warning",
-            )
-    return status
+        local_ranks(launch)
+    if launch.compress is not None:
+        parse_method(launch.compress)
+    return run_ranks(launch, command, folder, compress_script=True)

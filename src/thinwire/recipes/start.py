@@ -8,10 +8,14 @@ from typing import Protocol, TypeVar
 import thinwire
 from thinwire.launch.agent import run_ranks
 from thinwire.launch.options import Launch, inside_a_job
+from thinwire.launch.supervision.folder import RunFolder
 from thinwire.recipes.options import Training
 from thinwire.recipes.run_folder import MODEL
 from thinwire.sync.spec import parse_method
 from thinwire.terminal import plain, say
+
+_FOR_RANKS = ("compress", "run_dir")
+"""The launcher's flags that do not need a launcher."""
 
 
 class Loaded(Protocol):
@@ -34,12 +38,13 @@ def start(
     options.check()
     parse_method(options.spec)
     data = load()
-    flags = [field for field in dataclasses.fields(Launch) if field.name != "compress"]
+    flags = [field for field in dataclasses.fields(Launch) if field.name not in _FOR_RANKS]
     alone = all(getattr(options, flag.name) == flag.default for flag in flags)
     if not (alone or inside_a_job()):
         del data
         # -P keeps a user's own `random.py` in this folder from standing in for Python's.
-        return run_ranks(options, [sys.executable, "-P", "-u", "-m", "thinwire", *arguments], {})
+        command = [sys.executable, "-P", "-u", "-m", "thinwire", *arguments]
+        return run_ranks(options, command, RunFolder(options.run_dir, arguments[0]))
     job = thinwire.init()
     for remark in data.remarks if job.rank == 0 else ():
         say(remark, "warning")

@@ -48,6 +48,7 @@ def diagnose(scan: Scan) -> Diagnosis:
     if named := [victim for victim in victims if victim is not None]:
         line = f"{name_ranks(named)} {'also' if rank is None else 'then'} lost a connection"
         first = dataclasses.replace(first, evidence=(*first.evidence, line))
+    first = with_sequel(first, root, scan)
     others = [finding_for(clue, "warning") for clue in _other_causes(scan, root)]
     return Diagnosis.of([first, *others, *notes], rank)
 
@@ -80,16 +81,32 @@ def finding_for(clue: Clue, severity: Severity, *, where: str | None = None) -> 
     if event.worker is not None:
         who = f"loader worker {event.worker}{' of ' * bool(who)}{who}"
     place = ", ".join(filter(None, [who, f"line {event.number:,}" if where is None else where]))
-    message = [shortened(line, _WIDTH) for line in (event.text, *event.body[:2])]
+    message = [shortened(line, _WIDTH) for line in (event.text, *event.body[:3])]
     stack = [shortened(line, _WIDTH) for line in describe_stack(event.stack)]
     evidence = [f"{place}:", *(f"  {line}" for line in message), *(["at", *stack] if stack else [])]
     fix = None
     if clue.cause == "missing-module" and (match := _MISSING.search(event.text)):
         title, fix = f"the module {match[1]} is missing", advice_on_missing(match[1])
+    elif clue.cause == NO_KNOWN_CAUSE and event.text.startswith("thinwire.errors."):
+        title, fix = "thinwire stopped with an error", "do as its message says"
     elif clue.cause == NO_KNOWN_CAUSE and clue.strength == Strength.ECHO:
         title = "a process failed, but its own error is not here"
         fix = "run it under `thinwire run`, which shows how each rank and loader worker ended"
     return Finding.of(clue.cause, evidence, severity=severity, headline=title, fix=fix)
+
+
+def with_sequel(finding: Finding, root: Clue, scan: Scan) -> Finding:
+    """Add the error that the root one led to, where the same rank raised another."""
+    later = [
+        clue.event.text
+        for clue in scan.clues
+        if clue.event.kind == "exception" and clue.strength >= Strength.UNEXPLAINED
+        if clue.event.rank == root.event.rank and clue.event.number > root.event.number
+    ]
+    if not later or later[-1] == root.event.text:
+        return finding
+    sequel = ("then", f"  {shortened(later[-1], _WIDTH)}")
+    return dataclasses.replace(finding, evidence=(*finding.evidence, *sequel))
 
 
 def _weight(clue: Clue) -> tuple[float, bool]:

@@ -14,7 +14,7 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     try:
         from thinwire.launch import bootstrap
-    except ImportError:  # Another environment's Python. The launcher reports what that costs.
+    except (ImportError, SyntaxError):  # Another environment's Python, watched from outside.
         pass
     else:
         bootstrap.prepare()

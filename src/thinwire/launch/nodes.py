@@ -1,0 +1,116 @@
+"""What machines tell each other before a job starts, and what is wrong with that."""
+
+import os
+import platform
+import socket
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from thinwire import __version__
+from thinwire.diagnose.finding import Finding, name_ranks
+from thinwire.launch import network
+from thinwire.launch.options import Launch
+from thinwire.sync.spec import parse_method
+
+_MUST_MATCH = ("--compress", "thinwire")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    host: str
+    route: str
+    """Its address on the route to the others."""
+    address: str | None
+    """Where its ranks will listen. None if the interface that it was given has no address."""
+    reason: str
+    """The setting that chose that address."""
+    traits: dict[str, str]
+    next_attempt: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.host}, {self.route}"
+
+
+def describe_node(launch: Launch, address: str, route: str, next_attempt: int) -> Node:
+    listening: str | None = address
+    reason = f"--local-addr {address}"
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        listening, reason = (
+            network.address_of(interfaces.split(",")[0]),
+            f"GLOO_SOCKET_IFNAME={interfaces}",
+        )
+    elif found := network.address_of(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")):
+        listening, reason = found, f"NCCL_SOCKET_IFNAME={os.environ['NCCL_SOCKET_IFNAME']}"
+    traits = {}
+    if launch.machines[1] > 1:
+        gpu = "ROCm GPUs" if torch.version.hip else "CUDA GPUs"
+        traits = {
+            "--compress": "none" if launch.compress is None else str(parse_method(launch.compress)),
+            "thinwire": __version__,
+            "torch": torch.__version__,
+            "system": f"{platform.system()} {platform.machine()}",
+            "devices": gpu if torch.cuda.device_count() else "the CPU only",
+        }
+    return Node(
+        host=socket.gethostname(),
+        route=route,
+        address=listening,
+        reason=reason,
+        traits=traits,
+        next_attempt=next_attempt,
+    )
+
+
+def unreachable_nodes(nodes: Sequence[Node], own: int, launch: Launch) -> list[int]:
+    """Of those that chose an address other than their route's, the ones that cannot be reached."""
+
+    def is_unreachable(node: Node) -> bool:
+        if node.address in (None, node.route) or node.route == nodes[own].route:
+            return False
+        assert node.address
+        # Loopback, or Docker's bridge, would lead back to this very machine.
+        return network.is_local(node.address) or not network.can_reach(
+            node.address, launch.endpoint[1]
+        )
+
+    return [number for number, node in enumerate(nodes) if is_unreachable(node)]
+
+
+def compare_nodes(nodes: Sequence[Node], complaints: Sequence[Sequence[int]]) -> Iterator[Finding]:
+    for number, node in enumerate(nodes):
+        witnesses = [witness for witness, blamed in enumerate(complaints) if number in blamed]
+        if node.address is None or witnesses:
+            problem = (
+                f"{name_ranks(witnesses, 'node')} cannot reach it at {node.address}"
+                if witnesses
+                else "it has no such interface, or that has no address"
+            )
+            yield Finding.of(
+                "network-misconfigured",
+                [
+                    f"node {number} ({node.host}) has {node.reason}",
+                    problem,
+                    f"its route to the others uses {node.route}",
+                ],
+                headline=f"node {number} is set to use the wrong interface",
+                inference="",
+                fix="remove that setting there, and thinwire picks the interface that routes to the others",
+            )
+    for trait in nodes[0].traits:
+        holders = defaultdict(list)
+        for number, node in enumerate(nodes):
+            holders[node.traits.get(trait)].append(number)
+        if len(holders) > 1:
+            yield Finding.of(
+                "node-mismatch",
+                [
+                    f"{name_ranks(numbers, 'node')} ({nodes[numbers[0]].name}): {value}"
+                    for value, numbers in holders.items()
+                ],
+                severity="error" if trait in _MUST_MATCH else "warning",
+                headline=f"the machines differ in {trait}",
+            )

@@ -1,0 +1,1 @@
+"""Watch a job's ranks, on every machine, and say why it failed."""

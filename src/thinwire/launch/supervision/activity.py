@@ -1,0 +1,140 @@
+"""Tell a rank that is working from one that only waits, sleeps or spins.
+
+When in doubt it is working: ending a healthy job is worse than missing a hang.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from thinwire.diagnose.frames import Frame, is_importing
+from thinwire.launch.supervision.family import descendants
+from thinwire.worker.scratch import read
+
+_BUSY_MAIN_THREAD = 0.05
+_BUSY_OTHERS = 0.2
+"""Shares of a core. Threads that only poll or report stay below these."""
+_BUSY_BYTES = 64_000
+_BUSY_TRAFFIC = 1000
+"""Bytes a second."""
+_GROWTH = 1 << 20
+_REMEMBERED_STACKS = 1000
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
+
+
+class _Usage(NamedTuple):
+    """Running totals."""
+
+    time: float
+    main_cpu: float
+    main_bytes: int
+    own_cpu: float
+    helpers_cpu: float
+    bytes: int
+    memory: int
+
+
+class Activity:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._beat: Mapping[str, Any] = {}
+        self._usage: _Usage | None = None
+        self._stacks: set[tuple[Frame, ...]] = set()
+        self._output = 0
+        self._peak = 0
+        self._traffic: tuple[float, int] | None = None
+        self.worked_at = time.monotonic()
+
+    def observe(
+        self, beat: Mapping[str, Any], stack: list[Frame], *, is_silent: bool, output: int
+    ) -> None:
+        """`is_silent` means that the heartbeat has stopped, as it does while native code holds the GIL."""
+        earlier, self._beat = self._beat, beat
+        printed, self._output = output > self._output, output
+        # A loop that polls soon repeats itself, while a script that moves on reaches new places.
+        is_somewhere_new = (
+            tuple(stack) not in self._stacks and len(self._stacks) < _REMEMBERED_STACKS
+        )
+        self._stacks.add(tuple(stack))
+        if beat.get("started") != earlier.get("started"):
+            self._usage, working = None, True  # The usual case, and the cheap one.
+        else:
+            pending = bool(beat.get("pending"))
+            burns_in_vain = (
+                is_silent
+                or pending
+                or beat.get("spinning")
+                or (is_importing(stack) and "traffic" in beat)
+            )
+            used = self._uses_the_machine(stack, counts_own_cpu=not burns_in_vain)
+            working = (
+                self._moves_data()
+                or used
+                or printed
+                or any(f.path.endswith(_DEBUGGERS) for f in stack)
+            )
+        if working:
+            self._stacks = {tuple(stack)}
+        if working or is_somewhere_new:
+            self.worked_at = time.monotonic()
+
+    def _moves_data(self) -> bool:
+        before = self._traffic
+        self._traffic = (
+            (self._beat["time"], self._beat["traffic"]) if "traffic" in self._beat else None
+        )
+        if not before or not self._traffic:
+            return False
+        return self._traffic[1] - before[1] > _BUSY_TRAFFIC * (self._traffic[0] - before[0])
+
+    def _uses_the_machine(self, stack: list[Frame], *, counts_own_cpu: bool) -> bool:
+        before, self._usage = self._usage, _measure(self._pid, self._beat.get("pid", self._pid))
+        grew, self._peak = (
+            self._usage.memory > self._peak + _GROWTH,
+            max(self._peak, self._usage.memory),
+        )
+        if before is None:
+            return False
+        spent = _Usage(*(now - then for now, then in zip(self._usage, before, strict=True)))  # type: ignore[arg-type]
+        computes = (
+            spent.main_cpu > _BUSY_MAIN_THREAD * spent.time
+            or spent.own_cpu > _BUSY_OTHERS * spent.time
+        )
+        # A loader worker that delivers shows in the main thread's reads. One that does not is stuck.
+        awaits_a_batch = any(frame.function == "_try_get_data" for frame in stack)
+        helped = spent.helpers_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
+        moved = spent.main_bytes > 0 or spent.bytes > _BUSY_BYTES * spent.time
+        return grew or moved or helped or (computes and counts_own_cpu)
+
+
+def _measure(root: int, main: int) -> _Usage:
+    own_cpu = helpers_cpu = 0.0
+    moved = memory = 0
+    for pid in (root, *(process.pid for process in descendants(root))):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            times = process.cpu_times()
+            own_cpu += times.user + times.system if pid == main else 0
+            helpers_cpu += sum(times[:4]) - (times.user + times.system if pid == main else 0)
+            memory += process.memory_info().rss
+            moved += _bytes_moved(Path(f"/proc/{pid}/io"))
+    thread = Path(f"/proc/{main}/task/{main}")
+    ticks = read(thread / "stat").rpartition(")")[2].split()[11:13]
+    return _Usage(
+        time.monotonic(),
+        sum(map(int, ticks)) / 100,
+        _bytes_moved(thread / "io"),
+        own_cpu,
+        helpers_cpu,
+        moved,
+        memory,
+    )
+
+
+def _bytes_moved(counters: Path) -> int:
+    return sum(map(int, re.findall(r"(?m)^[rw]char: (\d+)", read(counters))))

@@ -1,0 +1,112 @@
+"""How the agents of several machines share their ranks' status, and node 0's ruling.
+
+It goes through the rendezvous store, so it needs no port of its own. Over a cut link the store
+blocks, so only a side thread ever touches it.
+"""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from thinwire.diagnose.finding import Diagnosis
+from thinwire.launch.supervision.status import Status
+
+_SECONDS = 0.25
+_FAREWELL_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Ruling:
+    kind: Literal["success", "failure", "hang", "recovery", "regroup"]
+    diagnosis: Diagnosis | None = None
+    exit_status: int = 1
+
+    @property
+    def is_final(self) -> bool:
+        return self.kind not in ("hang", "recovery")
+
+    def to_data(self) -> list[Any]:
+        return [self.kind, self.diagnosis and self.diagnosis.to_json(), self.exit_status]
+
+    @staticmethod
+    def from_data(data: Sequence[Any]) -> "Ruling":
+        return Ruling(data[0], data[1] and Diagnosis.from_json(data[1]), data[2])
+
+
+@dataclass(frozen=True)
+class Post:
+    statuses: Sequence[Status] = ()
+    ruling: Ruling | None = None
+
+
+class Board:
+    """Node 0 reads every post, and the others read only its."""
+
+    def __init__(
+        self, store: dist.Store, node: int, nodes: int, has_newcomers: Callable[[], bool]
+    ) -> None:
+        self._store, self._node, self._has_newcomers = (
+            dist.PrefixStore("board", store),
+            node,
+            has_newcomers,
+        )
+        self.own = Post()
+        self.others = {each: Post() for each in (range(1, nodes) if node == 0 else [0])}
+        self.newcomers = False
+        self.is_broken = False
+        """Whether the store has closed the connection, which means that its machine has gone."""
+        self._heard = dict.fromkeys(self.others, (b"", time.monotonic()))
+        self._sent = self.own
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        if self.others:
+            self._thread.start()
+
+    def silence(self, node: int) -> float:
+        return math.inf if self.is_broken else time.monotonic() - self._heard[node][1]
+
+    def close(self) -> bool:
+        """Wait for the others to learn this node's ruling. Return whether the store still answers."""
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            if self._sent is self.own and all(
+                post.ruling and post.ruling.is_final for post in self.others.values()
+            ):
+                break
+            time.sleep(0.02)
+        self._closed = True
+        if self._thread.is_alive():
+            self._thread.join(1)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while not self._closed:
+                self._exchange()
+                time.sleep(_SECONDS)
+        except Exception:  # The store and c10d's handler each fail in their own ways.
+            self.is_broken = True
+
+    def _exchange(self) -> None:
+        own = self.own
+        # Node 0's statuses interest nobody else.
+        statuses = [status.to_data() for status in own.statuses if self._node]
+        self._store.set(
+            str(self._node),
+            json.dumps([time.time(), statuses, own.ruling and own.ruling.to_data()]),
+        )
+        self._sent = own
+        for node, (last, _) in self._heard.items():
+            if self._store.check([str(node)]) and (text := self._store.get(str(node))) != last:
+                _, statuses, ruling = json.loads(text)
+                self.others[node] = Post(
+                    list(map(Status.from_data, statuses)), ruling and Ruling.from_data(ruling)
+                )
+                self._heard[node] = text, time.monotonic()
+        self.newcomers = self._node == 0 and self._has_newcomers()

@@ -1,0 +1,91 @@
+"""End every process that the ranks started, even if this launcher is killed outright."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+# It waits for its input to close, which happens however the launcher ends.
+_GUARDIAN = """
+while read -r line; do groups=$line; done
+for group in $groups; do kill -s KILL -- "-$group"; done
+rm -rf -- "$0"
+"""
+
+
+class Family:
+    """The process groups of the ranks, and of descendants that have left those."""
+
+    def __init__(self, ranks: Sequence[subprocess.Popen[bytes]], scratch: Path) -> None:
+        self._ranks = ranks
+        self._groups = {rank.pid for rank in ranks}
+        self._guardian = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARDIAN, scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            bufsize=0,
+        )
+        self._tell_guardian()
+
+    def take_census(self) -> None:
+        for rank in self._ranks:
+            for process in descendants(rank.pid) if rank.poll() is None else ():
+                with contextlib.suppress(OSError):
+                    self._groups.add(os.getpgid(process.pid))
+        # A group that has emptied is forgotten, since its number may be used again.
+        self._groups = {group for group in self._groups if _send(group, 0)}
+        self._tell_guardian()
+
+    def stop(self, request: int, seconds: float) -> None:
+        """Ask, wait for the ranks, then kill whatever is left."""
+        try:
+            self.take_census()
+            for group in self._groups:
+                _send(group, request)
+                _send(group, signal.SIGCONT)
+            self._wait(seconds)
+        finally:
+            for group in self._groups:
+                _send(group, signal.SIGKILL)
+            self._wait(2)
+            self.release()
+
+    def release(self) -> None:
+        """Leave any survivors alone, as `python` does when a script ends well."""
+        self._groups = set()
+        self._tell_guardian()
+
+    def close(self) -> None:
+        self._guardian.communicate()
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(rank.poll() is None for rank in self._ranks) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _tell_guardian(self) -> None:
+        assert self._guardian.stdin
+        with contextlib.suppress(OSError, ValueError):
+            self._guardian.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _send(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True

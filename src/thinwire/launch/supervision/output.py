@@ -1,0 +1,167 @@
+"""Carry the ranks' output to the screen and to their logs, a whole line at a time."""
+
+import contextlib
+import os
+import selectors
+import termios
+import threading
+import time
+import tty
+from dataclasses import dataclass
+from pathlib import Path
+
+from thinwire.launch.options import Launch
+
+_KEPT_BYTES = 1 << 16
+_PARTIAL_LINE_SECONDS = 0.05
+"""How long a prompt or a progress bar waits for the rest of its line."""
+
+
+class Log:
+    """One rank's file. Its end is also kept in memory, in case the disk is full."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self.tail = b""
+        self.size = 0
+
+    def add(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_KEPT_BYTES:]
+        self.size += len(data)
+        _write(self._file, data)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+@dataclass
+class _Stream:
+    log: Log
+    screen: int | None
+    prefix: bytes
+    held: bytes = b""
+    held_since: float = 0.0
+    at_line_start: bool = True
+    ends: tuple[int, ...] = ()
+
+    def take(self, data: bytes) -> None:
+        self.held_since = self.held_since if self.held else time.monotonic()
+        self.held += data
+        self.release(self.held.rfind(b"\n") + 1)
+
+    def release(self, count: int) -> None:
+        data, self.held = self.held[:count], self.held[count:]
+        if not data:
+            return
+        self.held_since = time.monotonic()
+        self.log.add(data)
+        shown = (
+            self.prefix * self.at_line_start
+            + data[:-1].replace(b"\n", b"\n" + self.prefix)
+            + data[-1:]
+        )
+        self.at_line_start = data.endswith(b"\n")
+        if self.screen is not None:
+            _write(self.screen, shown)
+
+
+class Output:
+    """Where the launcher has a terminal, ranks get one too, so they print as under `python`."""
+
+    def __init__(self, launch: Launch, folder: Path, ranks: list[int]) -> None:
+        self.logs = [Log(folder / f"rank-{rank}.log") for rank in ranks]
+        self.paths: dict[int, dict[int, str]] = {1: {}, 2: {}}
+        """What each local rank should open as its standard output (1) and error (2)."""
+        self._selector = selectors.DefaultSelector()
+        self._lock = threading.Lock()
+        self._closed = False
+        for local_rank, log in enumerate(self.logs):
+            routes = {number: _route(launch, local_rank, number) for number in (1, 2)}
+            self.paths[1][local_rank] = self._open(log, *routes[1])
+            # One channel keeps the order of lines that are bound for one place.
+            merged = routes[1] == (1, routes[2][1]) and routes[2][0] == 2 and _same_file(1, 2)
+            self.paths[2][local_rank] = (
+                self.paths[1][local_rank] if merged else self._open(log, *routes[2])
+            )
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def catch_up(self) -> None:
+        """Take in all that has been written so far. A blocked screen is not waited for."""
+        if self._lock.acquire(timeout=1):
+            try:
+                for _ in range(64):
+                    if not self._carry(flush=True):
+                        break
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.join()
+        self.catch_up()
+        for key in list(self._selector.get_map().values()):
+            for end in key.data.ends:
+                os.close(end)
+        self._selector.close()
+        for log in self.logs:
+            log.close()
+
+    def _open(self, log: Log, screen: int | None, prefix: bytes) -> str:
+        if screen is not None and not prefix and os.isatty(screen):
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)
+            termios.tcsetwinsize(theirs, termios.tcgetwinsize(screen))
+            path = os.ttyname(theirs)
+        else:
+            ours, theirs = os.pipe()
+            path = f"/dev/fd/{theirs}"
+        self._selector.register(
+            ours, selectors.EVENT_READ, _Stream(log, screen, prefix, ends=(ours, theirs))
+        )
+        return path
+
+    def _pump(self) -> None:
+        while not self._closed:
+            self._selector.select(_PARTIAL_LINE_SECONDS)
+            with self._lock:
+                self._carry(flush=False)
+
+    def _carry(self, *, flush: bool) -> bool:
+        ready = self._selector.select(0)
+        for key, _ in ready:
+            key.data.take(os.read(key.fd, 1 << 16))
+        for key in self._selector.get_map().values():
+            if key.data.held and (
+                flush or time.monotonic() - key.data.held_since > _PARTIAL_LINE_SECONDS
+            ):
+                key.data.release(len(key.data.held))
+        return bool(ready)
+
+
+def _route(launch: Launch, local_rank: int, stream: int) -> tuple[int | None, bytes]:
+    """Where a stream is shown, if anywhere, and what goes before its lines."""
+
+    def covers(setting: str) -> bool:
+        by_rank = dict(each.split(":") for each in setting.split(",")) if ":" in setting else None
+        return bool(int(by_rank.get(str(local_rank), 0) if by_rank else setting) & stream)
+
+    shown = launch.local_ranks_filter.split(",")
+    if launch.local_ranks_filter and str(local_rank) not in shown:
+        return None, b""
+    if covers(launch.tee):
+        return stream, f"[{launch.role}{local_rank}]:".encode()
+    return None if covers(launch.redirects) else stream, b""
+
+
+def _same_file(first: int, second: int) -> bool:
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return False
+
+
+def _write(file: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end the job.
+        while data:
+            data = data[os.write(file, data) :]

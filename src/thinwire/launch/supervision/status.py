@@ -1,0 +1,93 @@
+"""What an agent knows of one rank. It travels between machines as JSON."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from thinwire.diagnose.causes import Strength
+from thinwire.diagnose.finding import Finding
+from thinwire.diagnose.frames import Frame
+
+
+class Collective(NamedTuple):
+    group: str
+    number: int
+    operation: str
+    shapes: str
+
+
+class Helper(NamedTuple):
+    """A busy process under a rank."""
+
+    name: str
+    stack: list[Frame]
+    open_file: str
+
+
+class Casualty(NamedTuple):
+    finding: Finding
+    strength: Strength
+    time: float
+    """By its own machine's clock, so it only breaks ties."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    rank: int
+    host: str
+    pid: int
+    exit_code: int | None = None
+    casualty: Casualty | None = None
+    idle: float = 0.0
+    """Seconds since it last did any work."""
+    stack: list[Frame] = field(default_factory=list)
+    collectives: int = 0
+    """How many it has started in the default group."""
+    pending: list[Collective] = field(default_factory=list)
+    condition: str = ""
+    """A remark on how it is stuck, such as that it holds the GIL."""
+    exiting: bool = False
+    examined: bool = False
+    """Whether its stacks have been taken since it went idle."""
+    helpers: list[Helper] = field(default_factory=list)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.exit_code == 0 or self.exiting
+
+    @property
+    def waits_in(self) -> str | None:
+        """The collective or call in which it waits for other ranks, if it does."""
+        if self.pending:
+            first = self.pending[0]
+            return f"{first.operation} #{first.number}" + f" of group {first.group}" * (
+                first.group != "0"
+            )
+        calls = [
+            frame.function for frame in self.stack if frame.path.endswith("/distributed_c10d.py")
+        ]
+        if calls or any("thinwire/sync/agreement.py" in frame.path for frame in self.stack):
+            return calls[0] if calls else "thinwire.compress"
+        return None
+
+    def to_data(self) -> dict[str, Any]:
+        data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return data | {
+            "casualty": self.casualty and (self.casualty.finding.to_data(), *self.casualty[1:])
+        }
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any]) -> "Status":
+        casualty = data["casualty"]
+        rebuilt = {
+            "casualty": casualty
+            and Casualty(Finding.from_data(casualty[0]), Strength(casualty[1]), casualty[2]),
+            "stack": [Frame(*frame) for frame in data["stack"]],
+            "pending": [Collective(*each) for each in data["pending"]],
+            "helpers": [
+                Helper(name, [Frame(*f) for f in stack], file)
+                for name, stack, file in data["helpers"]
+            ],
+        }
+        return Status(**{**data, **rebuilt})

@@ -1,0 +1,168 @@
+"""One attempt on one machine: watch its ranks, share what is seen, and act on the ruling."""
+
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+from thinwire.diagnose.doctor.machine import kills_for_memory
+from thinwire.diagnose.finding import Diagnosis, Finding
+from thinwire.launch.meeting import Meeting
+from thinwire.launch.options import Launch
+from thinwire.launch.supervision.board import Board, Post, Ruling
+from thinwire.launch.supervision.family import Family
+from thinwire.launch.supervision.folder import RunFolder
+from thinwire.launch.supervision.judge import Judge
+from thinwire.launch.supervision.output import Output
+from thinwire.launch.supervision.watch import Watch
+from thinwire.terminal import say
+from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch
+
+_CENSUS_SECONDS = 5
+_EXAMINATION_SECONDS = 3
+_GRACE_SECONDS = {signal.SIGINT: 5.0}
+_GRACE_FROM_OUTSIDE = 30.0
+"""As under torchrun: a pre-empted script may have a checkpoint to save."""
+_GRACE_AFTER_FAILURE = 2.0
+
+
+class Supervisor:
+    def __init__(
+        self, launch: Launch, folder: RunFolder, meeting: Meeting, ranks: list[int]
+    ) -> None:
+        self._launch, self._folder, self._meeting, self._ranks = launch, folder, meeting, ranks
+        self._attempt = folder.begin_attempt(max(node.next_attempt for node in meeting.nodes))
+        self._scratch = Path(tempfile.mkdtemp(prefix="thinwire-"))
+        self._scratches = [Scratch(self._scratch / str(local)) for local in range(len(ranks))]
+        for scratch in self._scratches:
+            scratch.folder.mkdir()
+        self._pulse = min(launch.patience / 8, 1.0)
+        self._judge = Judge(launch, [node.name for node in meeting.nodes])
+        self._memory_kills = kills_for_memory()
+        self._observed_at = self._counted_at = time.monotonic()
+        self.output = Output(launch, self._attempt, ranks)
+        self.ruling: Ruling | None = None
+        self.found_ddp = False
+        self.store_answers = True
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return {FOLDER_VARIABLE: str(self._scratch), PULSE_VARIABLE: str(self._pulse)}
+
+    def begin(
+        self, processes: Sequence[subprocess.Popen[bytes]], store: dist.Store, node: int
+    ) -> None:
+        self._node = node
+        self._family = Family(processes, self._scratch)
+        self._board = Board(store, node, len(self._meeting.nodes), self._meeting.has_newcomers)
+        parts = zip(self._ranks, processes, self._scratches, self.output.logs, strict=True)
+        self._watches = [Watch(*each, self._pulse) for each in parts]
+
+    def poll(self) -> Ruling | None:
+        """The final ruling, once there is one."""
+        self._look()
+        ruling = self._rule()
+        if ruling and ruling != self.ruling:
+            if ruling.kind == "hang" and ruling.diagnosis:
+                limit = self._launch.hang_timeout
+                outlook = (
+                    f"It will be ended at {limit:g} s."
+                    if limit
+                    else "--hang-timeout SECONDS would end it."
+                )
+                self._folder.report(ruling.diagnosis, f"The job goes on. {outlook}")
+            elif ruling.kind == "recovery" and self.ruling and self.ruling.kind == "hang":
+                say("the job is making progress again")
+            self.ruling = ruling
+        self._post()
+        return self.ruling if self.ruling and self.ruling.is_final else None
+
+    def end(self, received: int | None = None) -> None:
+        """Stop the ranks, passing on the signal that the launcher received, if it did."""
+        try:
+            if received and not (self.ruling and self.ruling.is_final):
+                self.ruling = _stopped_by(received, self._node)
+                self._post()
+            if received:
+                self._family.stop(
+                    received, _GRACE_SECONDS.get(signal.Signals(received), _GRACE_FROM_OUTSIDE)
+                )
+            elif self.ruling and self.ruling.kind == "success":
+                self._family.release()
+            else:
+                self._family.stop(signal.SIGTERM, _GRACE_AFTER_FAILURE)
+        finally:
+            self.output.catch_up()
+            for watch in self._watches:
+                watch.complete_log()
+            self.found_ddp = any(scratch.receipt.exists() for scratch in self._scratches)
+            self._family.close()
+            self.output.close()
+            self.store_answers = self._board.close()
+
+    def _look(self) -> None:
+        if ended := [watch for watch in self._watches if watch.has_just_ended]:
+            self.output.catch_up()
+            for watch in ended:
+                watch.note_end(self._new_memory_kills)
+        now = time.monotonic()
+        if now - self._observed_at >= self._pulse:
+            # Time for which this process was itself suspended says nothing about the ranks.
+            was_suspended = now - self._observed_at > max(self._launch.monitor_interval, 1) + 10
+            for watch in self._watches:
+                watch.observe(afresh=was_suspended)
+            for watch in self._watches:
+                status = watch.status
+                if (
+                    status.exit_code is None
+                    and status.idle >= self._launch.patience
+                    and not status.examined
+                ):
+                    name = f"stacks-node-{self._node}.txt" if self._board.others else "stacks.txt"
+                    watch.examine(self._attempt / name, now + _EXAMINATION_SECONDS)
+            self._observed_at = time.monotonic()
+        if now - self._counted_at >= _CENSUS_SECONDS * self._pulse:
+            self._family.take_census()
+            self._counted_at = now
+
+    def _rule(self) -> Ruling | None:
+        board = self._board
+        posts = dict(board.others)
+        if final := next(
+            (post.ruling for post in posts.values() if post.ruling and post.ruling.is_final), None
+        ):
+            return final
+        if board.newcomers:
+            return Ruling("regroup")
+        silences = {
+            node: board.silence(node)
+            for node, post in posts.items()
+            if not post.statuses or any(status.exit_code != 0 for status in post.statuses)
+        }
+        if self._node and not self._judge.is_lost(silences[0]):
+            return posts[0].ruling  # Node 0 rules, for as long as it can be heard.
+        heard = (
+            post for node, post in posts.items() if not self._judge.is_lost(silences.get(node, 0))
+        )
+        statuses = [
+            *(watch.status for watch in self._watches),
+            *(s for post in heard for s in post.statuses),
+        ]
+        return self._judge.rule(statuses, silences)
+
+    def _post(self) -> None:
+        self._board.own = Post([watch.status for watch in self._watches], self.ruling)
+
+    def _new_memory_kills(self) -> int | None:
+        count = kills_for_memory()
+        return None if count is None or self._memory_kills is None else count - self._memory_kills
+
+
+def _stopped_by(number: int, node: int) -> Ruling:
+    seen = f"the launcher on node {node} ({socket.gethostname()}) received {signal.Signals(number).name}"
+    return Ruling("failure", Diagnosis.of([Finding.of("killed-by-signal", [seen])]), 128 + number)

@@ -1,0 +1,109 @@
+"""Keep one local rank's status up to date."""
+
+import contextlib
+import dataclasses
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from thinwire.diagnose.frames import Frame, main_thread_of_dump
+from thinwire.diagnose.secrets import redact
+from thinwire.launch.supervision.activity import Activity
+from thinwire.launch.supervision.autopsy import perform_autopsy
+from thinwire.launch.supervision.output import Log
+from thinwire.launch.supervision.stacks import busy_helpers, take_stacks, with_source
+from thinwire.launch.supervision.status import Collective, Status
+from thinwire.worker.scratch import Scratch, read
+
+_MISSED_BEATS = 3
+_STATES = {
+    psutil.STATUS_STOPPED: "it is stopped, by SIGSTOP or Ctrl-Z",
+    psutil.STATUS_DISK_SLEEP: "it is blocked in the kernel, on a disk or a driver",
+}
+
+
+class Watch:
+    def __init__(
+        self, rank: int, process: subprocess.Popen[bytes], scratch: Scratch, log: Log, pulse: float
+    ) -> None:
+        self._process, self._scratch, self._log, self._pulse = process, scratch, log, pulse
+        self._activity = Activity(process.pid)
+        self._main = process.pid
+        self.status = Status(rank=rank, host=socket.gethostname(), pid=process.pid)
+
+    @property
+    def has_just_ended(self) -> bool:
+        """An uncaught exception counts at once, since a rank can hang on its way out."""
+        if self.status.exit_code is not None:
+            return False
+        return self._process.poll() is not None or (
+            not self.status.casualty and self._scratch.traceback.exists()
+        )
+
+    def note_end(self, memory_kills: Callable[[], int | None]) -> None:
+        self.status = dataclasses.replace(self.status, exit_code=self._process.poll())
+        if self.status.exit_code != 0 and not self.status.casualty:
+            casualty = perform_autopsy(self.status, self._scratch, self._log.tail, memory_kills())
+            self.status = dataclasses.replace(self.status, casualty=casualty)
+
+    def observe(self, *, afresh: bool) -> None:
+        if self.status.exit_code is not None:
+            return
+        if afresh:
+            self._activity = Activity(self._process.pid)
+            self.status = dataclasses.replace(self.status, examined=False)
+        beat: dict[str, Any] = json.loads(read(self._scratch.heartbeat) or "{}")
+        if "pid" in beat and not psutil.pid_exists(beat["pid"]):
+            beat = {}  # A shell script has gone on to its next command.
+        self._main, stack = (
+            beat.get("pid", self._process.pid),
+            [Frame(*each) for each in beat.get("stack", ())],
+        )
+        is_silent = (
+            "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._pulse
+        )
+        worked_at = self._activity.worked_at
+        self._activity.observe(beat, stack, is_silent=is_silent, output=self._log.size)
+        news: dict[str, Any] = {
+            "idle": time.monotonic() - self._activity.worked_at,
+            "exiting": "exiting" in beat,
+        }
+        news["pending"] = [Collective(*each) for each in beat.get("pending", ())]
+        if not self.status.examined or self._activity.worked_at != worked_at:
+            condition = (
+                "it holds the GIL in native code"
+                if is_silent
+                else "it spins in a loop that changes nothing" * bool(beat.get("spinning"))
+            )
+            news |= {"stack": stack, "examined": False, "helpers": [], "condition": condition}
+        count = beat.get("started", {}).get("0", self.status.collectives)
+        self.status = dataclasses.replace(self.status, collectives=count, **news)
+
+    def examine(self, file: Path, deadline: float) -> None:
+        """Take stacks by signal. That is safest on a process at rest, so it is done only then."""
+        own, *others = dumps = take_stacks(self._process.pid, self._main, self._scratch, deadline)
+        with contextlib.suppress(OSError), file.open("a", encoding="utf-8") as saved:
+            for dump in dumps:
+                title = f"rank {self.status.rank}, {dump.name}, pid {dump.pid}, at {time.strftime('%H:%M:%S')}"
+                saved.write(f"== {title}\n{redact(dump.text) or 'no answer'}\n\n")
+        condition = self.status.condition
+        with contextlib.suppress(psutil.Error):
+            condition = _STATES.get(psutil.Process(self._main).status(), condition)
+        self.status = dataclasses.replace(
+            self.status,
+            examined=True,
+            condition=condition,
+            stack=with_source(main_thread_of_dump(own.text) or self.status.stack),
+            helpers=busy_helpers(others, self._scratch)[:2],
+        )
+
+    def complete_log(self) -> None:
+        crashes = sorted(self._scratch.folder.glob("crash*.txt"))
+        for path in (*crashes, self._scratch.traceback):
+            self._log.add(read(path).encode())

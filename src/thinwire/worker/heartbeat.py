@@ -1,0 +1,95 @@
+"""A thread that notes, about once a second, where the rank's main thread is."""
+
+import _thread
+import atexit
+import contextlib
+import dis
+import json
+import os
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from thinwire.worker import collectives
+from thinwire.worker.scratch import Scratch
+
+_DEEPEST = 200
+_STILL_BEATS_BEFORE_DETAILS = 2
+_CHANGES_SOMETHING = ("CALL", "STORE", "FOR_ITER", "BINARY", "DELETE")
+
+
+class Heartbeat:
+    def __init__(self, scratch: Scratch, seconds: float) -> None:
+        self._file, self._seconds = scratch.heartbeat, seconds
+        self._main, self._pid = _thread.get_ident(), os.getpid()
+        self._lock = _thread.allocate_lock()
+        self._position: object = None
+        self._still = 0
+        self._details: dict[str, Any] = {}
+        self._stopped = False
+
+    def start(self) -> None:
+        atexit.register(self._stop)
+        # Not a `threading.Thread`, which the script could list and wait for.
+        _thread.start_new_thread(self._run, ())
+
+    def _run(self) -> None:
+        while not self._stopped:
+            with self._lock, contextlib.suppress(Exception):  # It must never end a job.
+                if not self._stopped:
+                    self._write(self._observe())
+            time.sleep(self._seconds)
+
+    def _stop(self) -> None:
+        """A thread that is inside torch while Python shuts down would abort the process."""
+        if os.getpid() == self._pid:
+            with self._lock, contextlib.suppress(OSError):
+                self._stopped = True
+                self._write({"exiting": True})
+
+    def _observe(self) -> dict[str, Any]:
+        frame = sys._current_frames().get(self._main)
+        stack, started = _stack(frame), collectives.collectives_started()
+        self._still = self._still + 1 if (stack, started) == self._position else 0
+        self._position = stack, started
+        if not self._still:
+            self._details = {}
+        else:
+            self._details["traffic"] = collectives.socket_traffic()
+            self._details["spinning"] = frame is not None and _is_in_an_empty_loop(frame)
+            if self._still >= _STILL_BEATS_BEFORE_DETAILS and self._details.get("pending") != []:
+                self._details["pending"] = self._pending()
+        return {"stack": stack, "started": started, **self._details}
+
+    def _pending(self) -> object:
+        """Read again now and then, since a collective may end while the stack stays the same."""
+        is_due = "pending" not in self._details or self._still % 10 == 0
+        return collectives.pending_collectives() if is_due else self._details["pending"]
+
+    def _write(self, facts: dict[str, Any]) -> None:
+        partial = self._file.with_suffix(".partial")
+        partial.write_text(json.dumps({"pid": self._pid, "time": time.monotonic(), **facts}))
+        partial.replace(self._file)
+
+
+def _stack(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    stack: list[tuple[str, int, str]] = []
+    while frame and len(stack) < _DEEPEST:
+        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def _is_in_an_empty_loop(frame: FrameType) -> bool:
+    """As in `while not ready: pass`, which burns a core and does no work."""
+    offset, instructions = frame.f_lasti, list(dis.get_instructions(frame.f_code))
+    loops = [
+        each
+        for each in instructions
+        if "BACKWARD" in each.opname and each.argval <= offset <= each.offset
+    ]
+    body = [
+        each for each in instructions if loops and loops[0].argval <= each.offset <= loops[0].offset
+    ]
+    return bool(body) and not any(each.opname.startswith(_CHANGES_SOMETHING) for each in body)

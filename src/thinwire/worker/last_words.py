@@ -1,0 +1,66 @@
+"""Make sure that however a rank or loader worker dies or sticks, it can say where."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+
+from thinwire.worker.scratch import STACK_SIGNAL, Scratch, read
+
+_REMEMBERED_PIDS = 8
+"""Several loaders may each have a worker 0 at once."""
+
+
+def answer_stack_requests(scratch: Scratch) -> None:
+    """Faulthandler needs neither the GIL nor ptrace, and forked children inherit it."""
+    faulthandler.register(STACK_SIGNAL, _open_for_good(scratch.stacks), chain=True)
+
+
+def record_crashes(scratch: Scratch) -> None:
+    faulthandler.enable(_open_for_good(scratch.crash()))
+
+
+def hand_over_tracebacks(scratch: Scratch) -> None:
+    """An uncaught exception goes to the agent, which logs it and shows only the root cause."""
+    previous, pid = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # Frameworks call the hook for errors that they survive, and those should stay in sight.
+        is_fatal = os.getpid() == pid and getattr(sys, "last_value", None) is error
+        with contextlib.suppress(OSError):
+            if is_fatal:
+                text = "".join(traceback.format_exception(kind, error, trace))
+                partial = scratch.traceback.with_suffix(".partial")
+                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+                partial.replace(scratch.traceback)
+                return
+        previous(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+def watch_loader_workers(scratch: Scratch) -> None:
+    """Torch's workers install crash handlers that print no stack, so ours goes on top."""
+    module = sys.modules.get("torch.utils.data._utils.signal_handling")
+    install: Callable[[], None] | None = getattr(module, "_set_worker_signal_handlers", None)
+    if module is None or install is None:
+        return
+
+    def install_both() -> None:
+        worker = sys._getframe(1).f_locals.get("worker_id", 0)
+        faulthandler.disable()
+        install()
+        with contextlib.suppress(OSError):
+            pids = [*read(scratch.worker_pid(worker)).split(), str(os.getpid())]
+            scratch.worker_pid(worker).write_text(" ".join(pids[-_REMEMBERED_PIDS:]))
+            faulthandler.enable(_open_for_good(scratch.crash(worker)))
+
+    module._set_worker_signal_handlers = install_both  # type: ignore[attr-defined]
+
+
+def _open_for_good(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -1,0 +1,132 @@
+"""Every fault that a CPU can provoke, provoked for real, and its output explained.
+
+Each runs in a fork of one process that has imported torch, which saves seconds a fault.
+"""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.commands import in_process
+
+FORKER = """
+import json, os, runpy, sys, torch, torch._dynamo
+for line in sys.stdin:
+    folder = json.loads(line)
+    if not os.fork():
+        os.chdir(folder)
+        os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+        os.dup2(1, 2)
+        sys.path.insert(0, folder)
+        sys.argv = [folder + "/train.py"]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+        break
+    print(os.wait()[1], flush=True)
+"""
+PRELUDE = """
+import ctypes, datetime, io, os, resource, socket, subprocess, sys, time
+import torch, torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+def two_ranks(seconds=30):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    rank = int(os.fork() == 0)
+    dist.init_process_group("gloo", "file://store", datetime.timedelta(seconds=30), 2, rank)
+    return rank, dist.new_group(timeout=datetime.timedelta(seconds=seconds))
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, read): self.read = read
+    def __len__(self): return 400
+    def __getitem__(self, index): return self.read(index)
+
+def shell(code, name="child.py"):
+    open(name, "w").write(code)
+    sys.exit(subprocess.call([sys.executable, name]))
+"""
+FAULTS = [
+    ("cpu-only-build" if torch.version.cuda is None else "gpu-not-visible", "torch.ones(1).cuda()"),
+    ("missing-shared-library", "ctypes.CDLL('libcaffe2_nvrtc.so')"),
+    ("torch-abi-mismatch", "torch.library.register_fake('torchvision::nms', lambda: None)"),
+    ("extension-not-built", "os.environ.update(CXX='false', PATH='/nowhere'); import torch.utils.cpp_extension as e; e.verify_ninja_availability()"),
+    ("missing-module", "os.mkdir('torchpack'); import torchpack.mtpack"),
+    ("module-shadowing", "open('random.py', 'w'); shell('import tempfile')"),
+    ("package-version-mismatch", "from torch._six import string_classes"),
+    ("package-version-mismatch", "import numpy; numpy.float"),
+    ("unpicklable-object", "list(DataLoader([1], num_workers=1, collate_fn=lambda x: x, multiprocessing_context='spawn'))"),
+    ("missing-main-guard", "shell('import multiprocessing as m; p = m.get_context(\"spawn\").Process(); p.start(); p.join(); exit(1)')"),
+    ("host-oom", "torch.empty(2**50)"),
+    ("host-oom", "list(DataLoader(Samples(lambda _: os.kill(os.getpid(), 9)), num_workers=1))"),
+    ("too-many-open-files", "resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)); list(DataLoader(Samples(torch.tensor), num_workers=1, timeout=3))"),
+    ("corrupt-sample", "import PIL.Image; list(DataLoader(Samples(lambda _: PIL.Image.open(io.BytesIO(b'x'))), num_workers=1))"),
+    ("corrupt-sample", "import numpy; numpy.save('a', numpy.ones(99)); os.truncate('a.npy', 200); Samples(lambda _: numpy.load('a.npy'))[0]"),
+    ("collate-shape-mismatch", "list(DataLoader(Samples(torch.ones), batch_size=2, num_workers=1))"),
+    ("index-out-of-range", "nn.Embedding(5, 2)(torch.tensor(7))"),
+    ("index-out-of-range", "nn.CrossEntropyLoss()(torch.ones(1, 3), torch.tensor([3]))"),
+    ("port-in-use", "first = socket.create_server(('127.0.0.1', 0)); dist.TCPStore('127.0.0.1', first.getsockname()[1], 1, True)"),
+    ("network-misconfigured", "os.environ['GLOO_SOCKET_IFNAME'] = 'eth99'; dist.init_process_group('gloo', 'file://s', world_size=1, rank=0)"),
+    ("rendezvous-timeout", "dist.TCPStore('127.0.0.1', 0, 2, True, datetime.timedelta(seconds=0.1))"),
+    ("launcher-mismatch", "dist.init_process_group('gloo')"),
+    ("launcher-mismatch", "import argparse; argparse.ArgumentParser().parse_args(['--local-rank=0'])"),
+    ("peer-rank-died", "os._exit(time.sleep(0.3) or 0) if two_ranks()[0] else dist.barrier()"),
+    ("slow-rank-timeout", "rank, group = two_ranks(0.5); dist.barrier(group) if rank else time.sleep(1.5)"),
+    ("collective-mismatch", "nn.parallel.DistributedDataParallel(nn.Linear(2, 2, bias=bool(two_ranks()[0])))"),
+    ("unused-parameters", "two_ranks(); net = nn.Linear(1, 1); net.spare = nn.Linear(1, 1); model = nn.parallel.DistributedDataParallel(net); [model(torch.ones(1)).backward() for _ in 'ab']"),
+    ("checkpoint-corrupt", "torch.save(torch.ones(99), 'a'); os.truncate('a', 500); torch.load('a')"),
+    ("checkpoint-corrupt", "open('a', 'w').write('version https://git-lfs.github.com/spec/v1'); torch.load('a')"),
+    ("checkpoint-corrupt", "open('a', 'w'); torch.load('a')"),
+    ("checkpoint-weights-only", "torch.save(datetime.date(2026, 1, 1), 'a'); torch.load('a')"),
+    ("checkpoint-key-mismatch", "nn.Linear(1, 1).load_state_dict(nn.Sequential(nn.Linear(1, 1)).state_dict())"),
+    ("checkpoint-device-mismatch", "torch.save(torch.ones(1), 'a'); torch.load('a', map_location='cuda:3')"),
+    ("nan-loss", "torch.autograd.set_detect_anomaly(True); (-torch.ones(1, requires_grad=True)).sqrt().backward()"),
+    ("disk-full", "torch.save(torch.ones(10**6), '/dev/full')"),
+    ("killed-by-signal", "import signal; signal.signal(2, signal.default_int_handler); os.kill(os.getpid(), 2); time.sleep(5)"),
+    ("native-crash", "import faulthandler; faulthandler.enable(); ctypes.string_at(0)"),
+    ("no-known-cause", "torch.ones(2, 3) @ torch.ones(2, 3)"),
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def forker():
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-c", FORKER], stdin=pipe, stdout=pipe, text=True
+    ) as process:
+        yield process
+
+
+def cause_in(log):
+    return json.loads(in_process("explain", log, "--json").stdout)["cause"]
+
+
+@pytest.mark.parametrize(("cause", "fault"), FAULTS, ids=[cause for cause, _ in FAULTS])
+def test_a_real_fault(cause, fault, forker, tmp_path):
+    if "/dev/full" in fault and not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    (tmp_path / "train.py").write_text(f"{PRELUDE}\n{fault}\n")
+    print(json.dumps(str(tmp_path)), file=forker.stdin, flush=True)
+    forker.stdout.readline()
+    assert cause_in(tmp_path / "log") == cause, (tmp_path / "log").read_text()
+
+
+def test_shared_memory_that_really_runs_out(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    shrink = "mount -t tmpfs -o size=1m tmpfs /dev/shm"
+    if (
+        sys.platform != "linux"
+        or subprocess.run([*private, shrink], capture_output=True).returncode
+    ):
+        pytest.skip("needs a mount namespace")
+    code = """
+        import torch
+        list(torch.utils.data.DataLoader(torch.ones(2, 10**6), num_workers=1, timeout=10))
+    """
+    with (tmp_path / "log").open("w") as log:
+        command = [*private, f'{shrink} && "$0" -c "$1"', sys.executable, textwrap.dedent(code)]
+        subprocess.run(command, stderr=log)
+    assert cause_in(tmp_path / "log") == "shm-exhausted"

@@ -1,0 +1,116 @@
+"""Under supervision a script behaves as under `python`, and leaves nothing behind."""
+
+import os
+import pty
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.commands import THINWIRE, eventually, started, thinwire
+from support.jobs import PLAIN, diagnosis_in, job
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_launcher_and_it_listens_on_loopback_only(number):
+    source = """
+        import subprocess
+        subprocess.Popen(["sh", "-c", "trap '' INT TERM; sleep 100"])
+        subprocess.Popen(["sleep", "100"], start_new_session=True)
+        for _ in range(30):
+            print(time.sleep(0.05))
+        open(f"ready-{rank}", "w")
+        while True:
+            print(time.sleep(0.05))
+    """
+    flags = ["-n", "2", "--run-dir", "run", "--hang-warning", "1"]
+    with started(*THINWIRE, "run", *flags, job(source, PLAIN)) as launcher:
+        eventually(lambda: len(list(Path().glob("ready-*"))) == 2)
+        agent = psutil.Process(launcher.pid)
+        family = agent.children(recursive=True)
+        sockets = [each for process in (agent, *family) for each in process.net_connections("all")]
+        scratch = Path(
+            next(p for p in family if "train.py" in p.cmdline()).environ()["THINWIRE_SCRATCH"]
+        )
+        launcher.send_signal(number)
+        shown = launcher.communicate()[1]
+    assert launcher.returncode == (-9 if number == signal.SIGKILL else 128 + number)
+    assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
+    assert len(family) >= 7
+    eventually(lambda: all(map(is_gone, family)) and not scratch.exists())
+    assert "Traceback" not in shown
+    assert number == signal.SIGKILL or diagnosis_in()["cause"] == "killed-by-signal"
+
+
+def test_spawn_threads_and_a_handled_exception():
+    source = """
+        import multiprocessing, threading
+
+        def double(number):
+            return 2 * number
+
+        if __name__ == "__main__":
+            assert threading.active_count() == 1
+            sys.excepthook(ValueError, ValueError("survived"), None)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(double, [rank, 5]), __spec__, sys.stdin.read())
+    """
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        command = [*THINWIRE, "run", "-n", "2", job(source, PLAIN)]
+        done = subprocess.run(command, stdin=nothing, capture_output=True, text=True, check=True)
+    assert sorted(done.stdout.splitlines()) == ["[0, 10] None ", "[2, 10] None "]
+    assert done.stderr == "ValueError: survived\n" * 2
+
+
+def test_breakpoint_on_one_rank_at_a_terminal_is_not_a_hang():
+    source = """
+        answer = 6 * 7
+        if rank == 1:
+            breakpoint()
+        dist.barrier()
+        print("terminal:", sys.stdout.isatty(), sys.stderr.isatty())
+    """
+    screen, terminal = pty.openpty()
+    command = [*THINWIRE, "run", "-n", "2", "--hang-timeout", "2", job(source)]
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal) as launcher:
+        os.close(terminal)
+
+        def read_until(text):
+            shown = b""
+            while text not in shown:
+                shown += os.read(screen, 4096)
+
+        read_until(b"(Pdb) ")
+        time.sleep(4)
+        os.write(screen, b"p answer + 1000\n")
+        read_until(b"1042")
+        os.write(screen, b"c\n")
+        read_until(b"terminal: True True")
+    os.close(screen)
+    assert launcher.returncode == 0
+
+
+def test_output_is_whole_and_a_run_folder_is_never_written_over():
+    source = job("for line in range(3000): print(rank, line, 'x' * 50)", PLAIN)
+    expected = [f"{rank} {line} {'x' * 50}" for rank in "01" for line in range(3000)]
+    assert sorted(thinwire("run", "-n2", "--run-dir=run", source).stdout.splitlines()) == sorted(
+        expected
+    )
+    assert (
+        thinwire("run", "-n2", "--run-dir=run", "--redirects=0:1", source).stdout.splitlines()
+        == expected[3000:]
+    )
+    for attempt in "01":
+        assert Path(f"run/attempt-{attempt}/rank-0.log").read_text().splitlines() == expected[:3000]

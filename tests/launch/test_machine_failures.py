@@ -1,0 +1,144 @@
+"""Across hosts in network namespaces, every agent prints the same root cause."""
+
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from support.commands import THINWIRE, eventually, finish, hosts_or_skip, started
+from support.jobs import PLAIN, diagnosis_in, job
+from thinwire.launch.nodes import Node, compare_nodes
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+ENDLESS = """
+    for step in range(10**9):
+        dist.all_reduce(torch.ones(1))
+        if step == 5:
+            open(f"ready-{rank}", "w")
+"""
+
+
+def configure(host, commands):
+    subprocess.run([*host.prefix, "sh", "-ec", f"PATH=$PATH:/sbin; {commands}"], check=True)
+
+
+@contextmanager
+def agents_on(hosts, source, *flags, nodes=None, second=()):
+    """Each has a run folder of its own, as machines that share no disk do."""
+    common = ["run", f"--nnodes={nodes or len(hosts)}", f"--master-addr={hosts[0].address}", *flags]
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                started(
+                    *host.prefix,
+                    "env",
+                    *(second if number else ()),
+                    *THINWIRE,
+                    *common,
+                    f"--node-rank={number}",
+                    f"--run-dir=run-{number}",
+                    source,
+                )
+            )
+            for number, host in enumerate(hosts)
+        ]
+
+
+def verdicts(agents, status=1):
+    shown = [finish(agent, status).stderr for agent in agents]
+    assert not any("Traceback" in text for text in shown), shown
+    stored = [diagnosis_in(f"run-{number}") for number in range(len(agents))]
+    return {(each["cause"], each["rank"]) for each in stored}, shown
+
+
+def test_a_crash_on_the_other_machine():
+    with hosts_or_skip(2) as hosts:
+        source = job("dist.barrier()\nif rank: torch.load(__file__)\ndist.barrier()")
+        with agents_on(hosts, source) as agents:
+            found, shown = verdicts(agents)
+    assert {rank for _, rank in found} == {1}
+    assert diagnosis_in("run-0") == diagnosis_in("run-1")
+    assert all("if rank: torch.load(__file__)" in text for text in shown)
+
+
+def test_a_slow_first_broadcast_is_no_hang_but_a_stall_after_it_is():
+    source = job("dist.broadcast(torch.ones(600_000), 0)\nif rank: time.sleep(100)\ndist.barrier()")
+    with (
+        hosts_or_skip(2, 4_000_000) as hosts,
+        agents_on(hosts, source, "--hang-timeout=2") as agents,
+    ):
+        found, shown = verdicts(agents)
+    assert found == {("rank-stalled", 1)}
+    assert all("finished #1, never entered #2" in text for text in shown)
+
+
+def test_a_link_cut_mid_run():
+    with hosts_or_skip(2) as hosts, agents_on(hosts, job(ENDLESS), "--hang-timeout=2") as agents:
+        eventually(lambda: len(list(Path().glob("ready-*"))) == 2)
+        configure(hosts[1], "ip link set eth0 down")
+        found, shown = verdicts(agents)
+    assert found == {("node-unreachable", None)}
+    assert "contact with node 1 is lost" in shown[0]
+    assert "contact with node 0 is lost" in shown[1]
+
+
+def test_a_killed_machine():
+    with hosts_or_skip(2) as hosts, agents_on(hosts, job(ENDLESS)) as agents:
+        eventually(lambda: len(list(Path().glob("ready-*"))) == 2)
+        agents[1].kill()
+        found, shown = verdicts(agents[:1])
+    assert found == {("node-unreachable", None)}
+    assert "10.77.0.2" in shown[0]
+
+
+def test_a_missing_node():
+    with (
+        hosts_or_skip(2) as hosts,
+        agents_on(hosts, job(""), "--rdzv-conf=join_timeout=4", nodes=3) as agents,
+    ):
+        found, shown = verdicts(agents)
+    assert found == {("rendezvous-timeout", None)}
+    assert all("node 2 did not join" in text for text in shown)
+
+
+@pytest.mark.parametrize("interface", ["docker0", "lo", "eth7"])
+def test_a_wrong_interface(interface):
+    with hosts_or_skip(2) as hosts:
+        configure(
+            hosts[1], "ip link add docker0 type bridge; ip address add 172.17.0.1/16 dev docker0"
+        )
+        with agents_on(hosts, job(""), second=[f"GLOO_SOCKET_IFNAME={interface}"]) as agents:
+            found, shown = verdicts(agents)
+    assert found == {("network-misconfigured", None)}
+    assert all(f"has GLOO_SOCKET_IFNAME={interface}" in text for text in shown)
+
+
+def test_another_torch_is_named_at_start_up(workdir):
+    (workdir / "older").mkdir()
+    (workdir / "older/sitecustomize.py").write_text("import torch; torch.__version__ = '2.8.0'")
+    with (
+        hosts_or_skip(2) as hosts,
+        agents_on(hosts, job("", PLAIN), second=["PYTHONPATH=older"]) as agents,
+    ):
+        for agent in agents:
+            shown = finish(agent).stderr
+            assert "warning[node-mismatch]: the machines differ in torch" in shown
+            assert "10.77.0.2): 2.8.0" in shown
+
+
+def test_other_systems_and_devices_are_named():
+    def node(**traits):
+        return Node(
+            host="a", route="10.0.0.1", address="10.0.0.1", reason="", traits=traits, next_attempt=0
+        )
+
+    linux = node(system="Linux x86_64", devices="CUDA GPUs")
+    nodes = [linux, node(system="Darwin arm64", devices="the CPU only"), linux]
+    system, devices = compare_nodes(nodes, [[], [], []])
+    assert system.evidence == (
+        "nodes 0, 2 (a, 10.0.0.1): Linux x86_64",
+        "node 1 (a, 10.0.0.1): Darwin arm64",
+    )
+    assert devices.headline == "the machines differ in devices"
