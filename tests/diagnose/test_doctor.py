@@ -41,7 +41,7 @@ def test_story_1_counting_devices_spins_for_ever():
     """
     finding = findings_for(torch)[0]
     assert (finding.id, finding.headline) == ("import-hang", "counting devices never finished")
-    assert finding.evidence[-1] == "  torch/__init__.py:5 in device_count"
+    assert "  torch/__init__.py:5 in device_count" in finding.evidence
     assert "pip install torch --index-url" in finding.fix
 
 

@@ -198,7 +198,10 @@ def test_story_3_a_library_that_the_loader_really_cannot_find(workdir):
     python = trees.python_with(
         "env", {"torch/__init__.py": "", "torch/version.py": CPU, "torch/lib/a.c": "int a;"}
     )
-    build = "cc -shared a.c -o libcaffe2_nvrtc.so && cc -shared a.c -Wl,--no-as-needed -L. -lcaffe2_nvrtc -o libtorch_cuda.so"
+    build = (
+        "cc -shared a.c -o libcaffe2_nvrtc.so && cc -shared a.c -Wl,--no-as-needed -L. "
+        "-lcaffe2_nvrtc -o libtorch_cuda.so"
+    )
     folder = next(Path("env").rglob("torch/lib"))
     subprocess.run(build, shell=True, cwd=folder, check=True)
     assert not trees.examine_environment(python, [], 60).unresolved  # Torch loads its own by path.
@@ -211,7 +214,10 @@ def test_story_3_a_library_that_the_loader_really_cannot_find(workdir):
 def test_story_4_both_faults_at_once(workdir):
     (workdir / "project/torchpack").mkdir(parents=True)
     project = {
-        "train.py": "import horovod.torch as hvd\nfrom torchpack.mtpack.utils.config import Config\nopen('ran', 'w')",
+        "train.py": (
+            "import horovod.torch as hvd\nfrom torchpack.mtpack.utils.config import Config\n"
+            "open('ran', 'w')"
+        ),
         ".gitmodules": '[submodule "torchpack"]\n\tpath = torchpack\n',
     }
     horovod = {"horovod/__init__.py": "", "horovod/torch/__init__.py": ""} | installed(

@@ -139,7 +139,7 @@ def test_an_error_that_the_job_outlived_is_not_its_cause():
 def test_every_sign_leads_to_its_cause():
     for rule in RULES:
         if rule.strength == Strength.SIGN and not rule.frame and rule.cause != "no-failure":
-            message = "7".join(rule.text).replace("\n", "\n ").strip()
+            message = "7".join(rule.text).strip("\n") + "7" * rule.text[-1].endswith(" ")
             found = verdict(
                 f'Traceback (most recent call last):\n  File "a.py", line 1\nOSError:\n {message}'
             )

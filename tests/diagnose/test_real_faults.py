@@ -37,7 +37,7 @@ from torch.utils.data import DataLoader
 def two_ranks(seconds=30):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     rank = int(os.fork() == 0)
-    dist.init_process_group("gloo", "file://store", datetime.timedelta(seconds=30), 2, rank)
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", datetime.timedelta(seconds=30), 2, rank)
     return rank, dist.new_group(timeout=datetime.timedelta(seconds=seconds))
 
 class Samples(torch.utils.data.Dataset):
@@ -69,7 +69,7 @@ FAULTS = [
     ("index-out-of-range", "nn.Embedding(5, 2)(torch.tensor(7))"),
     ("index-out-of-range", "nn.CrossEntropyLoss()(torch.ones(1, 3), torch.tensor([3]))"),
     ("port-in-use", "first = socket.create_server(('127.0.0.1', 0)); dist.TCPStore('127.0.0.1', first.getsockname()[1], 1, True)"),
-    ("network-misconfigured", "os.environ['GLOO_SOCKET_IFNAME'] = 'eth99'; dist.init_process_group('gloo', 'file://s', world_size=1, rank=0)"),
+    ("network-misconfigured", "os.environ['GLOO_SOCKET_IFNAME'] = 'eth99'; dist.init_process_group('gloo', store=dist.HashStore(), world_size=1, rank=0)"),
     ("rendezvous-timeout", "dist.TCPStore('127.0.0.1', 0, 2, True, datetime.timedelta(seconds=0.1))"),
     ("launcher-mismatch", "dist.init_process_group('gloo')"),
     ("launcher-mismatch", "import argparse; argparse.ArgumentParser().parse_args(['--local-rank=0'])"),

@@ -41,7 +41,7 @@ def test_a_blocked_loader_worker():
 @pytest.mark.parametrize(
     ("stall", "condition"),
     [
-        ("import re; re.match('(a*)*b', 'a' * 99)", "it holds the GIL"),
+        ("ctypes.PyDLL(None).sleep(99)", "it holds the GIL"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "it is stopped"),
         ("while True: pass", "it spins in a loop that changes nothing"),
     ],
@@ -82,7 +82,10 @@ def test_a_torch_that_hangs_the_launcher_itself(workdir):
 
 def test_by_default_a_hang_is_reported_and_the_job_goes_on():
     source = job(
-        "while not os.path.exists('go'):\n    time.sleep(0.1)\nfor _ in range(20): print(time.sleep(0.05))",
+        (
+            "while not os.path.exists('go'):\n    time.sleep(0.1)\n"
+            "for _ in range(20): print(time.sleep(0.05))"
+        ),
         PLAIN,
     )
     with started(*THINWIRE, "run", "--run-dir", "run", "--hang-warning", "1", source) as launcher:

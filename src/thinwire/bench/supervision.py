@@ -21,7 +21,10 @@ from thinwire.errors import ThinwireError
 
 _TURN_SECONDS = 1.0
 _LAUNCHERS = {
-    "torchrun": "torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1",
+    "torchrun": (
+        "torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 "
+        "--local-addr=127.0.0.1"
+    ),
     "thinwire run": "thinwire run",
 }
 _JOB = """

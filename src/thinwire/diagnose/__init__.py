@@ -1,1 +1,1 @@
-"""From evidence to findings. It needs only the standard library, so it works where torch is broken."""
+"""From evidence to findings. It uses only the standard library, so it works without torch."""

@@ -31,7 +31,7 @@ class Frame(NamedTuple):
         return bool(_LIBRARY.search(self.path))
 
     def __str__(self) -> str:
-        path = self.path.rpartition("-packages/")[2]
+        path = re.split(r"-packages/|/lib/python\d\.\d+/(?!\w+-packages/)", self.path)[-1]
         return f"{path}:{self.line}" + (f" in {self.function}" if self.function else "")
 
 

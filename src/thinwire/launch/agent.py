@@ -130,7 +130,8 @@ class _Agent(LocalElasticAgent):
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Torch 2.9 does not read that variable.
         context: Any = self._pcontext
         processes = [handler.proc for handler in context.subprocess_handlers.values()]
-        supervisor.begin(processes, worker_group.store, worker_group.group_rank)
+        group: Any = worker_group
+        supervisor.begin(processes, group.store, group.group_rank)
         self._supervisor = supervisor
         return pids
 

@@ -98,7 +98,8 @@ def compare_nodes(nodes: Sequence[Node], complaints: Sequence[Sequence[int]]) ->
                 ],
                 headline=f"node {number} is set to use the wrong interface",
                 inference="",
-                fix="remove that setting there, and thinwire picks the interface that routes to the others",
+                fix="remove that setting there, and thinwire picks the interface that routes to "
+                "the others",
             )
     for trait in nodes[0].traits:
         holders = defaultdict(list)

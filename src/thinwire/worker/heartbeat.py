@@ -44,8 +44,9 @@ class Heartbeat:
     def _stop(self) -> None:
         """A thread that is inside torch while Python shuts down would abort the process."""
         if os.getpid() == self._pid:
-            with self._lock, contextlib.suppress(OSError):
-                self._stopped = True
+            self._stopped = True
+            self._lock.acquire(timeout=2)
+            with contextlib.suppress(OSError):
                 self._write({"exiting": True})
 
     def _observe(self) -> dict[str, Any]:
@@ -60,7 +61,12 @@ class Heartbeat:
             self._details["spinning"] = frame is not None and _is_in_an_empty_loop(frame)
             if self._still >= _STILL_BEATS_BEFORE_DETAILS and self._details.get("pending") != []:
                 self._details["pending"] = self._pending()
-        return {"stack": stack, "started": started, **self._details}
+        return {
+            "stack": stack,
+            "started": started,
+            "thread": _thread.get_native_id(),
+            **self._details,
+        }
 
     def _pending(self) -> object:
         """Read again now and then, since a collective may end while the stack stays the same."""

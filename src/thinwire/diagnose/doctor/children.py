@@ -6,7 +6,6 @@ import os
 import select
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,8 @@ from thinwire.diagnose.frames import Frame, main_thread_of_dump
 _MOST_DEADLINES = 8
 """A stage that is still moving at its deadline gets another, up to so many."""
 _KEPT_OUTPUT = 1 << 18
+_WITHOUT_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)\n"
+"""Its files would otherwise stand in for the environment's."""
 _MARK = probe.MARK.encode()
 
 
@@ -46,9 +47,10 @@ def run_stages(
     environment: Mapping[str, str] | None = None,
 ) -> dict[str, Outcome]:
     """Stages after a crash or a hang are left out."""
-    command = [python, "-B", "-c", Path(probe.__file__).read_text(), json.dumps(stages)]
+    source = _WITHOUT_WORKING_FOLDER + Path(probe.__file__).read_text()
+    command = [python, "-B", "-c", source, json.dumps(stages)]
     outcomes: dict[str, Outcome] = {}
-    with tempfile.TemporaryDirectory() as empty, _started(command, empty, environment) as child:
+    with _started(command, environment) as child:
         reader = _Reader(child)
         for stage in stages:
             outcome = reader.await_stage(deadline)
@@ -63,7 +65,7 @@ def run_stages(
 def output_of(command: Sequence[str], deadline: float) -> str | None:
     """What a tool prints, whatever its status. None if it is missing or hangs."""
     try:
-        with _started(command, None, None) as child:
+        with _started(command, None) as child:
             return child.communicate(timeout=deadline)[0].decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
         return None
@@ -71,11 +73,10 @@ def output_of(command: Sequence[str], deadline: float) -> str | None:
 
 @contextlib.contextmanager
 def _started(
-    command: Sequence[str], folder: str | None, environment: Mapping[str, str] | None
+    command: Sequence[str], environment: Mapping[str, str] | None
 ) -> Iterator[subprocess.Popen[bytes]]:
     child = subprocess.Popen(
         command,
-        cwd=folder,
         env={**os.environ, **(environment or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -141,6 +141,7 @@ def _other_environment(environment: Environment) -> Iterator[Finding]:
                 "other-environment",
                 [f"{variable} is {active}", f"thinwire examined its own, {environment.prefix}"],
                 severity="note",
-                fix=f"examine the active one:\n  thinwire doctor --python {shlex.quote(active + '/bin/python')}",
+                fix="examine the active one:\n"
+                f"  thinwire doctor --python {shlex.quote(active + '/bin/python')}",
             )
         return  # A virtual environment on top of conda's is the one that counts.

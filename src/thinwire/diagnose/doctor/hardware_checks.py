@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from thinwire.diagnose.doctor.environment import Build, Environment
 from thinwire.diagnose.doctor.machine import Machine, Version, spell_version
 from thinwire.diagnose.doctor.wheels import cuda_can_target, least_driver, reinstall
-from thinwire.diagnose.finding import Finding
+from thinwire.diagnose.finding import Finding, Severity
 
 _MAKERS = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel", "apple": "Apple"}
 _NEEDS = {"cuda": "nvidia", "rocm": "amd", "xpu": "intel"}
@@ -24,7 +24,10 @@ def check_hardware(machine: Machine, environment: Environment) -> Iterator[Findi
                 if machine.amd_device is None
                 else "this user cannot open /dev/kfd"
             )
-            fix = "load the amdgpu driver; in Docker add `--device /dev/kfd --device /dev/dri`. Then log in again after:\n  sudo usermod -aG render,video $USER"
+            fix = (
+                "load the amdgpu driver; in Docker add `--device /dev/kfd --device /dev/dri`. "
+                "Then log in again after:\n  sudo usermod -aG render,video $USER"
+            )
             yield Finding.of("gpu-not-visible", [seen], inference="", fix=fix)
     yield from _visibility(machine)
 
@@ -83,9 +86,8 @@ def _flavour(machine: Machine, build: Build, fix: str) -> Iterator[Finding]:
     usable = "nvidia" in machine.vendors or machine.amd_device is not None
     if build.flavour == "cpu":
         if usable:
-            severity = (
-                "warning" if "nvidia" in machine.vendors else "note"
-            )  # Many CPUs hold an AMD GPU.
+            # Many CPUs hold an AMD GPU that nobody means to train on.
+            severity: Severity = "warning" if "nvidia" in machine.vendors else "note"
             yield Finding.of(
                 "cpu-only-build",
                 seen,
@@ -109,7 +111,10 @@ def _flavour(machine: Machine, build: Build, fix: str) -> Iterator[Finding]:
             fix=fix,
         )
     elif machine.wsl and not machine.wsl_gpu:
-        fix = "if there is an NVIDIA GPU, install its driver in Windows, not in Linux, and run `wsl --shutdown`"
+        fix = (
+            "if there is an NVIDIA GPU, install its driver in Windows, not in Linux, and run "
+            "`wsl --shutdown`"
+        )
         seen = [seen[0], "/usr/lib/wsl/lib has no libcuda"]
         yield Finding.of(
             "gpu-not-visible",
@@ -127,7 +132,8 @@ def _nvidia(machine: Machine, build: Build, fix: str) -> Iterator[Finding]:
         yield Finding.of(
             "gpu-not-visible",
             [*seen, "no NVIDIA driver is loaded"],
-            inference="the driver is not installed, or a kernel update or Secure Boot has disabled it",
+            inference="the driver is not installed, or a kernel update or Secure Boot has disabled "
+            "it",
             fix="install NVIDIA's driver and reboot, until `nvidia-smi` lists the GPU",
         )
     elif not machine.nvidia_devices:

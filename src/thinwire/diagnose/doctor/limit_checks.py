@@ -65,7 +65,10 @@ def check_limits(machine: Machine) -> Iterator[Finding]:
         )
     if not machine.host_resolves:
         entry = shlex.quote(f"127.0.1.1 {machine.host_name}")
-        fix = f"launch with `thinwire run`, which does not use the name, or add it:\n  echo {entry} | sudo tee -a /etc/hosts"
+        fix = (
+            "launch with `thinwire run`, which does not use the name, or add it:\n"
+            f"  echo {entry} | sudo tee -a /etc/hosts"
+        )
         seen = f"looking up {machine.host_name!r} fails, or takes too long"
         yield warning(
             "network-misconfigured",
@@ -81,5 +84,6 @@ def check_limits(machine: Machine) -> Iterator[Finding]:
             severity="note",
             headline="other machines cannot reach this one",
             inference="WSL is behind its default NAT",
-            fix="for a job on several machines, put `networkingMode=mirrored` under `[wsl2]` in %UserProfile%\\.wslconfig, and run `wsl --shutdown`",
+            fix="for a job on several machines, put `networkingMode=mirrored` under `[wsl2]` in "
+            "%UserProfile%\\.wslconfig, and run `wsl --shutdown`",
         )

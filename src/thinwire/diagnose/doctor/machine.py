@@ -107,7 +107,7 @@ def memory_limit(root: Path = Path("/")) -> int | None:
 
 
 def kills_for_memory(root: Path = Path("/")) -> int | None:
-    """How many processes the kernel has killed for memory, in the nearest scope that counts them."""
+    """The kernel's count of out-of-memory kills, in the nearest scope that keeps one."""
     names = ("memory.events", "memory.oom_control")
     for file in (
         *(folder / name for folder in memory_cgroups(root) for name in names),

@@ -135,7 +135,10 @@ def _numpy(environment: Environment) -> Iterator[Finding]:
             f"torch is {torch.version}, and NumPy is {numpy[0].version}",
             "torch supports NumPy 2 from 2.3 on",
         ]
-        fix = f"upgrade torch, or go back to NumPy 1:\n  {shlex.quote(environment.python)} -m pip install 'numpy<2'"
+        fix = (
+            "upgrade torch, or go back to NumPy 1:\n"
+            f"  {shlex.quote(environment.python)} -m pip install 'numpy<2'"
+        )
         yield Finding.of("numpy-abi-mismatch", seen, inference="", fix=fix)
 
 

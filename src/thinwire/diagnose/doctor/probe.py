@@ -54,7 +54,7 @@ def train(_: object) -> None:
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    devices = ["cpu"] + ["cuda:%d" % index for index in range(gpus)]
+    devices = ["cpu"] + [f"cuda:{index}" for index in range(gpus)]
     for name, module in (
         ("mps", getattr(torch.backends, "mps", None)),
         ("xpu", getattr(torch, "xpu", None)),
@@ -101,7 +101,7 @@ def all_reduce(place: "tuple[int, str]") -> None:
     total = torch.ones(1)
     dist.all_reduce(total)
     if total.item() != 2:
-        raise RuntimeError("an all-reduce of 1 and 1 gave %r" % total.item())
+        raise RuntimeError(f"an all-reduce of 1 and 1 gave {total.item()}")
     dist.barrier()
 
 
@@ -114,8 +114,6 @@ def _tell(**message: object) -> None:
 
 
 def _main(stages: "list[tuple[str, str, object]]") -> None:
-    # The working folder's files would otherwise stand in for the environment's.
-    sys.path[:] = [entry for entry in sys.path if entry]
     faulthandler.enable()
     faulthandler.register(signal.SIGURG)
     for label, function, argument in stages:

@@ -1,12 +1,13 @@
 """Facts about a script and the project around it, read without running any of it."""
 
 import ast
-import os
+import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeGuard
 
 from thinwire.diagnose.logs.reading import Unreadable, blocks
 from thinwire.errors import UsageError
@@ -36,7 +37,7 @@ class Import:
 class Project:
     script: Path
     imports: list[Import] = field(default_factory=list)
-    """Those that are sure to run: at the top level of the script, or of local modules it imports."""
+    """Those sure to run: at the top level of the script, or of local modules that it imports."""
     edits_path: bool = False
     unguarded: Line | None = None
     """Where the script's top level starts processes."""
@@ -105,12 +106,8 @@ def _note_imports(
     file: Path, tree: ast.Module, lines: list[str], project: Project
 ) -> Iterator[Path]:
     """Yield the local files that they load."""
-    guarded = (
-        node
-        for each in tree.body
-        if file == project.script and _is_main_guard(each)
-        for node in each.body
-    )  # type: ignore[attr-defined]
+    guards = [node for node in tree.body if file == project.script and _is_main_guard(node)]
+    guarded = [node for guard in guards for node in guard.body]
     for node in (*tree.body, *guarded):
         if isinstance(node, ast.Import):
             modules, base, names = [alias.name for alias in node.names], project.folder, []
@@ -143,7 +140,7 @@ def _local_files(place: Path, dotted: str) -> Iterator[Path]:
             yield source
 
 
-def _is_main_guard(node: ast.stmt) -> bool:
+def _is_main_guard(node: ast.stmt) -> TypeGuard[ast.If]:
     return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
 
 
@@ -190,17 +187,13 @@ def _empty_submodules(root: Path) -> list[Path]:
         root / path
         for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", _text_of(root / ".gitmodules"))
     ]
-    return [
-        path
-        for path in paths
-        if not path.is_dir() or not set(os.listdir(path)) - {".git", ".DS_Store"}
-    ]
+    return [path for path in paths if not path.is_dir() or not any(path.glob("[!.]*"))]
 
 
 def _text_of(file: Path) -> str:
     """PowerShell's `pip freeze >` writes UTF-16."""
     try:
         with file.open("rb") as opened:
-            return next(blocks(opened, []), b"").decode(errors="replace")
+            return b"".join(itertools.islice(blocks(opened, []), 2)).decode(errors="replace")
     except (OSError, Unreadable):
         return ""

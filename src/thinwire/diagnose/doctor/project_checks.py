@@ -81,7 +81,8 @@ def _shadows(environment: Environment, project: Project) -> Iterator[Finding]:
             "module-shadowing",
             [f"`import {name}` finds {local}", f"and not {installed.origin}"],
             severity="error" if name in _LOADED_BY_TORCH or local == project.script else "warning",
-            fix=f"rename it, and the imports that mean it:\n  mv {shlex.join(map(str, (local, renamed)))}",
+            fix="rename it, and the imports that mean it:\n"
+            f"  mv {shlex.join(map(str, (local, renamed)))}",
         )
 
 
@@ -119,7 +120,10 @@ def _missing(environment: Environment, project: Project) -> Iterator[Finding]:
 
 
 def _fill_submodules(project: Project) -> str:
-    return f"fetch it:\n  git -C {shlex.quote(str(project.folder))} submodule update --init --recursive"
+    return (
+        f"fetch it:\n  git -C {shlex.quote(str(project.folder))} submodule update --init "
+        "--recursive"
+    )
 
 
 def _first_absent(statement: Import, environment: Environment, project: Project) -> str | None:

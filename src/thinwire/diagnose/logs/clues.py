@@ -14,6 +14,7 @@ _IMPORTED_FROM = re.compile(
     r"from (?:partially initialized module )?'(\w{1,80})[\w.]{0,200}'.{0,60}\(([^()]{1,500}\.py)\)"
 )
 _LACKS = re.compile(r"module '(\w{1,80})' has no attribute")
+_EFFECTS_OF_SHADOWING = ("module-shadowing", *CAUSES["module-shadowing"].explains)
 _WELL_KNOWN = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "numpy", "datasets", "transformers", "tokenizers"),
     *("accelerate", "evaluate", "lightning", "wandb", "tensorboard", "yaml", "cv2", "pandas"),
@@ -38,7 +39,8 @@ def clue_from(event: Event) -> Clue | None:
     ):
         return None
     matched = [rule for rule in matched if rule.cause != NO_FAILURE]
-    if event.kind == "exception" and _is_shadowed(event):
+    is_about_names = all(rule.cause in _EFFECTS_OF_SHADOWING for rule in matched)
+    if event.kind == "exception" and is_about_names and _is_shadowed(event):
         return Clue(event, "module-shadowing", Strength.SIGN)
     if matched:
         best = _best(matched)
@@ -50,13 +52,10 @@ def clue_from(event: Event) -> Clue | None:
     return Clue(event, NO_KNOWN_CAUSE, Strength.UNEXPLAINED)
 
 
-def has_recovered(clue: Clue, last_line: str) -> bool:
-    """Whether a loss that was logged as NaN is a number again at the end."""
-    return (
-        clue.cause == "nan-loss"
-        and clue.event.kind != "exception"
-        and bool(_FINITE_LOSS.search(last_line))
-    )
+def has_recovered(clue: Clue, quiet: int, last_quiet: str) -> bool:
+    """Whether a loss that was logged as NaN is a number again in the log's last ordinary line."""
+    was_logged = clue.cause == "nan-loss" and clue.event.kind != "exception"
+    return was_logged and quiet > clue.event.quiet_before and bool(_FINITE_LOSS.search(last_quiet))
 
 
 def _best(matched: list[Rule]) -> Rule:

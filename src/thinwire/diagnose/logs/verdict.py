@@ -54,7 +54,7 @@ def diagnose(scan: Scan) -> Diagnosis:
 
 
 def root_clue(scan: Scan) -> Clue | None:
-    clues = [clue for clue in scan.clues if not has_recovered(clue, scan.last_quiet)]
+    clues = [clue for clue in scan.clues if not has_recovered(clue, scan.quiet, scan.last_quiet)]
     failures = [clue for clue in clues if clue.event.kind != "warning"]
     if failures and scan.quiet - failures[-1].event.quiet_before > _SURVIVED:
         return None

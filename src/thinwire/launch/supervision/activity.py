@@ -53,7 +53,7 @@ class Activity:
     def observe(
         self, beat: Mapping[str, Any], stack: list[Frame], *, is_silent: bool, output: int
     ) -> None:
-        """`is_silent` means that the heartbeat has stopped, as it does while native code holds the GIL."""
+        """`is_silent`: the heartbeat has stopped, as it does while native code holds the GIL."""
         earlier, self._beat = self._beat, beat
         printed, self._output = output > self._output, output
         # A loop that polls soon repeats itself, while a script that moves on reaches new places.
@@ -83,6 +83,10 @@ class Activity:
         if working or is_somewhere_new:
             self.worked_at = time.monotonic()
 
+    def overlook_latest(self) -> None:
+        """Writing a stack dump on request is not work."""
+        self._usage = None
+
     def _moves_data(self) -> bool:
         before = self._traffic
         self._traffic = (
@@ -105,7 +109,7 @@ class Activity:
             spent.main_cpu > _BUSY_MAIN_THREAD * spent.time
             or spent.own_cpu > _BUSY_OTHERS * spent.time
         )
-        # A loader worker that delivers shows in the main thread's reads. One that does not is stuck.
+        # A loader worker that delivers shows in the main thread's reads. Any other is stuck.
         awaits_a_batch = any(frame.function == "_try_get_data" for frame in stack)
         helped = spent.helpers_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
         moved = spent.main_bytes > 0 or spent.bytes > _BUSY_BYTES * spent.time

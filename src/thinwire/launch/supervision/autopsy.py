@@ -159,8 +159,10 @@ def _killed(who: str, number: int, stack: list[Frame], memory_kills: int | None)
             "killed-by-signal",
             [*seen, "the kernel counted no out-of-memory kill"],
             headline="a process was killed from outside",
-            inference="`kill -9`, a scheduler, or an out-of-memory daemon such as systemd-oomd or earlyoom",
-            fix="ask `journalctl -e`, or the scheduler's log, who sent it. If memory was short, use fewer workers",
+            inference="`kill -9`, a scheduler, or an out-of-memory daemon such as systemd-oomd or "
+            "earlyoom",
+            fix="ask `journalctl -e`, or the scheduler's log, who sent it. If memory was short, "
+            "use fewer workers",
         )
     if memory_kills:
         seen.append(f"the kernel counted {memory_kills} out-of-memory kill(s) during this attempt")

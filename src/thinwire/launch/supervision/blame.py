@@ -73,8 +73,14 @@ def diagnose_hang(statuses: Sequence[Status]) -> Diagnosis:
             [Finding.of("collective-mismatch", table, headline=headline)], odd if is_clear else None
         )
     if not running[0].pending and running[0].waits_in in ("init_process_group", "new_group"):
-        inference = "the script sets its own address, port, rank or world size, and they do not fit this job"
-        fix = "call `init_process_group(backend)` with nothing else, and do not set MASTER_ADDR or MASTER_PORT"
+        inference = (
+            "the script sets its own address, port, rank or world size, and they do not fit this "
+            "job"
+        )
+        fix = (
+            "call `init_process_group(backend)` with nothing else, and do not set MASTER_ADDR or "
+            "MASTER_PORT"
+        )
         return Diagnosis.of([Finding.of("rendezvous-timeout", table, inference=inference, fix=fix)])
     is_local = len({each.host for each in statuses}) == 1 and not running[0].pending
     headline = f"all ranks have waited in the same place for {seconds:.0f} s, and no data moves"

@@ -72,7 +72,7 @@ class Board:
         return math.inf if self.is_broken else time.monotonic() - self._heard[node][1]
 
     def close(self) -> bool:
-        """Wait for the others to learn this node's ruling. Return whether the store still answers."""
+        """Wait for the others to learn the ruling. Return whether the store still answers."""
         deadline = time.monotonic() + _FAREWELL_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
             if self._sent is self.own and all(

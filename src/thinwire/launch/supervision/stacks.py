@@ -2,6 +2,8 @@
 
 import contextlib
 import linecache
+import os
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +26,9 @@ class Dump:
     text: str
 
 
-def take_stacks(root: int, main: int, scratch: Scratch, deadline: float) -> list[Dump]:
+def take_stacks(
+    root: int, main: int, thread: int | None, scratch: Scratch, deadline: float
+) -> list[Dump]:
     """The rank's own comes first. Those that miss the deadline are left out."""
     workers = scratch.workers()
     others = [process.pid for process in descendants(root) if process.pid != main]
@@ -38,7 +42,9 @@ def take_stacks(root: int, main: int, scratch: Scratch, deadline: float) -> list
             else "child process"
         )
         if pid == main or time.monotonic() < deadline:
-            dumps.append(Dump(name, pid, _ask(pid, scratch)))
+            # A signal would cut short a native sleep, so the heartbeat's thread takes it.
+            asked = thread if thread and pid == main and sys.platform == "linux" else pid
+            dumps.append(Dump(name, pid, _ask(asked, scratch)))
     return dumps
 
 
@@ -70,9 +76,9 @@ def with_source(stack: Iterable[Frame]) -> list[Frame]:
 
 
 def _ask(pid: int, scratch: Scratch) -> str:
-    with contextlib.suppress(OSError, psutil.Error), scratch.stacks.open(errors="replace") as file:
+    with contextlib.suppress(OSError), scratch.stacks.open(errors="replace") as file:
         file.seek(0, 2)
-        psutil.Process(pid).send_signal(STACK_SIGNAL)
+        os.kill(pid, STACK_SIGNAL)
         text, deadline = "", time.monotonic() + _ANSWER_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.02)

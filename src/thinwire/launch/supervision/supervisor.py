@@ -164,5 +164,8 @@ class Supervisor:
 
 
 def _stopped_by(number: int, node: int) -> Ruling:
-    seen = f"the launcher on node {node} ({socket.gethostname()}) received {signal.Signals(number).name}"
+    seen = (
+        f"the launcher on node {node} ({socket.gethostname()}) received "
+        f"{signal.Signals(number).name}"
+    )
     return Ruling("failure", Diagnosis.of([Finding.of("killed-by-signal", [seen])]), 128 + number)

@@ -35,6 +35,7 @@ class Watch:
         self._process, self._scratch, self._log, self._pulse = process, scratch, log, pulse
         self._activity = Activity(process.pid)
         self._main = process.pid
+        self._thread: int | None = None
         self.status = Status(rank=rank, host=socket.gethostname(), pid=process.pid)
 
     @property
@@ -65,6 +66,7 @@ class Watch:
             beat.get("pid", self._process.pid),
             [Frame(*each) for each in beat.get("stack", ())],
         )
+        self._thread = beat.get("thread")
         is_silent = (
             "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._pulse
         )
@@ -87,11 +89,19 @@ class Watch:
 
     def examine(self, file: Path, deadline: float) -> None:
         """Take stacks by signal. That is safest on a process at rest, so it is done only then."""
-        own, *others = dumps = take_stacks(self._process.pid, self._main, self._scratch, deadline)
+        own, *others = dumps = take_stacks(
+            self._process.pid, self._main, self._thread, self._scratch, deadline
+        )
         with contextlib.suppress(OSError), file.open("a", encoding="utf-8") as saved:
             for dump in dumps:
-                title = f"rank {self.status.rank}, {dump.name}, pid {dump.pid}, at {time.strftime('%H:%M:%S')}"
+                title = (
+                    f"rank {self.status.rank}, {dump.name}, pid {dump.pid}, at "
+                    f"{time.strftime('%H:%M:%S')}"
+                )
                 saved.write(f"== {title}\n{redact(dump.text) or 'no answer'}\n\n")
+        self._activity.overlook_latest()
+        # A rank that cannot answer was last seen a moment before it stuck, which could mislead.
+        stack = main_thread_of_dump(own.text)
         condition = self.status.condition
         with contextlib.suppress(psutil.Error):
             condition = _STATES.get(psutil.Process(self._main).status(), condition)
@@ -99,7 +109,7 @@ class Watch:
             self.status,
             examined=True,
             condition=condition,
-            stack=with_source(main_thread_of_dump(own.text) or self.status.stack),
+            stack=with_source(stack),
             helpers=busy_helpers(others, self._scratch)[:2],
         )
 
