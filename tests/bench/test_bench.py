@@ -79,6 +79,13 @@ def test_memory_knows_each_methods_state():
     assert rows["int8"]["gathered"] == pytest.approx(rows["int8"]["state"] / 2, rel=0.02)
 
 
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
+def test_explain_finds_the_ending_of_every_kind_of_log():
+    assert {row["cause"] for row in results("explain", "--megabytes", "0.05").values()} == {
+        "gpu-oom"
+    }
+
+
 def test_the_demo_compares_dense_with_compressed(capfd):
     with hosts_or_skip(2):
         output = in_process("demo", "--steps", "6").stdout

@@ -1,4 +1,4 @@
-"""`thinwire bench [steps|kernels|memory|supervision]`."""
+"""`thinwire bench [steps|kernels|memory|supervision|explain]`."""
 
 import dataclasses
 import json
@@ -13,6 +13,7 @@ from tyro.conf import arg
 
 from thinwire.bench import links
 from thinwire.bench.kernels import time_kernels
+from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
 from thinwire.bench.steps import time_steps
 from thinwire.bench.supervision import time_supervision
@@ -58,7 +59,7 @@ class _Training:
 class Steps(_Training):
     """Time training steps beside no communication, stock DDP and torch's own hooks.
 
-    The other benchmarks are `thinwire bench kernels`, `memory` and `supervision`.
+    The other benchmarks are `thinwire bench kernels`, `memory`, `supervision` and `explain`.
     """
 
     link: Annotated[str | None, arg(metavar="SPEED")] = None
@@ -96,10 +97,26 @@ class Supervision:
     """Print JSON, and no table."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Explain:
+    """Time `thinwire explain` on large logs, which are written to the temporary folder."""
+
+    megabytes: float = 1000
+    """The size of each log."""
+    json: bool = False
+    """Print JSON, and no table."""
+
+
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         return _steps(arguments)
-    actions = {"steps": _steps, "kernels": _kernels, "memory": _memory, "supervision": _supervision}
+    actions = {
+        "steps": _steps,
+        "kernels": _kernels,
+        "memory": _memory,
+        "supervision": _supervision,
+        "explain": _explain,
+    }
     return choose_action("bench", arguments, actions)
 
 
@@ -179,7 +196,15 @@ def _supervision(arguments: list[str]) -> int:
     return _show(options, results, table(header, rows))
 
 
-def _show(options: _Training | Kernels | Supervision, results: Sequence[Any], text: str) -> int:
+def _explain(arguments: list[str]) -> int:
+    options = parse(Explain, "bench explain", arguments)
+    require_positive(options, "megabytes")
+    results = time_explain(round(options.megabytes * 10**6))
+    rows = [[r.name, f"{r.seconds:.1f} s", in_bytes(r.peak_bytes), r.cause] for r in results]
+    return _show(options, results, table(["", "time", "peak memory", "cause found"], rows))
+
+
+def _show(options: Any, results: Sequence[Any], text: str) -> int:
     rows = [dataclasses.asdict(result) for result in results]
     report = {"settings": dataclasses.asdict(options), "results": rows}
     print(json.dumps(report, indent=2) if options.json else text)
