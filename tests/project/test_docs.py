@@ -1,6 +1,7 @@
 """The examples in the docs run, and their links and flags exist."""
 
 import re
+import runpy
 import shlex
 import sys
 
@@ -33,6 +34,11 @@ def test_commands_use_flags_that_exist():
         command = [word for word in words[:2] if word.isalpha()]
         known = in_process(*command, "--help").stdout
         assert all(word in known for word in words if word.startswith("--")), words
+
+
+def test_the_page_of_causes_is_current():
+    maker = runpy.run_path(str(ROOT / "docs/make_causes.py"))
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
