@@ -42,6 +42,7 @@ DRESSINGS = {
     "progress bars": each_line("\r 37%|███▋      | 412/1113 [02:10<03:41,  3.16it/s]\r\x1b[K{}"),
     "CRLF": each_line("{}\r"),
     "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),

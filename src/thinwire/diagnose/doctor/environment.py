@@ -155,6 +155,8 @@ def _unresolved(torch: Path) -> dict[str, str]:
         for pattern in ("*/lib/*.so*", "nvidia/*/lib/*.so*")
         for file in torch.parent.glob(pattern)
     }
+    # The driver's own libraries are loaded only on use, and the hardware checks speak for them.
+    bundled |= {"libcuda.so.1", "libnvidia-ml.so.1"}
     missing: dict[str, str] = {}
     current = files[0]
     for line in (output_of([ldd, *files], 10) or "").splitlines():

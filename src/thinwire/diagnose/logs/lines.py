@@ -30,6 +30,7 @@ def clean(line: str) -> tuple[str, int | None, str]:
     """The text, the rank that wrote it, and a key that is the same for all lines of one writer."""
     if line.startswith('{"log":'):
         line = _from_docker(line)
+    line = line.replace("\xa0", " ")  # As in a log copied from a web page.
     if len(line) > LONGEST:
         line = f"{line[: LONGEST // 2]} ... {line[-LONGEST // 2 :]}"
     # After a carriage return, a progress bar is overwritten by whatever comes next.
