@@ -59,6 +59,7 @@ def test_story_2_a_rocm_wheel_that_aborts_is_one_finding():
     [
         ("import ctypes; ctypes.string_at(0)", "native-crash"),
         ("import ctypes; ctypes.CDLL('libcaffe2_nvrtc.so')", "missing-shared-library"),
+        ("raise ImportError('numpy.core.multiarray failed to import')", "missing-module"),
         ("import time; time.sleep(99)", "import-hang"),
         ("import os; os._exit(0)", "no-known-cause"),
     ],

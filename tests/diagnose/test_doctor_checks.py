@@ -244,7 +244,8 @@ HEALTHY = """
     def main():
         import only_sometimes
         torch.multiprocessing.spawn(print)
-    loader = torch.utils.data.DataLoader([], num_workers=0)
+    loader = torch.utils.data.DataLoader([], num_workers=2)
+    later = lambda: Pool(2)
     if __name__ == "__main__":
         main()
 """
@@ -284,6 +285,12 @@ HEALTHY = """
             "error[missing-main-guard]",
         ),
         ({"train.py": "DataLoader(data, num_workers=4)"}, "missing-main-guard", "works under fork"),
+        (
+            {"train.py": "sys.path[:0] = ['a']\nimport b"},
+            "missing-module",
+            "warning[missing-module]",
+        ),
+        ({"train.py": f"import {'a' * 300}\nif 1{'+1' * 900}: pass"}, "missing-module", "aaa"),
         ({"train.py": "print 'old'"}, "no-known-cause", "train.py:1"),
         (
             {"train.py": "", "requirements.txt": "numpy\ntorch==1.8.1+rocm4.0.1"},

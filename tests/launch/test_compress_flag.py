@@ -130,8 +130,8 @@ def test_a_restart_says_that_it_dropped_residuals():
     errors = launch("sign", source, "--max-restarts", "1").stderr
     assert "rank 1 exited with status 3" in errors
     assert "Starting again (restart 1 of 1)" in errors
-    assert not list(Path().rglob("runs/*/diagnosis.json"))
-    assert len(list(Path().rglob("runs/*/attempt-0/diagnosis.json"))) == 1
+    assert not list(Path().rglob("thinwire-runs/*/diagnosis.json"))
+    assert len(list(Path().rglob("thinwire-runs/*/attempt-0/diagnosis.json"))) == 1
     assert errors.count("the restart DROPPED the residuals of First") == 1
 
 

@@ -136,7 +136,7 @@ def test_any_programs_status_is_passed_on():
     shown = thinwire("run", "-n", "3", "--no-python", "sh", "-c", command, status=7).stderr
     assert "rank 1 exited with status 7" in shown
     assert "its last output was:\n    bad config" in shown
-    assert len(list(Path("runs").glob("sh-*/diagnosis.json"))) == 1
+    assert len(list(Path("thinwire-runs").glob("sh-*/diagnosis.json"))) == 1
 
 
 def test_a_torch_that_the_launcher_cannot_import(workdir):
@@ -145,3 +145,28 @@ def test_a_torch_that_the_launcher_cannot_import(workdir):
     verdict, shown = fails("", PYTHONPATH="broken")
     assert verdict[0] == "missing-shared-library"
     assert "Traceback" not in shown
+
+
+def test_a_rank_that_is_slow_to_clean_up_is_blamed_and_left_to_finish():
+    source = """
+        import atexit
+        atexit.register(lambda: rank and (time.sleep(1.5), open("saved", "w")))
+        try:
+            if rank:
+                raise ValueError("the real bug")
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+            time.sleep(6 * rank)
+    """
+    verdict, shown = fails(source)
+    assert verdict == ("no-known-cause", 1)
+    assert "ValueError: the real bug" in shown
+    assert Path("saved").exists()
+
+
+def test_an_error_that_was_survived_is_not_blamed_for_a_later_exit(workdir):
+    output = b"RuntimeError: CUDA out of memory.\n" + b"step\n" * 50 + b"val_dir is unset\n"
+    status = Status(rank=0, host="a", pid=7, exit_code=1)
+    finding = perform_autopsy(status, Scratch(workdir), output, 0).finding
+    assert (finding.id, finding.evidence[-1]) == ("no-known-cause", "  val_dir is unset")

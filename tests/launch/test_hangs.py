@@ -65,6 +65,22 @@ def test_ranks_in_different_collectives():
     assert "rank 1      waiting in barrier #1" in shown
 
 
+def test_a_barrier_in_finally_and_a_chatty_thread_hide_nothing():
+    source = """
+        import threading
+        def chatter():
+            while True:
+                print("monitor", time.sleep(0.5))
+        threading.Thread(target=chatter, daemon=True).start()
+        try:
+            torch.nn.Embedding(2, 2)(torch.tensor(5 * rank))
+            dist.broadcast(torch.ones(3), src=1)
+        finally:
+            dist.barrier()
+    """
+    assert fails(source, *SOON)[0] == ("index-out-of-range", 1)
+
+
 def test_story_1_an_import_that_spins_in_native_code():
     script("import re\nre.match('(a*)*b', 'a' * 99)", "runtime.py")
     verdict, shown = fails("import runtime", *SOON, prelude=PLAIN, ranks=1)

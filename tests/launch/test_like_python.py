@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.commands import THINWIRE, eventually, started, thinwire
+from support.commands import THINWIRE, eventually, finish, started, thinwire
 from support.jobs import PLAIN, diagnosis_in, job
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -114,3 +114,17 @@ def test_output_is_whole_and_a_run_folder_is_never_written_over():
     )
     for attempt in "01":
         assert Path(f"run/attempt-{attempt}/rank-0.log").read_text().splitlines() == expected[:3000]
+
+
+def test_a_paused_reader_is_no_hang_and_a_background_child_lives_on():
+    source = """
+        import subprocess
+        open("started", "w")
+        for line in range(20_000):
+            print("x" * 50)
+        subprocess.Popen("sleep 1.5; echo uploaded", shell=True)
+    """
+    with started(*THINWIRE, "run", "--hang-timeout", "1.5", job(source, PLAIN)) as launcher:
+        eventually(Path("started").exists)
+        time.sleep(3.5)
+        assert finish(launcher).stdout.splitlines() == ["x" * 50] * 20_000 + ["uploaded"]

@@ -52,7 +52,7 @@ def test_the_script_starts_as_under_python(workdir, monkeypatch):
     assert (facts["LOCAL_RANK"], facts["WORLD_SIZE"], facts["THEIRS"]) == ("1", "2", "ran")
     assert (facts["MASTER_ADDR"], facts["GLOO_SOCKET_IFNAME"][:2]) == ("127.0.0.1", "lo")
     assert facts["OMP_NUM_THREADS"] == str(threads_for_each(2))
-    assert not Path("runs").exists()
+    assert not Path("thinwire-runs").exists()
     assert "--compress had NO EFFECT: the script trained no DistributedDataParallel" in done.stderr
 
 

@@ -129,7 +129,11 @@ class _Agent(LocalElasticAgent):
         if self._under_nohup:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Torch 2.9 does not read that variable.
         context: Any = self._pcontext
-        processes = [handler.proc for handler in context.subprocess_handlers.values()]
+        handlers = context.subprocess_handlers.values()
+        for handler in handlers:  # Elastic's own copies of the pipes would keep them from ending.
+            handler._stdout.close()
+            handler._stderr.close()
+        processes = [handler.proc for handler in handlers]
         group: Any = worker_group
         supervisor.begin(processes, group.store, group.group_rank)
         self._supervisor = supervisor

@@ -24,7 +24,7 @@ class Launch:
     compress: Annotated[str | None, arg(metavar="SPEC")] = None
     """How to compress gradients, such as int4 or dgc:density=0.001. See `thinwire methods`."""
     run_dir: Annotated[Path | None, arg(aliases=["--log-dir"], metavar="DIR")] = None
-    """For logs, stacks and diagnosis.json: by default under runs/, and kept only after trouble."""
+    """For logs, stacks and diagnosis.json: by default in thinwire-runs/, kept after trouble."""
     hang_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
     """End the job when no rank has done any work for this long."""
     hang_warning: Annotated[float, arg(metavar="SECONDS")] = 120

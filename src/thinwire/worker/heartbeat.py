@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -27,6 +28,8 @@ class Heartbeat:
         self._position: object = None
         self._still = 0
         self._details: dict[str, Any] = {}
+        self._exception: int | None = None
+        self._traceback = ""
         self._stopped = False
 
     def start(self) -> None:
@@ -51,6 +54,7 @@ class Heartbeat:
 
     def _observe(self) -> dict[str, Any]:
         frame = sys._current_frames().get(self._main)
+        handling = self._handled_exception()
         stack, started = _stack(frame), collectives.collectives_started()
         self._still = self._still + 1 if (stack, started) == self._position else 0
         self._position = stack, started
@@ -64,9 +68,22 @@ class Heartbeat:
         return {
             "stack": stack,
             "started": started,
+            "handling": handling,
             "thread": _thread.get_native_id(),
             **self._details,
         }
+
+    def _handled_exception(self) -> str:
+        """Its traceback, if the main thread was handling the same one a beat ago."""
+        held: Any = sys._current_exceptions().get(self._main)
+        error = held[1] if isinstance(held, tuple) else held  # A tuple until Python 3.12.
+        if not isinstance(error, Exception) or isinstance(error, StopIteration):
+            self._exception, self._traceback = None, ""
+        elif self._exception != id(error):
+            self._exception, self._traceback = id(error), ""
+        elif not self._traceback:
+            self._traceback = "".join(traceback.format_exception(error))
+        return self._traceback
 
     def _pending(self) -> object:
         """Read again now and then, since a collective may end while the stack stays the same."""

@@ -20,6 +20,7 @@ from thinwire.diagnose.doctor.project import Project, examine_project
 from thinwire.diagnose.doctor.project_checks import check_project, neighbours
 from thinwire.diagnose.doctor.wheels import reinstall
 from thinwire.diagnose.finding import Diagnosis, Finding
+from thinwire.diagnose.installing import advice_on_missing
 from thinwire.errors import UsageError
 
 
@@ -48,6 +49,14 @@ def judge(
 ) -> list[Finding]:
     fix = reinstall(machine, environment)
     tried = list(trials.check_trials(outcomes, fix))
+    if "numpy" not in environment.modules:  # Old torch reports an absent NumPy as a broken one.
+        advice = advice_on_missing("numpy", environment.python)
+        tried = [
+            Finding.of("missing-module", each.evidence, fix=advice)
+            if each.id == "numpy-abi-mismatch"
+            else each
+            for each in tried
+        ]
     counted = outcomes.get(trials.COUNT.label)
     devices = (
         counted.result if counted and counted.result else {"capabilities": [], "architectures": []}

@@ -14,6 +14,8 @@ from thinwire.errors import UsageError
 
 MAX_BYTES = 2 * 2**20
 _MOST_FILES = 300
+_EDITS_PATH = re.compile(rb"sys\.path(\.(insert|append|extend)|\[|\s*\+?=)|addsitedir")
+_LONGEST_NAME = 200
 _ALWAYS_SPAWN = ("spawn", "start_processes")
 
 
@@ -75,6 +77,8 @@ def examine_project(script: Path) -> Project:
 
 def locate(folders: Sequence[Path], name: str) -> Path | None:
     """As Python chooses: a package, then a module, and last a bare folder."""
+    if len(name.encode()) > _LONGEST_NAME:
+        return None
     for folder in folders:
         if (folder / name / "__init__.py").is_file():
             return folder / name
@@ -96,9 +100,7 @@ def _parse(file: Path, project: Project) -> tuple[ast.Module, list[str]] | None:
         project.unparsed.append(Line(file, getattr(error, "lineno", None) or 1, reason))
         return None
     lines = [line.decode("utf-8-sig", "replace") for line in source.splitlines()]
-    project.edits_path |= any(
-        re.search(r"sys\.path\.(insert|append|extend)|sys\.path *\+?=", line) for line in lines
-    )
+    project.edits_path |= bool(_EDITS_PATH.search(source))
     return tree, lines
 
 
@@ -141,7 +143,8 @@ def _local_files(place: Path, dotted: str) -> Iterator[Path]:
 
 
 def _is_main_guard(node: ast.stmt) -> TypeGuard[ast.If]:
-    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+    names = ast.walk(node.test) if isinstance(node, ast.If) else ()
+    return any(isinstance(name, ast.Name) and name.id == "__name__" for name in names)
 
 
 def _note_processes(tree: ast.Module, lines: list[str], project: Project) -> None:
@@ -151,27 +154,30 @@ def _note_processes(tree: ast.Module, lines: list[str], project: Project) -> Non
     project.spawns = any(
         re.search(r"""(_method|_context)\b.*['"](spawn|forkserver)""", line) for line in lines
     )
-    running: list[ast.AST] = [
-        node for node in tree.body if node not in definitions.values() and not _is_main_guard(node)
-    ]
-    for statement in running:
-        for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
-            name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-            if isinstance(call.func, ast.Name) and name in definitions:
-                running.append(definitions.pop(name))
-            elif _starts_processes(name, call) and not project.unguarded:
-                project.unguarded = Line(project.script, call.lineno, lines[call.lineno - 1])
-                project.spawns |= name in _ALWAYS_SPAWN
+    running: list[ast.AST] = [node for node in tree.body if not _is_main_guard(node)]
+    is_guarded, seen = len(running) < len(tree.body), 0
+    while seen < len(running) and not project.unguarded:
+        node, seen = running[seen], seen + 1
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+            continue  # It runs only if something calls it.
+        running += ast.iter_child_nodes(node)
+        if not isinstance(node, ast.Call):
+            continue
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        if isinstance(node.func, ast.Name) and name in definitions:
+            running += definitions.pop(name).body
+        # Making a loader starts nothing, so a script with a guard may well iterate it there.
+        elif _starts_processes(name, node) and not (name == "DataLoader" and is_guarded):
+            project.unguarded = Line(project.script, node.lineno, lines[node.lineno - 1])
+            project.spawns |= name in _ALWAYS_SPAWN
 
 
 def _starts_processes(name: str, call: ast.Call) -> bool:
     if name == "DataLoader":
-        return any(
-            each.arg == "num_workers" and ast.unparse(each.value) != "0" for each in call.keywords
-        )
-    return name in (*_ALWAYS_SPAWN, "Pool", "ProcessPoolExecutor") or (
-        name == "Process" and bool(call.keywords)
-    )
+        counts = [each.value for each in call.keywords if each.arg == "num_workers"]
+        return any(getattr(count, "value", None) != 0 for count in counts)
+    is_process = name == "Process" and bool(call.keywords)  # psutil's takes none.
+    return is_process or name in (*_ALWAYS_SPAWN, "Pool", "ProcessPoolExecutor")
 
 
 def _repository_root(folder: Path) -> Path:

@@ -65,19 +65,13 @@ class Activity:
             self._usage, working = None, True  # The usual case, and the cheap one.
         else:
             pending = bool(beat.get("pending"))
-            burns_in_vain = (
-                is_silent
-                or pending
-                or beat.get("spinning")
-                or (is_importing(stack) and "traffic" in beat)
-            )
+            # A runtime that spins as it starts stands still in the importer, or in torch.cuda.
+            starting = "traffic" in beat and is_importing(stack[-1:])
+            burns_in_vain = is_silent or pending or starting or beat.get("spinning")
             used = self._uses_the_machine(stack, counts_own_cpu=not burns_in_vain)
-            working = (
-                self._moves_data()
-                or used
-                or printed
-                or any(f.path.endswith(_DEBUGGERS) for f in stack)
-            )
+            debugged = any(frame.path.endswith(_DEBUGGERS) for frame in stack)
+            # While it waits in a collective, whatever prints is a side thread.
+            working = self._moves_data() or used or debugged or (printed and not pending)
         if working:
             self._stacks = {tuple(stack)}
         if working or is_somewhere_new:

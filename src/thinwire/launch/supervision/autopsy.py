@@ -9,7 +9,6 @@ from thinwire.diagnose.doctor.machine import memory_limit
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.finding import Finding
 from thinwire.diagnose.frames import Frame, describe_stack, main_thread_of_dump
-from thinwire.diagnose.logs.clues import Clue
 from thinwire.diagnose.logs.lines import clean
 from thinwire.diagnose.logs.verdict import finding_for, root_clue, with_sequel
 from thinwire.diagnose.secrets import shortened
@@ -19,6 +18,8 @@ from thinwire.terminal import in_bytes
 from thinwire.worker.scratch import Scratch, read
 
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_VAGUE = ("native-crash", NO_KNOWN_CAUSE)
+_LAST_WORDS = 10
 _DEAD_WORKER = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d+)[^)]*\) (?:is killed by signal: (\w+))?"
 )
@@ -30,98 +31,78 @@ def perform_autopsy(
     """`memory_kills` is how many processes the kernel has killed for memory, if it will say."""
     traceback, code = read(scratch.traceback), status.exit_code or 0
     ended_at = scratch.traceback.stat().st_mtime if traceback else time.time()
-    who = f"rank {status.rank}"
-    place = f"{status.host}, pid {status.pid}"
-    clue, finding = _read_messages(status, traceback, output, place)
-
-    if (match := _DEAD_WORKER.search(traceback)) and not (
-        clue and clue.strength == Strength.SIGN and clue.cause != "host-oom"
-    ):
-        worker = scratch.workers().get(int(match[1]))
-        who = (
-            f"loader worker {worker} of {who}"
-            if worker is not None
-            else f"a loader worker of {who}"
-        )
-        who += f" ({status.host}, pid {match[1]})"
-        if worker is not None and (dump := read(scratch.crash(worker))):
-            return Casualty(_native_crash(who, dump, 0), Strength.SIGN, ended_at)
-        if match[2] == "Killed":
-            return Casualty(_killed(who, signal.SIGKILL, [], memory_kills), Strength.SIGN, ended_at)
-        seen = [
-            f"{who} ended without an exception:",
-            f"  {shortened(traceback[match.start() :].splitlines()[0], 200)}",
-        ]
-        fix = "run with `num_workers=0`, where the same fault shows its own error"
-        return Casualty(
-            Finding.of(NO_KNOWN_CAUSE, seen, headline="a loader worker died", fix=fix),
-            Strength.UNEXPLAINED,
-            ended_at,
-        )
-
-    who += f" ({place})"
+    told = read_messages(status, traceback, output)
+    is_settled = told and told.strength == Strength.SIGN and told.finding.id != "host-oom"
     # An abort is how native code raises, so its message may say more than the signal does.
-    explained = clue and (
-        traceback
-        or code > 0
-        or (
-            -code in (signal.SIGABRT, signal.SIGBUS)
-            and clue.cause not in ("native-crash", NO_KNOWN_CAUSE)
-        )
-    )
-    if clue and finding and explained:
-        return Casualty(
-            finding, Strength.HINT if clue.strength == Strength.ECHO else clue.strength, ended_at
-        )
-    if -code in _FAULTS:
-        finding = _native_crash(
-            who,
-            read(scratch.crash()),
-            -code,
-            _last_lines(output, 2) if -code == signal.SIGABRT else [],
-        )
+    aborted = -code in (signal.SIGABRT, signal.SIGBUS)
+    who = f"rank {status.rank} ({status.host}, pid {status.pid})"
+
+    if not is_settled and (match := _DEAD_WORKER.search(traceback)):
+        finding = _dead_worker(status, scratch, match, memory_kills)
+    elif told and (traceback or code > 0 or (aborted and told.finding.id not in _VAGUE)):
+        return told._replace(time=ended_at)
+    elif -code in _FAULTS:
+        said = _last_lines(output, 2) if aborted else []
+        finding = _native_crash(who, read(scratch.crash()), -code, said)
     elif code < 0:
         finding = _killed(who, -code, status.stack, memory_kills)
     else:
         last = _last_lines(output, 4)
-        seen = [
-            f"{who} exited with status {code}",
-            *(["its last output was:", *last] if last else []),
-        ]
-        headline, fix = (
-            f"rank {status.rank} exited with status {code}, and no exception",
-            "look for a call to exit() with that status",
+        finding = Finding.of(
+            NO_KNOWN_CAUSE,
+            [
+                f"{who} exited with status {code}",
+                *(["its last output was:", *last] if last else []),
+            ],
+            headline=f"rank {status.rank} exited with status {code}, and no exception",
+            fix="look for a call to exit() with that status",
         )
-        return Casualty(
-            Finding.of(NO_KNOWN_CAUSE, seen, headline=headline, fix=fix),
-            Strength.UNEXPLAINED,
-            ended_at,
-        )
-    return Casualty(finding, Strength.SIGN, ended_at)
+    return Casualty(finding, Strength.UNEXPLAINED, ended_at)
 
 
-def _read_messages(
-    status: Status, traceback: str, output: bytes, place: str
-) -> tuple[Clue | None, Finding | None]:
+def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casualty | None:
     """The exception that ended the rank counts most. Earlier output counts if it explains that."""
-    fatal = scan_text(traceback.encode(), status.rank)
+    scan = scan_text(traceback.encode(), status.rank)
     everything = scan_text(output + b"\n" + traceback.encode(), status.rank)
-    clue, wider = root_clue(fatal), root_clue(everything)
-    if wider and wider.event.kind == "warning" and not clue:
-        wider = None
-    if wider and (
-        not clue
-        or clue.strength < Strength.UNEXPLAINED
-        or clue.cause in CAUSES[wider.cause].explains
-    ):
-        clue, fatal = wider, everything
+    clue, wider = root_clue(scan), root_clue(everything)
+    if wider and clue:
+        prefers_wider = (
+            clue.strength < Strength.UNEXPLAINED or clue.cause in CAUSES[wider.cause].explains
+        )
+    else:
+        # With no exception to go by, only an error among the rank's last words is its cause.
+        is_last = wider and everything.quiet - wider.event.quiet_before <= _LAST_WORDS
+        prefers_wider = bool(wider and is_last and wider.event.kind != "warning")
+    if prefers_wider:
+        clue, scan = wider, everything
     if not clue:
-        return None, None
+        return None
     clue.event.rank = status.rank
-    clue.event.stack = clue.event.stack or with_source(status.stack) * (
-        not traceback and clue.event.kind == "exception"
+    if not traceback and not clue.event.stack:
+        clue.event.stack = with_source(status.stack)
+    finding = finding_for(clue, "error", where=f"{status.host}, pid {status.pid}")
+    # An echo is this rank's own error, however little it says.
+    strength = Strength.HINT if clue.strength == Strength.ECHO else clue.strength
+    return Casualty(with_sequel(finding, clue, scan), strength, time.time())
+
+
+def _dead_worker(
+    status: Status, scratch: Scratch, match: re.Match[str], memory_kills: int | None
+) -> Finding:
+    worker = scratch.workers().get(int(match[1]))
+    name = "a loader worker" if worker is None else f"loader worker {worker}"
+    who = f"{name} of rank {status.rank} ({status.host}, pid {match[1]})"
+    if worker is not None and (dump := read(scratch.crash(worker))):
+        return _native_crash(who, dump, 0)
+    if match[2] == "Killed":
+        return _killed(who, signal.SIGKILL, [], memory_kills)
+    message = match.string[match.start() :].splitlines()[0]
+    return Finding.of(
+        NO_KNOWN_CAUSE,
+        [f"{who} ended without an exception:", f"  {shortened(message, 200)}"],
+        headline="a loader worker died",
+        fix="run with `num_workers=0`, where the same fault shows its own error",
     )
-    return clue, with_sequel(finding_for(clue, "error", where=place), clue, fatal)
 
 
 def _native_crash(who: str, dump: str, number: int, said: list[str] | None = None) -> Finding:

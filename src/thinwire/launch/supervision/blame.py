@@ -32,6 +32,8 @@ def diagnose_crash(statuses: Sequence[Status]) -> tuple[Diagnosis, Status]:
     bystanders = [
         each for each in rest if not each.casualty and (each.has_finished or not each.waits_in)
     ]
+    if _is_an_effect(first.casualty) and (unwinding := _blame_unwinding(rest)):
+        return unwinding, first
     if _is_an_effect(first.casualty) and bystanders:
         return _blame_bystander(first, bystanders, statuses), first
 
@@ -61,6 +63,8 @@ def diagnose_hang(statuses: Sequence[Status]) -> Diagnosis:
     table = _who_waits(statuses)
     finished = [each for each in statuses if each.has_finished]
     places = _grouped(running, _describe_wait)
+    if len(places) > 1 and (unwinding := _blame_unwinding(running)):
+        return unwinding
     if finished or len(places) > 1:
         odd = (
             finished[0].rank
@@ -108,6 +112,17 @@ def _is_an_effect(casualty: Casualty) -> bool:
     return casualty.finding.id in _EFFECTS or casualty.strength < Strength.HINT
 
 
+def _blame_unwinding(statuses: Sequence[Status]) -> Diagnosis | None:
+    """A rank that left the others' collectives because it raised, and has yet to exit."""
+    for status in statuses:
+        if status.unwinding and not _is_an_effect(status.unwinding):
+            finding = status.unwinding.finding
+            seen = ("", "it is still handling that, at", *describe_stack(status.stack))
+            extended = dataclasses.replace(finding, evidence=(*finding.evidence, *seen))
+            return Diagnosis.of([extended], status.rank)
+    return None
+
+
 def _blame_bystander(
     victim: Status, bystanders: Sequence[Status], statuses: Sequence[Status]
 ) -> Diagnosis:
@@ -120,9 +135,18 @@ def _blame_bystander(
         return Diagnosis.of(
             [Finding.of("collective-mismatch", seen, headline=headline)], finished[0].rank
         )
-    if victim.casualty.finding.id == "peer-rank-died":
-        return Diagnosis.of([victim.casualty.finding])
     late = min(bystanders, key=lambda each: (each.collectives, -each.idle))
+    if victim.casualty.finding.id == "peer-rank-died":
+        alive = [
+            "",
+            f"rank {late.rank} is alive and in no collective, at",
+            *describe_stack(late.stack),
+        ]
+        inference = "it closed its process group while others still used it, or the link broke"
+        fix = "call destroy_process_group() only when every rank is done, and check the network"
+        return Diagnosis.of(
+            [Finding.of("peer-rank-died", [*seen, *alive], inference=inference, fix=fix)]
+        )
     if late.idle >= _STALLED_AFTER:
         return _blame_stall(late, statuses)
     working = ["", f"rank {late.rank} was still working, at", *describe_stack(late.stack)]
@@ -133,6 +157,8 @@ def _blame_stall(stuck: Status, statuses: Sequence[Status]) -> Diagnosis:
     lines = [*_who_waits(statuses), "", f"rank {stuck.rank} ({stuck.host}, pid {stuck.pid}) is at"]
     lines += describe_stack(stuck.stack) or ["  an unknown place: it gave no Python stack"]
     lines += [stuck.condition] if stuck.condition else []
+    if stuck.unwinding:
+        lines += ["it is handling an exception:", *stuck.unwinding.finding.evidence[1:2]]
     for helper in stuck.helpers:
         reading = [f"  with {helper.open_file} open"] if helper.open_file else []
         lines += [f"its {helper.name} is at", *describe_stack(helper.stack), *reading]
@@ -159,6 +185,8 @@ def _describe_wait(status: Status) -> str:
         return "reached the end of the script"
     if not status.waits_in:
         count = status.collectives
+        if status.is_silent:
+            return "is in no collective" + (f", and was last seen after #{count}" if count else "")
         return (
             f"finished #{count}, never entered #{count + 1}"
             if count

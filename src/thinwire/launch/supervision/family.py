@@ -45,6 +45,8 @@ class Family:
 
     def stop(self, request: int, seconds: float) -> None:
         """Ask, wait for the ranks, then kill whatever is left."""
+        if not self._groups:
+            return
         try:
             self.take_census()
             for group in self._groups:

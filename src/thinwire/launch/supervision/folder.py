@@ -22,7 +22,9 @@ class RunFolder:
     def __init__(self, chosen: Path | None, name: str) -> None:
         if chosen and chosen.exists() and not chosen.is_dir():
             raise UsageError(f"--run-dir {chosen} is a file, not a folder")
-        self.path = chosen or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        self.path = chosen or Path(
+            "thinwire-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        )
         self._is_default = chosen is None
         self._made_parent = False
         self._had_trouble = False

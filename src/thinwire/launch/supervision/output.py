@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import select
 import selectors
+import subprocess
 import termios
 import threading
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 from thinwire.launch.options import Launch
 
 _KEPT_BYTES = 1 << 16
+_BLOCKED_SECONDS = 0.5
 _PARTIAL_LINE_SECONDS = 0.05
 """How long a prompt or a progress bar waits for the rest of its line."""
 
@@ -75,6 +78,7 @@ class Output:
         self._selector = selectors.DefaultSelector()
         self._lock = threading.Lock()
         self._closed = False
+        self._carried_at = time.monotonic()
         for local_rank, log in enumerate(self.logs):
             routes = {number: _route(launch, local_rank, number) for number in (1, 2)}
             self.paths[1][local_rank] = self._open(log, *routes[1])
@@ -85,6 +89,11 @@ class Output:
             )
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the screen's reader has paused, as `less` does. The ranks then wait for it."""
+        return time.monotonic() - self._carried_at > _BLOCKED_SECONDS
 
     def catch_up(self) -> None:
         """Take in all that has been written so far. A blocked screen is not waited for."""
@@ -101,8 +110,10 @@ class Output:
         self._thread.join()
         self.catch_up()
         for key in list(self._selector.get_map().values()):
-            for end in key.data.ends:
-                os.close(end)
+            ours, theirs = key.data.ends
+            os.close(theirs)
+            _relay_survivors(ours, key.data.screen)
+            os.close(ours)
         self._selector.close()
         for log in self.logs:
             log.close()
@@ -126,6 +137,7 @@ class Output:
             self._selector.select(_PARTIAL_LINE_SECONDS)
             with self._lock:
                 self._carry(flush=False)
+            self._carried_at = time.monotonic()
 
     def _carry(self, *, flush: bool) -> bool:
         ready = self._selector.select(0)
@@ -152,6 +164,19 @@ def _route(launch: Launch, local_rank: int, stream: int) -> tuple[int | None, by
     if covers(launch.tee):
         return stream, f"[{launch.role}{local_rank}]:".encode()
     return None if covers(launch.redirects) else stream, b""
+
+
+def _relay_survivors(source: int, screen: int | None) -> None:
+    """A process that a script left running in the background would die of a closed pipe."""
+    poller = select.poll()
+    poller.register(source)
+    if not any(events & select.POLLHUP for _, events in poller.poll(0)):
+        quiet = subprocess.DEVNULL
+        target = quiet if screen is None else screen
+        with contextlib.suppress(OSError):
+            subprocess.Popen(
+                ["cat"], stdin=source, stdout=target, stderr=quiet, start_new_session=True
+            )
 
 
 def _same_file(first: int, second: int) -> bool:

@@ -39,6 +39,10 @@ class Status:
     pid: int
     exit_code: int | None = None
     casualty: Casualty | None = None
+    unwinding: Casualty | None = None
+    """An exception that it has been handling for a while, in an `except` or `finally` block."""
+    is_silent: bool = False
+    """Whether its heartbeat has stopped, which leaves its counts stale."""
     idle: float = 0.0
     """Seconds since it last did any work."""
     stack: list[Frame] = field(default_factory=list)
@@ -73,16 +77,19 @@ class Status:
 
     def to_data(self) -> dict[str, Any]:
         data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        errors = {"casualty": self.casualty, "unwinding": self.unwinding}
         return data | {
-            "casualty": self.casualty and (self.casualty.finding.to_data(), *self.casualty[1:])
+            key: each and (each.finding.to_data(), *each[1:]) for key, each in errors.items()
         }
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Status":
-        casualty = data["casualty"]
+        def error(row: Any) -> Casualty | None:
+            return row and Casualty(Finding.from_data(row[0]), Strength(row[1]), row[2])
+
         rebuilt = {
-            "casualty": casualty
-            and Casualty(Finding.from_data(casualty[0]), Strength(casualty[1]), casualty[2]),
+            "casualty": error(data["casualty"]),
+            "unwinding": error(data["unwinding"]),
             "stack": [Frame(*frame) for frame in data["stack"]],
             "pending": [Collective(*each) for each in data["pending"]],
             "helpers": [

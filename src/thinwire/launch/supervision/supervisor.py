@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from thinwire.diagnose.doctor.machine import kills_for_memory
-from thinwire.diagnose.finding import Diagnosis, Finding
+from thinwire.diagnose.finding import Diagnosis, Finding, name_ranks
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision.board import Board, Post, Ruling
@@ -95,8 +95,10 @@ class Supervisor:
             elif self.ruling and self.ruling.kind == "success":
                 self._family.release()
             else:
+                self._let_ranks_clean_up()
                 self._family.stop(signal.SIGTERM, _GRACE_AFTER_FAILURE)
         finally:
+            self._family.stop(signal.SIGKILL, 0)  # For a Ctrl-C in the midst of the above.
             self.output.catch_up()
             for watch in self._watches:
                 watch.complete_log()
@@ -104,6 +106,23 @@ class Supervisor:
             self._family.close()
             self.output.close()
             self.store_answers = self._board.close()
+
+    def _let_ranks_clean_up(self) -> None:
+        """An exit handler may be saving a checkpoint, and `python` would wait for it."""
+        started, announced = time.monotonic(), False
+        watches = [watch for watch in self._watches if watch.status.idle < self._launch.patience]
+        while busy := [watch.status.rank for watch in watches if watch.is_cleaning_up]:
+            if (waited := time.monotonic() - started) > _GRACE_FROM_OUTSIDE:
+                return
+            if waited > _GRACE_AFTER_FAILURE and not announced:
+                say(
+                    f"the job has failed; {name_ranks(busy)} may clean up for "
+                    f"{_GRACE_FROM_OUTSIDE:.0f} s"
+                )
+                announced = True
+            time.sleep(0.05)
+            for watch in watches:
+                watch.observe(afresh=False)
 
     def _look(self) -> None:
         if ended := [watch for watch in self._watches if watch.has_just_ended]:
@@ -115,7 +134,7 @@ class Supervisor:
             # Time for which this process was itself suspended says nothing about the ranks.
             was_suspended = now - self._observed_at > max(self._launch.monitor_interval, 1) + 10
             for watch in self._watches:
-                watch.observe(afresh=was_suspended)
+                watch.observe(afresh=was_suspended or self.output.is_blocked)
             for watch in self._watches:
                 status = watch.status
                 if (

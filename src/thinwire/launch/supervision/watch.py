@@ -12,10 +12,11 @@ from typing import Any
 
 import psutil
 
+from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.frames import Frame, main_thread_of_dump
-from thinwire.diagnose.secrets import redact
+from thinwire.diagnose.secrets import redact, shortened
 from thinwire.launch.supervision.activity import Activity
-from thinwire.launch.supervision.autopsy import perform_autopsy
+from thinwire.launch.supervision.autopsy import perform_autopsy, read_messages
 from thinwire.launch.supervision.output import Log
 from thinwire.launch.supervision.stacks import busy_helpers, take_stacks, with_source
 from thinwire.launch.supervision.status import Collective, Status
@@ -35,6 +36,7 @@ class Watch:
         self._process, self._scratch, self._log, self._pulse = process, scratch, log, pulse
         self._activity = Activity(process.pid)
         self._main = process.pid
+        self._handled = ""
         self._thread: int | None = None
         self.status = Status(rank=rank, host=socket.gethostname(), pid=process.pid)
 
@@ -53,39 +55,48 @@ class Watch:
             casualty = perform_autopsy(self.status, self._scratch, self._log.tail, memory_kills())
             self.status = dataclasses.replace(self.status, casualty=casualty)
 
+    @property
+    def is_cleaning_up(self) -> bool:
+        """Whether it has raised, and is still running its `finally` blocks or exit handlers."""
+        status = self.status
+        has_raised = status.casualty or status.unwinding
+        return (
+            bool(has_raised)
+            and self._process.poll() is None
+            and not _awaits_threads(status.stack)
+            and not status.waits_in
+        )
+
     def observe(self, *, afresh: bool) -> None:
         if self.status.exit_code is not None:
             return
         if afresh:
             self._activity = Activity(self._process.pid)
-            self.status = dataclasses.replace(self.status, examined=False)
         beat: dict[str, Any] = json.loads(read(self._scratch.heartbeat) or "{}")
         if "pid" in beat and not psutil.pid_exists(beat["pid"]):
             beat = {}  # A shell script has gone on to its next command.
-        self._main, stack = (
-            beat.get("pid", self._process.pid),
-            [Frame(*each) for each in beat.get("stack", ())],
-        )
-        self._thread = beat.get("thread")
+        self._main, self._thread = beat.get("pid", self._process.pid), beat.get("thread")
+        stack = [Frame(*each) for each in beat.get("stack", ())]
         is_silent = (
             "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._pulse
         )
         worked_at = self._activity.worked_at
         self._activity.observe(beat, stack, is_silent=is_silent, output=self._log.size)
+
         news: dict[str, Any] = {
             "idle": time.monotonic() - self._activity.worked_at,
             "exiting": "exiting" in beat,
+            "is_silent": is_silent,
+            "collectives": beat.get("started", {}).get("0", self.status.collectives),
+            "pending": [] if is_silent else [Collective(*each) for each in beat.get("pending", ())],
         }
-        news["pending"] = [Collective(*each) for each in beat.get("pending", ())]
-        if not self.status.examined or self._activity.worked_at != worked_at:
-            condition = (
-                "it holds the GIL in native code"
-                if is_silent
-                else "it spins in a loop that changes nothing" * bool(beat.get("spinning"))
-            )
-            news |= {"stack": stack, "examined": False, "helpers": [], "condition": condition}
-        count = beat.get("started", {}).get("0", self.status.collectives)
-        self.status = dataclasses.replace(self.status, collectives=count, **news)
+        if afresh or not self.status.examined or self._activity.worked_at != worked_at:
+            spins = "it spins in a loop that changes nothing" if beat.get("spinning") else ""
+            news |= {"stack": stack, "examined": False, "helpers": [], "condition": spins}
+        if (handled := beat.get("handling", "")) != self._handled:
+            self._handled = handled
+            news["unwinding"] = read_messages(self.status, handled) if handled else None
+        self.status = dataclasses.replace(self.status, **news)
 
     def examine(self, file: Path, deadline: float) -> None:
         """Take stacks by signal. That is safest on a process at rest, so it is done only then."""
@@ -102,13 +113,10 @@ class Watch:
         self._activity.overlook_latest()
         # A rank that cannot answer was last seen a moment before it stuck, which could mislead.
         stack = main_thread_of_dump(own.text)
-        condition = self.status.condition
-        with contextlib.suppress(psutil.Error):
-            condition = _STATES.get(psutil.Process(self._main).status(), condition)
         self.status = dataclasses.replace(
             self.status,
             examined=True,
-            condition=condition,
+            condition=self._condition(stack),
             stack=with_source(stack),
             helpers=busy_helpers(others, self._scratch)[:2],
         )
@@ -117,3 +125,26 @@ class Watch:
         crashes = sorted(self._scratch.folder.glob("crash*.txt"))
         for path in (*crashes, self._scratch.traceback):
             self._log.add(read(path).encode())
+        if self._handled and self.status.exit_code is None and not self._scratch.traceback.exists():
+            self._log.add(
+                f"Stopped while it was handling:\n{self._handled}".encode(errors="replace")
+            )
+
+    def _condition(self, stack: list[Frame]) -> str:
+        with contextlib.suppress(psutil.Error):
+            if state := _STATES.get(psutil.Process(self._main).status()):
+                return state
+        if self.status.is_silent:
+            return "it holds the GIL in native code"
+        if _awaits_threads(stack):
+            return "its script has ended, but a thread that is not a daemon keeps it alive"
+        _, died, rest = self._log.tail.rpartition(b"Exception in thread")
+        if died and (clues := scan_text(rest).clues):
+            return f"earlier, one of its threads died of {shortened(clues[0].event.text, 200)}"
+        return self.status.condition
+
+
+def _awaits_threads(stack: list[Frame]) -> bool:
+    return (
+        bool(stack) and stack[0].path.endswith("/threading.py") and stack[0].function == "_shutdown"
+    )
