@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint docs
+.PHONY: setup demo test soak lint docs
 
 setup: .venv/.installed
 
@@ -14,7 +14,10 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
+
+soak: setup
+	$(BIN)/pytest tests/checkpoints/test_kills.py --kills 15 -s
 
 lint: setup
 	$(BIN)/ruff check .

@@ -13,6 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="kills for each method, in test_kills.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _stop_ranks():
     yield

@@ -10,29 +10,38 @@ from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
 if TYPE_CHECKING:
     from thinwire import methods
+    from thinwire.data.cached_map import cached_map
+    from thinwire.data.loader import DataLoader
     from thinwire.sync.setup import compress
     from thinwire.sync.stats import Stats
     from thinwire.sync.wire import Wire
+    from thinwire.worker.checkpoints.checkpoints import Checkpoints
     from thinwire.worker.job import Job, init
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoints",
+    "DataLoader",
     "Job",
     "Stats",
     "ThinwireError",
     "ThinwireWarning",
     "UsageError",
     "Wire",
+    "cached_map",
     "compress",
     "init",
     "methods",
 ]
 
 _HOMES = {
+    "Checkpoints": "worker.checkpoints.checkpoints",
+    "DataLoader": "data.loader",
     "Job": "worker.job",
     "Stats": "sync.stats",
     "Wire": "sync.wire",
+    "cached_map": "data.cached_map",
     "compress": "sync.setup",
     "init": "worker.job",
 }

@@ -17,3 +17,12 @@ class ThinwireWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, ThinwireWarning, stacklevel=2)
+
+
+class WarnOnce:
+    has_warned = False
+
+    def __call__(self, message: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warn(message)

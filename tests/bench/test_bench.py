@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from support import images
 from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started, thinwire
 from thinwire.bench import links
 from thinwire.bench.workload import Encoder
@@ -122,3 +123,11 @@ def test_without_namespaces_the_demo_says_so_and_the_benchmark_refuses(workdir, 
 )
 def test_wrong_flags(flags, message):
     assert message in in_process("bench", *flags.split(), status=2).stderr
+
+
+def test_loader(workdir):
+    images.write_folders(workdir / "data")
+    flags = ["data", "--workers", "0", "1", "--rounds", "1", "--json"]
+    results = json.loads(in_process("bench", "loader", *flags).stdout)["results"]
+    assert [each["workers"] for each in results] == [0, 1]
+    assert results[0]["ratio"] == results[0]["thinwire_rate"] / results[0]["torch_rate"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from support.commands import in_process, script, thinwire
+from thinwire.basics.cores import threads_for_each, usable_cores
 from thinwire.cli.run import split_at_script
-from thinwire.launch.cores import threads_for_each, usable_cores
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

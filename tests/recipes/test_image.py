@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-import thinwire as package
 from support import images as data
 from support.commands import in_process, script, thinwire
-from thinwire.recipes.image.batches import Batches
 from thinwire.recipes.image.models import build_model
 from thinwire.recipes.image.pixels import View
 from thinwire.recipes.image.presets import PRESETS
-from thinwire.recipes.image.splits import Split
 from thinwire.recipes.image.train import make_optimizer
 from thinwire.worker.metrics import latest_values
 
@@ -79,13 +76,23 @@ def test_a_users_model_with_the_imagenet_preset():
 def test_loader_workers_change_nothing_and_a_bad_file_is_named():
     losses = []
     for workers in "01":
-        in_process("image", "train", "data", *QUICK, "--workers", workers)
+        in_process("image", "train", "data", *QUICK, "--workers", workers, "--fresh")
         losses.append(latest_values(Path("runs/image"))["loss/test"])
     assert losses[0] == losses[1]
     Path("data/train/0/001.PNG").write_bytes(b"")
-    done = in_process("image", "train", "data", *QUICK, "--workers", "1", status=1)
+    done = in_process("image", "train", "data", *QUICK, "--workers", "1", "--fresh", status=1)
     assert "cannot read the image data/train/0/001.PNG: it is empty" in done.stderr
     assert "Traceback" not in done.stderr
+
+    Path("data/train/0/000.PNG").write_text("version https://git-lfs.github.com/spec/v1")
+    Path("data/val/1/005.PNG").write_text("<!DOCTYPE html>")
+    done = in_process("image", "train", "data", *QUICK, "--max-bad", "2", "--fresh")
+    assert "000.PNG: it is a Git LFS pointer" in done.stderr
+    listed = Path("runs/image/bad-samples.jsonl").read_text().splitlines()
+    files = sorted(json.loads(line)["file"] for line in listed)
+    assert files == ["data/train/0/000.PNG", "data/train/0/001.PNG", "data/val/1/005.PNG"]
+    assert "it is a web page" in in_process("image", "evaluate", "data", status=1).stderr
+    assert evaluate("--max-bad", "1")["acc/test_top5"] == 100
 
 
 def test_a_batch_larger_than_the_data():
@@ -114,21 +121,6 @@ def test_the_presets_follow_the_published_schedules():
     decayed, spared = make_optimizer(model, PRESETS["imagenet"]).param_groups
     assert (decayed["weight_decay"], decayed["nesterov"]) == (1e-4, True)
     assert (spared["weight_decay"], len(spared["params"])) == (0, 2 * 19)
-
-
-def test_ranks_share_each_epoch_without_overlap():
-    split = Split(data.TRAIN[0], np.arange(60))
-    jobs = [
-        package.Job(rank=n, world_size=3, local_rank=n, device=torch.device("cpu"))
-        for n in range(3)
-    ]
-    shares = [Batches(split, VIEW, job, size=7, workers=0) for job in jobs]
-    streams = [share.for_training(per_epoch=2) for share in shares]
-    epochs = [torch.cat([next(stream)[1] for stream in streams * 2]).tolist() for _ in range(2)]
-    assert [len(set(epoch)) for epoch in epochs] == [42, 42]
-    assert set(epochs[0]) != set(epochs[1])
-    tested = torch.cat([labels for share in shares for _, labels in share.for_testing()])
-    assert sorted(tested.tolist()) == list(range(60))
 
 
 def test_augmentation_shifts_by_up_to_four_and_mirrors():

@@ -76,7 +76,7 @@ def test_two_ranks_match_one_that_accumulates():
 def test_mixed_precision_stays_close(precision, spec):
     losses = []
     for choice in ("fp32", precision):
-        train("--steps", "20", "--compress", spec, "--precision", choice)
+        train("--steps", "20", "--compress", spec, "--precision", choice, "--fresh")
         losses.append(latest_values(Path("runs/text"))["validation/loss"])
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], abs=0.1)
@@ -96,15 +96,6 @@ def test_a_terminal_gets_a_live_line():
     assert b"\x1b[2K" in shown
     assert b"step 20/40" not in shown
     assert b"validation/loss" in shown
-
-
-def test_an_earlier_run_is_kept_and_a_running_one_is_left_alone():
-    train("--steps", "1")
-    first = Path("runs/text/model.safetensors").read_bytes()
-    assert "previous-1" in train("--steps", "2").stderr
-    assert Path("runs/text/previous-1/model.safetensors").read_bytes() == first
-    with run_folder.claimed(Path("busy")):
-        assert "another job is using busy" in train("--run-dir", "busy", status=2).stderr
 
 
 def test_divergence_stops_the_run():

@@ -13,10 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from thinwire.basics.cores import threads_for_each
 from thinwire.bench.links import Host
 from thinwire.errors import ThinwireError
 from thinwire.launch import network
-from thinwire.launch.cores import threads_for_each
 from thinwire.terminal import survive_any_encoding
 
 

@@ -1,18 +1,20 @@
-"""`thinwire bench [steps|kernels|memory|supervision|explain]`."""
+"""`thinwire bench [steps|kernels|memory|loader|supervision|explain]`."""
 
 import dataclasses
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 import psutil
 import torch
-from tyro.conf import arg
+from tyro.conf import Positional, arg
 
 from thinwire.bench import links
 from thinwire.bench.kernels import time_kernels
+from thinwire.bench.loading import time_loading
 from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
 from thinwire.bench.steps import time_steps
@@ -21,6 +23,7 @@ from thinwire.bench.workload import PEERS, Encoder
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import kernels_for
+from thinwire.recipes.image.folders import every_image
 from thinwire.recipes.options import require_positive
 from thinwire.sync.methods import METHODS
 from thinwire.sync.spec import parse_method
@@ -59,7 +62,7 @@ class _Training:
 class Steps(_Training):
     """Time training steps beside no communication, stock DDP and torch's own hooks.
 
-    The other benchmarks are `thinwire bench kernels`, `memory`, `supervision` and `explain`.
+    The others are `thinwire bench kernels`, `memory`, `loader`, `supervision` and `explain`.
     """
 
     link: Annotated[str | None, arg(metavar="SPEED")] = None
@@ -83,6 +86,24 @@ class Kernels:
 @dataclass(frozen=True, kw_only=True)
 class Memory(_Training):
     """Measure each method's peak memory beyond stock DDP's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader:
+    """Time epochs of thinwire's DataLoader and of torch's, over a folder of images."""
+
+    folder: Positional[Path]
+    """Images, in any layout."""
+    workers: tuple[int, ...] = (0, 1, 2)
+    """The numbers of workers to try."""
+    batch_size: int = 128
+    """Images in a batch."""
+    image_size: Annotated[int | None, arg(metavar="INT")] = None
+    """The side to bring images to. By default they keep their size, and must share one."""
+    rounds: int = 10
+    """Timed epochs of each."""
+    json: bool = False
+    """Print JSON, and no table."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +135,7 @@ def main(arguments: list[str]) -> int:
         "steps": _steps,
         "kernels": _kernels,
         "memory": _memory,
+        "loader": _loader,
         "supervision": _supervision,
         "explain": _explain,
     }
@@ -175,6 +197,24 @@ def _memory(arguments: list[str]) -> int:
     return _show(options, results, table(header, rows))
 
 
+def _loader(arguments: list[str]) -> int:
+    options = parse(Loader, "bench loader", arguments)
+    require_positive(options, "batch_size", "image_size", "rounds")
+    files = every_image(options.folder)[0].files
+    say(f"timing {options.rounds} epochs of {len(files):,} images")
+    torch.set_num_threads(1)  # As in a worker, and in a rank that shares its machine.
+    results = [
+        time_loading(files, workers, options.batch_size, options.image_size, options.rounds)
+        for workers in options.workers
+    ]
+    rows = [
+        [str(r.workers), f"{r.torch_rate:,.0f}", f"{r.thinwire_rate:,.0f}", f"{r.ratio:.1%}"]
+        for r in results
+    ]
+    header = ["workers", "torch's images a second", "thinwire's", "ratio"]
+    return _show(options, results, table(header, rows))
+
+
 def _supervision(arguments: list[str]) -> int:
     options = parse(Supervision, "bench supervision", arguments)
     require_positive(options, "starts", "rounds")
@@ -207,7 +247,7 @@ def _explain(arguments: list[str]) -> int:
 def _show(options: Any, results: Sequence[Any], text: str) -> int:
     rows = [dataclasses.asdict(result) for result in results]
     report = {"settings": dataclasses.asdict(options), "results": rows}
-    print(json.dumps(report, indent=2) if options.json else text)
+    print(json.dumps(report, indent=2, default=str) if options.json else text)
     return 0
 
 

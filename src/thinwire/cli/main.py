@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": "Train over an emulated slow link, dense and compressed, side by side.",
     "doctor": "Check this machine, a Python environment and a script for what would break a job.",
     "explain": "Name the root cause in a log or a run folder.",
+    "check-data": "List a dataset's unreadable samples, odd shapes, NaNs and wrong labels.",
     "methods": "List the compression methods and their options.",
     "bench": "Time training steps over an emulated link, and other benchmarks.",
     "text": "Train a byte-level language model, or sample from one.",
@@ -43,11 +44,11 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         print("usage: thinwire COMMAND [--help]\n\nTrain PyTorch models over a slow network.\n")
-        print("\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items()))
+        print("\n".join(f"  {command:<12}{summary}" for command, summary in COMMANDS.items()))
         return 0
     if name == "--version":
         print(f"thinwire {__version__}")
         return 0
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; choose from: {', '.join(COMMANDS)}")
-    return importlib.import_module(f"thinwire.cli.{name}").main(arguments[1:])
+    return importlib.import_module(f"thinwire.cli.{name.replace('-', '_')}").main(arguments[1:])

@@ -16,6 +16,8 @@ from thinwire.errors import ThinwireError, UsageError
 RUN_FORMAT = 1
 MANIFEST = "run.json"
 DIAGNOSIS = "diagnosis.json"
+BAD_SAMPLES = "bad-samples.jsonl"
+RUN_FOLDER_VARIABLE = "THINWIRE_RUN_DIR"
 MAX_FILES = 4096
 
 _LOG_NAME = re.compile(

@@ -14,13 +14,14 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
+from thinwire.basics.cores import threads_for_each, usable_cores
 from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
 from thinwire.launch import bootstrap
-from thinwire.launch.cores import threads_for_each, usable_cores
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
+from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.supervisor import Supervisor
 from thinwire.terminal import say, takes_colour
@@ -137,14 +138,21 @@ class _Agent(LocalElasticAgent):
         group: Any = worker_group
         supervisor.begin(processes, group.store, group.group_rank)
         self._supervisor = supervisor
+        signal.signal(signal.SIGUSR1, self._pass_on)
         return pids
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if self._supervisor:
+            self._supervisor.pass_on(number)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self._supervisor
-        ruling = self._supervisor.poll()
-        if ruling is None:
+        supervisor = self._supervisor
+        if supervisor.poll() is None:
             return RunResult(WorkerState.HEALTHY)
         self._end_attempt()
+        ruling = supervisor.ruling
+        assert ruling
         self._status = ruling.exit_status
         if ruling.kind == "regroup":
             say("another machine has joined; starting again", "warning")
@@ -153,7 +161,9 @@ class _Agent(LocalElasticAgent):
         if ruling.diagnosis is None:
             ranks = (worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
-        if not self._store_answers:
+        # A pre-empted job should leave, unless it can go on without the machine that must.
+        leaves = ruling.diagnosis.cause == PREEMPTED and not self._launch.is_elastic
+        if leaves or not self._store_answers:
             self._remaining_restarts = 0
         left, allowed = self._remaining_restarts, self._launch.max_restarts
         closing = [f"Starting again (restart {allowed - left + 1} of {allowed})."] if left else []

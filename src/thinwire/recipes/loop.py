@@ -1,11 +1,10 @@
 """The training loop that all recipes share."""
 
-import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,37 +13,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
-from thinwire.recipes import run_folder
+from thinwire.recipes import resuming
+from thinwire.recipes.log import Log
 from thinwire.recipes.options import Training
-from thinwire.recipes.progress import Display
+from thinwire.recipes.task import Task
 from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
-from thinwire.terminal import in_bytes
-from thinwire.worker.metrics import Metrics
+from thinwire.terminal import say
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """What one rank trains, on what, and how it is judged."""
-
-    recipe: str
-    details: Mapping[str, Any]
-    """Saved with the weights: what it takes to build the model again."""
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    spec: str
-    clip: float = 0.0
-    """A limit on the gradient's norm. `dgc` takes its own, in the spec."""
-    steps: int
-    rate: Callable[[int], float]
-    """The learning rate, given the number of steps done."""
-    batches: Iterator[Iterable[Tensor]]
-    loss: Callable[..., Tensor]
-    """Takes the model, then the tensors of a batch."""
-    evaluate: Callable[[nn.Module], dict[str, float]]
-    """Runs on every rank, and gives the same result on each."""
-    evaluate_every: int
 
 
 def fit(job: thinwire.Job, task: Task, options: Training) -> None:
@@ -52,32 +28,81 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
     scaler = torch.amp.GradScaler(job.device.type, enabled=options.precision == "fp16")
     wire = thinwire.compress(model, task.spec, optimizer=task.optimizer, scaler=scaler)
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
+    identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
+    run = resuming.Run({**identity, **task.details}, options, job.device)
+    resuming.clear_if_asked(options)
 
     with ExitStack() as stack:
-        log = _Log(stack, job, task, options, wire) if job.rank == 0 else None
-        losses, started = [], time.perf_counter()
-        for step in range(1, task.steps + 1):
+        saved = thinwire.Checkpoints(
+            options.run_dir,
+            every=options.save_every,
+            keep=options.keep,
+            best=task.best,
+            run=run,
+            model=model,
+            optimizer=task.optimizer,
+            scaler=scaler,
+            wire=wire,
+            loader=task.loader,
+            held_out=task.held_out,
+        )
+        restored = resuming.restore(stack.enter_context(saved))
+        first = task.steps_done(restored)
+        if first >= task.steps:
+            run.require_same_command(options)
+        if restored and job.rank == 0:
+            is_over = first >= task.steps
+            news = "this run has finished, at" if is_over else "resuming from"
+            say("; ".join([f"{news} step {restored} in {options.run_dir}", *run.changes]))
+        if not (steps := range(restored + 1, restored + task.steps - first + 1)):
+            return
+        log = Log(job, task, options, wire, steps) if job.rank == 0 else None
+        if log:
+            stack.enter_context(closing(log))
+
+        batches = itertools.chain.from_iterable(itertools.repeat(task.loader))
+        timed, started = 0, time.perf_counter()
+        for done, step in enumerate(steps, first):
             for group in task.optimizer.param_groups:
-                group["lr"] = task.rate(step - 1)
-            losses.append(_train_step(model, task, scaler, options, job.device))
+                group["lr"] = task.rate(done)
+            run.losses.append(_train_step(model, task, next(batches), scaler, options, job.device))
+            timed += 1
             if log:
                 log.display.advance(step)
 
-            evaluating = step % task.evaluate_every == 0 or step == task.steps
-            if evaluating or step % options.log_every == 0:
-                loss = _mean_over_ranks(losses)
+            evaluating = (done + 1) % task.evaluate_every == 0 or step == steps[-1]
+            recording, score = evaluating or step % options.log_every == 0, None
+            if recording:
+                loss, run.losses = _mean_over_ranks(run.losses), []
+                run.seconds += (seconds := time.perf_counter() - started)
                 if log:
-                    log.training(step, loss, len(losses), time.perf_counter() - started)
+                    times = {"time/step": seconds / timed, "time/training": run.seconds}
+                    log.training(step, {"train/loss": loss, "train/lr": task.rate(done), **times})
                 if not math.isfinite(loss):
                     raise thinwire.ThinwireError(f"the loss is {loss} at step {step}; lower --lr")
-                if evaluating:
-                    with wire.synced():
-                        scores = _evaluate(task)
-                        if log:
-                            log.evaluation(step, scores)
-                losses, started = [], time.perf_counter()
+            if evaluating:
+                with wire.synced():
+                    score = _judge(task, run, step, log)
+                if not options.save_every or step % options.save_every:
+                    saved.save(step, score)
+            saved.step(step, score)
+            if recording:
+                timed, started = 0, time.perf_counter()
         if log:
-            log.finish()
+            log.finish(run.seconds)
+
+
+def _judge(task: Task, run: resuming.Run, step: int, log: Log | None) -> float:
+    scores = _evaluate(task)
+    if log:
+        log.evaluation(step, scores)
+    if not all(map(math.isfinite, scores.values())):
+        raise thinwire.ThinwireError(f"the model has diverged at step {step}; lower --lr")
+    score, better = scores[task.score], min if task.best == "min" else max
+    earlier, run.best = run.best, score if run.best is None else better(run.best, score)
+    if log:
+        log.save_model(is_best=run.best != earlier)
+    return score
 
 
 def _wrap(model: nn.Module) -> DistributedDataParallel:
@@ -89,14 +114,16 @@ def _wrap(model: nn.Module) -> DistributedDataParallel:
 def _train_step(
     model: DistributedDataParallel,
     task: Task,
+    tensors: Sequence[Tensor],
     scaler: torch.amp.GradScaler,
     options: Training,
     device: torch.device,
 ) -> Tensor:
     dtype = _DTYPES.get(options.precision)
     total = torch.zeros((), device=device)
-    for remaining in reversed(range(options.accumulate)):
-        batch = [tensor.to(device, non_blocking=True) for tensor in next(task.batches)]
+    pieces = zip(*(tensor.chunk(options.accumulate) for tensor in tensors), strict=True)
+    for remaining, piece in zip(reversed(range(options.accumulate)), pieces, strict=True):
+        batch = [tensor.to(device, non_blocking=True) for tensor in piece]
         with model.no_sync() if remaining else nullcontext():
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
                 loss = task.loss(model, *batch) / options.accumulate
@@ -124,54 +151,3 @@ def _evaluate(task: Task) -> dict[str, float]:
     scores = task.evaluate(task.model.eval())
     task.model.train()
     return scores
-
-
-class _Log:
-    """Rank 0's record of the run, on the screen and in the run folder."""
-
-    def __init__(
-        self,
-        stack: ExitStack,
-        job: thinwire.Job,
-        task: Task,
-        options: Training,
-        wire: thinwire.Wire,
-    ) -> None:
-        self._task, self._wire, self._folder = task, wire, options.run_dir
-        self._seconds = 0.0
-        stats = wire.stats()
-        facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
-        stack.enter_context(run_folder.claimed(self._folder))
-        metrics = Metrics(self._folder, dataclasses.asdict(options) | facts)
-        self._metrics = stack.enter_context(closing(metrics))
-        self.display = stack.enter_context(closing(Display(task.steps)))
-        size = sum(param.numel() for param in task.model.parameters())
-        self.display.print(
-            f"training {size:,} parameters on {job.world_size} rank{'s' * (job.world_size > 1)} "
-            f"({job.device.type}), with {stats.spec} on {stats.kernels} kernels"
-        )
-
-    def training(self, step: int, loss: float, steps: int, seconds: float) -> None:
-        self._seconds += seconds
-        values = {
-            "train/loss": loss,
-            "train/lr": self._task.rate(step - 1),
-            "time/step": seconds / steps,
-            "time/training": self._seconds,
-            "wire/bytes_sent": self._wire.stats().bytes_sent,
-            "wire/ratio": self._wire.stats().ratio,
-        }
-        self._metrics.record(step, values)
-        self.display.show_training(step, values)
-
-    def evaluation(self, step: int, scores: dict[str, float]) -> None:
-        self._metrics.record(step, scores)
-        self.display.show_evaluation(step, scores)
-        if not all(map(math.isfinite, scores.values())):
-            raise thinwire.ThinwireError(f"the model has diverged at step {step}; lower --lr")
-        run_folder.save_model(self._folder, self._task.model, self._task.recipe, self._task.details)
-
-    def finish(self) -> None:
-        stats = self._wire.stats()
-        sent = in_bytes(stats.bytes_sent)
-        self.display.print(f"trained for {self._seconds:.1f} s, and sent {sent} a rank")

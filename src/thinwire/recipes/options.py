@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from tyro.conf import arg
 
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
@@ -12,7 +14,13 @@ from thinwire.launch.options import Launch
 @dataclass(frozen=True, kw_only=True)
 class Training(Launch):
     run_dir: Path
-    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    """Where the model, metrics and checkpoints go. A run that is there is resumed."""
+    fresh: bool = False
+    """Start from step 0, and move any earlier run to previous-N/."""
+    save_every: Annotated[int | None, arg(metavar="STEPS")] = None
+    """Steps between checkpoints: by default 10 minutes' worth. Each evaluation saves one too."""
+    keep: int = 3
+    """How many of the newest checkpoints to keep, beside the best."""
     accumulate: int = 1
     """Batches that each rank adds up for one step."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -24,7 +32,7 @@ class Training(Launch):
 
     def check(self) -> None:
         super().check()
-        require_positive(self, "accumulate", "log_every")
+        require_positive(self, "accumulate", "log_every", "save_every", "keep")
         require_seed(self.seed)
 
     @property

@@ -1,71 +1,44 @@
 """What a recipe leaves behind: a model file and metrics, never written over."""
 
-import fcntl
 import itertools
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from thinwire.diagnose.explain import BAD_SAMPLES
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
 from thinwire.worker import metrics
+from thinwire.worker.checkpoints.weights import write_weights
 
 FORMAT = 1
-MODEL = "model.safetensors"
+MODEL, BEST = "model.safetensors", "best.safetensors"
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder against other jobs, with any earlier run moved aside."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"--run-dir {folder} is a file, not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"another job is using {folder}; choose another --run-dir"
-                ) from None
-        outputs = (folder / name for name in (MODEL, metrics.LINES, metrics.EVENTS))
-        if earlier := [path for path in outputs if path.exists()]:
-            candidates = (folder / f"previous-{number}" for number in itertools.count(1))
-            aside = next(path for path in candidates if not path.exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-            say(f"moved the earlier run in {folder} to {aside}")
-        yield
+def move_aside(folder: Path, checkpoints: Sequence[str] = ()) -> None:
+    """The oldest checkpoint goes first, so that a kill midway leaves a run that resumes."""
+    outputs = (MODEL, BEST, metrics.LINES, metrics.EVENTS, BAD_SAMPLES)
+    if earlier := [folder / name for name in (*checkpoints, *outputs) if (folder / name).exists()]:
+        candidates = (folder / f"previous-{number}" for number in itertools.count(1))
+        aside = next(path for path in candidates if not path.exists())
+        aside.mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+        say(f"moved the earlier run in {folder} to {aside}")
 
 
-def save_model(folder: Path, model: nn.Module, recipe: str, details: Mapping[str, Any]) -> None:
-    """Replace the model file in one move, so that a kill or a full disk leaves the old one."""
-    # Copies, because safetensors refuses tied or channels_last tensors.
-    weights = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in model.state_dict().items()
-    }
+def save_model(
+    folder: Path, model: nn.Module, recipe: str, details: Mapping[str, Any], name: str = MODEL
+) -> None:
     header = json.dumps({"format": FORMAT, "recipe": recipe, "details": details})
-    partial = folder / f".{MODEL}.partial"
-    try:
-        with partial.open("wb") as file:
-            file.write(safetensors.torch.save(weights, {"thinwire": header}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder / MODEL)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise ThinwireError(f"cannot save {folder / MODEL}: {error.strerror}") from None
+    write_weights(folder / name, model, {"thinwire": header})
 
 
 @dataclass(frozen=True)

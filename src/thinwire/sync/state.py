@@ -1,7 +1,7 @@
 """The format of `Wire.state_dict()`: plain values and float32 tensors, for one rank."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +60,25 @@ def import_state(
             if not key.startswith("q/"):  # PowerSGD's directions are a guess, and never zero.
                 ours[key].zero_()
     return dataclasses.replace(stats, **{name: state["counters"][name] for name in _COUNTERS})
+
+
+def reshard_state(
+    site: Site, stats: Stats, states: Iterator[Mapping[str, Any]], ranks: int
+) -> dict[str, Any]:
+    """This rank's state, from those of an earlier job of `ranks` ranks.
+
+    A step applies the mean over ranks, so the mean is what is still owed, and every rank takes it.
+    """
+    first = next(states)
+    _check_header(site, stats, first)
+    if first["world_size"] != ranks:
+        raise UsageError("a wire on a subgroup of the ranks resumes only with the same ranks")
+    owed = {key: t.double() for key, t in first["tensors"].items() if not key.startswith("q/")}
+    for state in states:
+        for key, total in owed.items():
+            total += state["tensors"][key]
+    tensors = first["tensors"] | {key: (total / ranks).float() for key, total in owed.items()}
+    return {**first, "rank": site.channel.rank, "world_size": site.channel.size, "tensors": tensors}
 
 
 def _check_header(site: Site, stats: Stats, state: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from thinwire.sync.exchange import Site, Training
 from thinwire.sync.hook import Hook
 from thinwire.sync.options import Method
 from thinwire.sync.slots import Slot
-from thinwire.sync.state import export_state, import_state
+from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
 
 FIRST_STEP_PATIENCE_SECONDS = 1800.0
@@ -92,6 +92,9 @@ class Wire:
                 if key in slot.state and slot.state[key].shape == tensor.shape:
                     slot.state[key].copy_(tensor)
         self._stats = earlier._stats
+
+    def _resharded(self, states: Iterator[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
+        return reshard_state(self._site, self._stats, states, ranks)
 
     def _close(self) -> None:
         self._site.cleanup.close()

@@ -41,6 +41,16 @@ class Scratch:
         """Made when --compress finds a model."""
         return self.folder / "found-ddp"
 
+    @property
+    def saver(self) -> Path:
+        """Holds the id of a process that saves a checkpoint when it is asked to stop."""
+        return self.folder / "saves-on-signal"
+
+    @property
+    def preempted(self) -> Path:
+        """Says what it saved, once it has."""
+        return self.folder / "preempted.txt"
+
     def crash(self, worker: int | None = None) -> Path:
         return self.folder / ("crash.txt" if worker is None else f"crash-{worker}.txt")
 

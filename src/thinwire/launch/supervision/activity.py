@@ -104,7 +104,8 @@ class Activity:
             or spent.own_cpu > _BUSY_OTHERS * spent.time
         )
         # A loader worker that delivers shows in the main thread's reads. Any other is stuck.
-        awaits_a_batch = any(frame.function == "_try_get_data" for frame in stack)
+        calls = {frame.function for frame in stack}
+        awaits_a_batch = "_try_get_data" in calls or {"_next_step", "_await_workers"} <= calls
         helped = spent.helpers_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
         moved = spent.main_bytes > 0 or spent.bytes > _BUSY_BYTES * spent.time
         return grew or moved or helped or (computes and counts_own_cpu)

@@ -17,6 +17,8 @@ from thinwire.launch.supervision.status import Casualty, Status
 from thinwire.terminal import in_bytes
 from thinwire.worker.scratch import Scratch, read
 
+PREEMPTED = "preempted"
+
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _VAGUE = ("native-crash", NO_KNOWN_CAUSE)
 _LAST_WORDS = 10
@@ -31,6 +33,8 @@ def perform_autopsy(
     """`memory_kills` is how many processes the kernel has killed for memory, if it will say."""
     traceback, code = read(scratch.traceback), status.exit_code or 0
     ended_at = scratch.traceback.stat().st_mtime if traceback else time.time()
+    if not traceback and (finding := preemption(scratch)):
+        return Casualty(finding, Strength.SIGN, ended_at)
     told = read_messages(status, traceback, output)
     is_settled = told and told.strength == Strength.SIGN and told.finding.id != "host-oom"
     # An abort is how native code raises, so its message may say more than the signal does.
@@ -58,6 +62,11 @@ def perform_autopsy(
             fix="look for a call to exit() with that status",
         )
     return Casualty(finding, Strength.UNEXPLAINED, ended_at)
+
+
+def preemption(scratch: Scratch) -> Finding | None:
+    account = read(scratch.preempted)
+    return Finding.of(PREEMPTED, [account], severity="warning") if account else None
 
 
 def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casualty | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from thinwire.diagnose.causes import Strength
 from thinwire.diagnose.finding import Diagnosis, Finding, name_ranks
 from thinwire.diagnose.frames import describe_stack, is_importing, own_frames
+from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.status import Casualty, Status
 
 _MOST_GROUPS = 6
@@ -29,6 +30,8 @@ def diagnose_crash(statuses: Sequence[Status]) -> tuple[Diagnosis, Status]:
     )
     assert first.casualty
     finding, rest = first.casualty.finding, [each for each in statuses if each is not first]
+    if finding.id == PREEMPTED:
+        return Diagnosis.of([finding]), first
     bystanders = [
         each for each in rest if not each.casualty and (each.has_finished or not each.waits_in)
     ]

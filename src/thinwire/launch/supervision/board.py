@@ -26,17 +26,20 @@ class Ruling:
     kind: Literal["success", "failure", "hang", "recovery", "regroup"]
     diagnosis: Diagnosis | None = None
     exit_status: int = 1
+    is_from_outside: bool = False
+    """Whether the job was asked to stop. Its ranks are healthy then, and may want to save."""
 
     @property
     def is_final(self) -> bool:
         return self.kind not in ("hang", "recovery")
 
     def to_data(self) -> list[Any]:
-        return [self.kind, self.diagnosis and self.diagnosis.to_json(), self.exit_status]
+        diagnosis = self.diagnosis and self.diagnosis.to_json()
+        return [self.kind, diagnosis, self.exit_status, self.is_from_outside]
 
     @staticmethod
     def from_data(data: Sequence[Any]) -> "Ruling":
-        return Ruling(data[0], data[1] and Diagnosis.from_json(data[1]), data[2])
+        return Ruling(data[0], data[1] and Diagnosis.from_json(data[1]), *data[2:])
 
 
 @dataclass(frozen=True)

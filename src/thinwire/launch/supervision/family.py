@@ -43,14 +43,24 @@ class Family:
         self._groups = {group for group in self._groups if _send(group, 0)}
         self._tell_guardian()
 
-    def stop(self, request: int, seconds: float) -> None:
-        """Ask, wait for the ranks, then kill whatever is left."""
+    def stop(self, request: int, seconds: float, savers: Sequence[int] = ()) -> None:
+        """Ask, wait for the ranks, then kill whatever is left.
+
+        `savers` are asked alone, since they need their loader workers until they have saved.
+        """
         if not self._groups:
             return
         try:
             self.take_census()
+            spared = set()
+            for pid in savers:
+                with contextlib.suppress(OSError):
+                    if (group := os.getpgid(pid)) in self._groups:
+                        os.kill(pid, request)
+                        spared.add(group)
             for group in self._groups:
-                _send(group, request)
+                if group not in spared:
+                    _send(group, request)
                 _send(group, signal.SIGCONT)
             self._wait(seconds)
         finally:

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from thinwire.diagnose.explain import DIAGNOSIS, MANIFEST, RUN_FORMAT, attempts_in
+from thinwire.diagnose.explain import BAD_SAMPLES, DIAGNOSIS, MANIFEST, RUN_FORMAT, attempts_in
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
@@ -55,7 +55,7 @@ class RunFolder:
             sys.stderr.flush()
 
     def end_well(self) -> None:
-        if not self._is_default or self._had_trouble:
+        if not self._is_default or self._had_trouble or (self.path / BAD_SAMPLES).exists():
             (self.path / DIAGNOSIS).unlink(missing_ok=True)
             return
         shutil.rmtree(self.path, ignore_errors=True)

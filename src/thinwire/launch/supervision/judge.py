@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision import blame
+from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.board import Ruling
 from thinwire.launch.supervision.status import Status
 
@@ -71,7 +72,9 @@ class Judge:
             return Ruling("failure", self._on_silence(statuses, lost))
         diagnosis, source = blame.diagnose_crash(statuses)
         code = source.exit_code or 1
-        return Ruling("failure", diagnosis, code if code > 0 else 128 - code)
+        return Ruling(
+            "failure", diagnosis, code if code > 0 else 128 - code, diagnosis.cause == PREEMPTED
+        )
 
     def _on_silence(self, statuses: Sequence[Status], lost: Mapping[int, float]) -> Diagnosis:
         seconds = max(lost.values())

@@ -17,6 +17,7 @@ from thinwire.launch.supervision.status import Helper
 from thinwire.worker.scratch import STACK_SIGNAL, Scratch
 
 _ANSWER_SECONDS = 0.3
+_FETCHERS = ("_utils/fetch.py", "data/fetching.py", "data/reading.py")
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def busy_helpers(dumps: Iterable[Dump], scratch: Scratch) -> list[Helper]:
             at for at, frame in enumerate(stack) if frame.function in ("_worker_loop", "_bootstrap")
         ]
         own_work = stack[starts[-1] :] if starts else stack
-        if any(
-            not frame.is_library or frame.path.endswith("_utils/fetch.py") for frame in own_work
-        ):
+        if any(not frame.is_library or frame.path.endswith(_FETCHERS) for frame in own_work):
             helpers.append(
                 Helper(f"{dump.name} (pid {dump.pid})", own_work, _open_file(dump.pid, scratch))
             )

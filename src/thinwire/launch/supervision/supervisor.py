@@ -1,5 +1,6 @@
 """One attempt on one machine: watch its ranks, share what is seen, and act on the ruling."""
 
+import dataclasses
 import signal
 import socket
 import subprocess
@@ -11,9 +12,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from thinwire.diagnose.doctor.machine import kills_for_memory
+from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
 from thinwire.diagnose.finding import Diagnosis, Finding, name_ranks
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
+from thinwire.launch.supervision.autopsy import preemption
 from thinwire.launch.supervision.board import Board, Post, Ruling
 from thinwire.launch.supervision.family import Family
 from thinwire.launch.supervision.folder import RunFolder
@@ -21,13 +24,15 @@ from thinwire.launch.supervision.judge import Judge
 from thinwire.launch.supervision.output import Output
 from thinwire.launch.supervision.watch import Watch
 from thinwire.terminal import say
-from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch
+from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch, read
 
 _CENSUS_SECONDS = 5
 _EXAMINATION_SECONDS = 3
 _GRACE_SECONDS = {signal.SIGINT: 5.0}
 _GRACE_FROM_OUTSIDE = 30.0
 """As under torchrun: a pre-empted script may have a checkpoint to save."""
+_GRACE_TO_SAVE = 120.0
+"""For ranks that are known to be saving one."""
 _GRACE_AFTER_FAILURE = 2.0
 
 
@@ -52,7 +57,11 @@ class Supervisor:
 
     @property
     def environment(self) -> Mapping[str, str]:
-        return {FOLDER_VARIABLE: str(self._scratch), PULSE_VARIABLE: str(self._pulse)}
+        return {
+            FOLDER_VARIABLE: str(self._scratch),
+            PULSE_VARIABLE: str(self._pulse),
+            RUN_FOLDER_VARIABLE: str(self._folder.path.absolute()),
+        }
 
     def begin(
         self, processes: Sequence[subprocess.Popen[bytes]], store: dist.Store, node: int
@@ -89,13 +98,14 @@ class Supervisor:
                 self.ruling = _stopped_by(received, self._node)
                 self._post()
             if received:
-                self._family.stop(
-                    received, _GRACE_SECONDS.get(signal.Signals(received), _GRACE_FROM_OUTSIDE)
-                )
+                self._let_ranks_save(received)
+            elif self.ruling and self.ruling.is_from_outside:
+                self._let_ranks_save(signal.SIGTERM)
             elif self.ruling and self.ruling.kind == "success":
                 self._family.release()
             else:
                 self._let_ranks_clean_up()
+                self._take_the_culprits_status()
                 self._family.stop(signal.SIGTERM, _GRACE_AFTER_FAILURE)
         finally:
             self._family.stop(signal.SIGKILL, 0)  # For a Ctrl-C in the midst of the above.
@@ -106,6 +116,25 @@ class Supervisor:
             self._family.close()
             self.output.close()
             self.store_answers = self._board.close()
+
+    def pass_on(self, number: int) -> None:
+        for watch in self._watches:
+            watch.pass_on(number)
+
+    def _let_ranks_save(self, number: int) -> None:
+        savers = [int(pid) for scratch in self._scratches if (pid := read(scratch.saver))]
+        seconds = _GRACE_SECONDS.get(signal.Signals(number), _GRACE_FROM_OUTSIDE)
+        if is_saved := bool(savers) and number == signal.SIGTERM:
+            seconds = _GRACE_TO_SAVE
+        self._family.stop(number, seconds, savers if is_saved else ())
+        if self.ruling and (finding := preemption(self._scratches[0])):
+            self.ruling = dataclasses.replace(self.ruling, diagnosis=Diagnosis.of([finding]))
+
+    def _take_the_culprits_status(self) -> None:
+        for watch in self._watches:
+            diagnosis, status = self.ruling and self.ruling.diagnosis, watch.own_exit_status
+            if self.ruling and diagnosis and diagnosis.rank == watch.status.rank and status:
+                self.ruling = dataclasses.replace(self.ruling, exit_status=status)
 
     def _let_ranks_clean_up(self) -> None:
         """An exit handler may be saving a checkpoint, and `python` would wait for it."""
@@ -187,4 +216,5 @@ def _stopped_by(number: int, node: int) -> Ruling:
         f"the launcher on node {node} ({socket.gethostname()}) received "
         f"{signal.Signals(number).name}"
     )
-    return Ruling("failure", Diagnosis.of([Finding.of("killed-by-signal", [seen])]), 128 + number)
+    diagnosis = Diagnosis.of([Finding.of("killed-by-signal", [seen])])
+    return Ruling("failure", diagnosis, 128 + number, is_from_outside=number == signal.SIGTERM)

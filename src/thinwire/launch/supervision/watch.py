@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import socket
 import subprocess
 import time
@@ -59,13 +60,25 @@ class Watch:
     def is_cleaning_up(self) -> bool:
         """Whether it has raised, and is still running its `finally` blocks or exit handlers."""
         status = self.status
-        has_raised = status.casualty or status.unwinding
+        has_raised = status.casualty or status.unwinding or self._scratch.traceback.exists()
         return (
             bool(has_raised)
             and self._process.poll() is None
             and not _awaits_threads(status.stack)
             and not status.waits_in
         )
+
+    @property
+    def own_exit_status(self) -> int | None:
+        """Known only once it has cleaned up, which may be after the job was ruled a failure."""
+        code = self._process.poll()
+        return code if code and code > 0 else None
+
+    def pass_on(self, number: int) -> None:
+        """To the script alone, also where a shell started it."""
+        with contextlib.suppress(OSError):
+            if self._process.poll() is None:
+                os.kill(int(read(self._scratch.saver) or self._main), number)
 
     def observe(self, *, afresh: bool) -> None:
         if self.status.exit_code is not None:

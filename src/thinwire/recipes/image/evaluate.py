@@ -1,6 +1,7 @@
 """Score a classifier on held-out images."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +9,15 @@ from typing import Annotated
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
-from thinwire.recipes.image.batches import Batches
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import BUILT_IN, build_model
 from thinwire.recipes.image.pixels import View
+from thinwire.recipes.image.samples import Samples, loader_of
 from thinwire.recipes.image.splits import Images, Split
 from thinwire.recipes.options import require_positive
 from thinwire.recipes.run_folder import load_model
@@ -37,13 +38,15 @@ class Evaluation:
     """Images at a time."""
     workers: int = 0
     """Processes that load images."""
+    max_bad: int = 0
+    """Unreadable images to leave out."""
     json: bool = False
     """Print one JSON object."""
 
 
 def evaluate(options: Evaluation) -> dict[str, float]:
     require_positive(options, "batch_size")
-    require_positive(options, "workers", or_zero=True)
+    require_positive(options, "workers", "max_bad", or_zero=True)
     saved = load_model(options.run_dir, "image")
     with saved.reading_details() as details:
         name, classes, view = (
@@ -63,24 +66,36 @@ def evaluate(options: Evaluation) -> dict[str, float]:
         say(remark, "warning")
     split = _labelled_as_in_training(images, classes, options.data)
     job = thinwire.init()
-    batches = Batches(split, view, job, options.batch_size, options.workers)
-    return score(model.to(job.device).eval(), batches)
+    samples = Samples(split, view, augmented=False)
+    batches = loader_of(
+        samples,
+        options.batch_size,
+        job.device,
+        options.workers,
+        even=False,
+        max_bad=options.max_bad,
+    )
+    return score(model.to(job.device).eval(), batches, view, job.device)
 
 
 @torch.no_grad()
-def score(model: nn.Module, batches: Batches) -> dict[str, float]:
+def score(
+    model: nn.Module, batches: Iterable[list[Tensor]], view: View, device: torch.device
+) -> dict[str, float]:
     """Mean loss, and accuracy in percent, over all ranks' shares."""
-    device = batches.job.device
-    totals = torch.zeros(3, dtype=torch.float64, device=device)
-    for images, labels in batches.for_testing():
-        logits, labels = model(batches.view.normalise(images.to(device))), labels.to(device)
+    totals = torch.zeros(4, dtype=torch.float64, device=device)
+    for images, labels in batches:
+        logits, labels = model(view.normalise(images.to(device))), labels.to(device)
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         totals[0] += cross_entropy(logits, labels, reduction="sum")
         totals[1] += 100 * hits[:, 0].sum()
         totals[2] += 100 * hits.sum()
+        totals[3] += len(labels)
     dist.all_reduce(totals)
+    if not totals[3]:
+        raise thinwire.ThinwireError("none of the held-out images can be read")
     names = ("loss/test", "acc/test_top1", "acc/test_top5")
-    return dict(zip(names, (totals / len(batches.split)).tolist(), strict=True))
+    return dict(zip(names, (totals[:3] / totals[3]).tolist(), strict=True))
 
 
 def held_out(images: Images, place: Path) -> Split:

@@ -24,17 +24,63 @@ def read_folders(root: Path) -> Images | None:
     test = next((labelled[name] for name in _TESTING if name in labelled), None)
     if not (classes := train or test):
         return None
-    if importlib.util.find_spec("PIL") is None:
-        raise UsageError("image folders need Pillow; run `pip install pillow`")
+    _require_pillow()
     names = [folder.name for folder in classes]
     if strangers := [folder for folder in test or () if folder.name not in names]:
         raise ThinwireError(f"{strangers[0]} is a class that {classes[0].parent} does not have")
     skipped: list[Path] = []
     splits = [_split(folders, names, skipped) if folders else None for folders in (train, test)]
-    remarks = [
-        f"skipped {len(skipped)} file(s) that are not images, such as {f}" for f in skipped[:1]
-    ]
-    return Images(splits[0], splits[1], names, remarks)
+    return Images(splits[0], splits[1], names, _remarks(skipped))
+
+
+class ImageFiles:
+    """Images as they are decoded, with their classes' numbers."""
+
+    def __init__(self, files: list[Path], labels: list[int]) -> None:
+        self.files, self._labels = files, labels
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Pixels, int]:
+        return decode(self.files[index]), self._labels[index]
+
+
+def every_image(root: Path) -> tuple[ImageFiles, list[str]]:
+    """In any layout. A class is the first folder below the split, or below `root` if none is."""
+    _require_pillow()
+    files: list[Path] = []
+    skipped: list[Path] = []
+    for file in visible_files(root):
+        (files if _is_image(file) else skipped).append(file)
+    if not files:
+        raise UsageError(f"found no images in {root}; unpack any archive first")
+    classes = []
+    for file in files:
+        folders = file.relative_to(root).parts[:-1]
+        splits = [at for at, name in enumerate(folders) if name.lower() in _TRAINING + _TESTING]
+        classes.append(next(iter(folders[splits[0] + 1 if splits else 0 :]), ""))
+    numbers = {name: number for number, name in enumerate(sorted(set(classes) - {""}))}
+    return ImageFiles(files, [numbers.get(name, 0) for name in classes]), _remarks(skipped)
+
+
+def _require_pillow() -> None:
+    if importlib.util.find_spec("PIL") is None:
+        raise UsageError("image folders need Pillow; run `pip install pillow`")
+
+
+def _remarks(skipped: list[Path]) -> list[str]:
+    return [f"skipped {len(skipped)} file(s) that are not images, such as {f}" for f in skipped[:1]]
+
+
+def _what_it_is(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if start.startswith((b"<!doctype", b"<html")):
+        return "it is a web page"
+    return f"it is damaged, or is none of {', '.join(_FORMATS)}" if start else "it is empty"
 
 
 def _classes(split: Path) -> list[Path]:
@@ -82,5 +128,7 @@ def decode(path: Path) -> Pixels:
                 image = Image.alpha_composite(white, image.convert("RGBA"))
             return np.asarray(image.convert("RGB"))
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        reason = "it is empty" if path.is_file() and not path.stat().st_size else error
-        raise ThinwireError(f"cannot read the image {path}: {reason}. Fix or remove it") from None
+        reason = str(error)
+        if isinstance(error, Image.UnidentifiedImageError):
+            reason = _what_it_is(path)
+        raise ThinwireError(f"cannot read the image {path}: {reason}") from None

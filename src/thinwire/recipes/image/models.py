@@ -1,14 +1,12 @@
 """Build the model that `--model` names."""
 
 import copy
-import importlib
 import inspect
-import sys
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from thinwire.basics.factories import import_named
 from thinwire.errors import UsageError
 from thinwire.recipes.image.pixels import View
 from thinwire.recipes.image.resnet import ResNet
@@ -37,10 +35,8 @@ def _call_factory(name: str, classes: int) -> nn.Module:
             f"unknown model {name!r}; choose from: {', '.join(BUILT_IN)}, or give "
             "package.module:factory, such as torchvision.models:resnet50"
         )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
     try:
-        factory = getattr(importlib.import_module(module), attribute)
+        factory = import_named(name)
         parameters = inspect.signature(factory).parameters.values()
         told = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in parameters)
         model = factory(num_classes=classes) if told else factory()

@@ -13,15 +13,16 @@ from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
-from thinwire.recipes.image.batches import Batches
 from thinwire.recipes.image.evaluate import held_out, score
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
 from thinwire.recipes.image.pixels import MAX_SIDE, View, stored_image
 from thinwire.recipes.image.presets import PRESETS, Schedule
+from thinwire.recipes.image.samples import Samples, loader_of
 from thinwire.recipes.image.splits import Images, Split
-from thinwire.recipes.loop import Task, fit
+from thinwire.recipes.loop import fit
 from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.task import Task
 
 _Whole = Annotated[int | None, arg(metavar="INT")]
 _Number = Annotated[float | None, arg(metavar="FLOAT")]
@@ -37,7 +38,7 @@ class ImageTraining(Training):
     data: Positional[Path]
     """A folder of CIFAR batches, of IDX files, or with train/CLASS/FILE and test/CLASS/FILE."""
     run_dir: Path = Path("runs/image")
-    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    """Where the model, metrics and checkpoints go. A run that is there is resumed."""
     preset: Literal["cifar", "imagenet"] = "cifar"
     """The schedule and augmentation."""
     model: Annotated[str | None, arg(metavar="NAME")] = None
@@ -56,11 +57,13 @@ class ImageTraining(Training):
     """The side that images are brought to."""
     workers: int = 0
     """Processes that load images, for each rank."""
+    max_bad: int = 0
+    """Unreadable images to pass over, in each split. They are listed in bad-samples.jsonl."""
 
     def check(self) -> None:
         super().check()
         require_positive(self, "epochs", "batch_size", "lr", "image_size")
-        require_positive(self, "weight_decay", "warmup_epochs", "workers", or_zero=True)
+        require_positive(self, "weight_decay", "warmup_epochs", "workers", "max_bad", or_zero=True)
         if (self.image_size or 0) > MAX_SIDE:
             raise thinwire.UsageError(f"--image-size must be at most {MAX_SIDE}")
 
@@ -104,7 +107,22 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
             f"one step takes {per_step:,} images, but there are only {len(data.train):,}; "
             "lower --batch-size"
         )
-    batches = Batches(data.train, view, job, schedule.batch_size, options.workers, options.seed)
+    loading = functools.partial(
+        loader_of, device=job.device, workers=options.workers, max_bad=options.max_bad
+    )
+    loader = loading(
+        Samples(data.train, view, augmented=True),
+        schedule.batch_size * options.accumulate,
+        shuffle=True,
+        drop_last=True,
+        seed=options.seed,
+    )
+    testing = loading(Samples(data.test, view, augmented=False), schedule.batch_size, even=False)
+
+    def steps_done(_: int) -> int:
+        left = len(data.train) - sum(loader.state_dict()["done"].values())
+        return (loader.epoch + 1) * per_epoch - left // per_step
+
     warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
     task = Task(
         recipe="image",
@@ -120,10 +138,14 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
         rate=functools.partial(
             schedule.rate, per_epoch=per_epoch, ranks=job.world_size, accumulate=options.accumulate
         ),
-        batches=batches.for_training(per_epoch * options.accumulate),
+        steps_done=steps_done,
+        loader=loader,
+        held_out=testing,
         loss=lambda model, images, labels: cross_entropy(model(view.normalise(images)), labels),
-        evaluate=lambda model: score(model, dataclasses.replace(batches, split=data.test)),
+        evaluate=lambda model: score(model, testing, view, job.device),
         evaluate_every=per_epoch,
+        score="acc/test_top1",
+        best="max",
     )
     fit(job, task, options)
 
@@ -144,8 +166,14 @@ def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.SGD:
 
 def _choose_view(images: Images, split: Split, options: ImageTraining) -> tuple[View, list[str]]:
     remarks, schedule = list(images.remarks), options.schedule
-    samples = np.linspace(0, len(split) - 1, 16, dtype=int)
-    shapes = {tuple(stored_image(split, index).shape) for index in samples}
+    shapes, errors = set(), []
+    for index in np.linspace(0, len(split) - 1, 16, dtype=int):
+        try:
+            shapes.add(tuple(stored_image(split, index).shape))
+        except thinwire.ThinwireError as error:
+            errors.append(error)  # The loader will report it, and count it against --max-bad.
+    if not shapes:
+        raise errors[0]
     channels, height, width = max(shapes)
     if schedule.image_size:
         height = width = schedule.image_size

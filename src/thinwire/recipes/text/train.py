@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import Dataset
 from tyro.conf import Positional, arg
 
 import thinwire
-from thinwire.recipes.loop import Task, fit
+from thinwire.recipes.loop import fit
 from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.task import Task
 from thinwire.recipes.text.corpus import Corpus
 from thinwire.recipes.text.model import ByteTransformer, Shape
 
@@ -34,7 +35,7 @@ class TextTraining(Training):
     files: Annotated[Positional[tuple[Path, ...]], arg(metavar="FILE")] = ()
     """Text files or folders. By default, the source of Python's standard library."""
     run_dir: Path = Path("runs/text")
-    """Where the model and metrics go. An earlier run there is moved to previous-N/."""
+    """Where the model, metrics and checkpoints go. A run that is there is resumed."""
     steps: int = 800
     """Optimizer steps."""
     batch_size: int = 8
@@ -74,6 +75,8 @@ def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:
         warmth = min((done + 1) / (_WARMUP * options.steps), 1)
         return peak * warmth * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
 
+    size = options.batch_size * options.accumulate
+    windows = _Windows(corpus.train, options.shape.context, at_least=size * job.world_size)
     task = Task(
         recipe="text",
         details=dataclasses.asdict(options.shape),
@@ -83,10 +86,12 @@ def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:
         clip=options.clip,
         steps=options.steps,
         rate=rate,
-        batches=_random_windows(corpus.train, job, options),
+        loader=thinwire.DataLoader(windows, size, shuffle=True, drop_last=True, seed=options.seed),
         loss=_next_byte_loss,
         evaluate=lambda model: _validate(model, corpus.validation, job, options),
         evaluate_every=options.evaluate_every,
+        score="validation/loss",
+        best="min",
     )
     fit(job, task, options)
 
@@ -96,15 +101,19 @@ def _next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
     return cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def _random_windows(
-    text: Tensor, job: thinwire.Job, options: TextTraining
-) -> Iterator[list[Tensor]]:
-    """Ranks draw from one stream, so two ranks see what one sees with --accumulate 2."""
-    windows = text.unfold(0, options.shape.context + 1, 1)
-    generator = torch.Generator().manual_seed(options.seed)
-    while True:
-        shape = (job.world_size, options.batch_size)
-        yield [windows[torch.randint(len(windows), shape, generator=generator)[job.rank]]]
+class _Windows(Dataset[list[Tensor]]):
+    """Sample N starts somewhere in the text's Nth stretch, so an epoch reads about all of it."""
+
+    def __init__(self, text: Tensor, context: int, at_least: int) -> None:
+        self._windows = text.unfold(0, context + 1, 1)
+        self._count = max(len(text) // context, at_least)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> list[Tensor]:
+        start = int((index + torch.rand(()).item()) / self._count * len(self._windows))
+        return [self._windows[min(start, len(self._windows) - 1)]]
 
 
 def _validate(

@@ -1,0 +1,1 @@
+"""Parts that loading, checkpoints and the launcher share."""

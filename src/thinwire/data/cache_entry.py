@@ -1,0 +1,46 @@
+"""One result of `cached_map`, as a file."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor
+
+from thinwire.basics import files, trees
+from thinwire.basics.tensors import bytes_of
+
+FORMAT = 1
+
+
+class Unreadable(Exception):
+    pass
+
+
+def write_entry(path: Path, result: Any) -> None:
+    tensors: dict[str, Tensor] = {}
+    tree = trees.flatten(result, "result", tensors)
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors[files.TREE] = files.tree_as_tensor(tree)
+    path.parent.mkdir(exist_ok=True)
+    with files.replacing(path) as partial:
+        files.write_tensors(partial, tensors, {"format": str(FORMAT), "sha256": _seal(tensors)})
+
+
+def read_entry(path: Path) -> Any:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if file.metadata() != {"format": str(FORMAT), "sha256": _seal(tensors)}:
+                raise Unreadable("it fails its checksum")
+        return trees.rebuild(files.tree_from_tensor(tensors[files.TREE]), tensors.__getitem__)
+    except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise Unreadable(str(error)) from None
+
+
+def _seal(tensors: dict[str, Tensor]) -> str:
+    total = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        total.update(bytes_of(tensor))
+    return total.hexdigest()

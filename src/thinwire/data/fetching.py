@@ -1,0 +1,102 @@
+"""Load one batch of an indexed dataset. This is what its workers run."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
+
+from thinwire.basics.randomness import derive_seed, seed_all
+from thinwire.data import faults
+from thinwire.data.collating import Batching, Loaded
+from thinwire.data.order import Draw, key_of
+from thinwire.data.seeding import Seeder
+from thinwire.data.workers.task import BETWEEN, POSITION, Progress
+
+# Odd, so that no two samples of an epoch share a seed.
+_INDEX_FACTOR, _REPEAT_FACTOR = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
+_SEEDS = 2**63
+
+
+class Request(NamedTuple):
+    epoch: int
+    draws: list[Draw]
+    shunned: frozenset[int | str]
+    """Samples that are known to kill or block a worker."""
+
+
+@dataclass
+class Fetching(Batching):
+    replaces: bool
+    """Whether a bad sample gives its place to a neighbour, or is left out."""
+    _seeder: Seeder = field(default_factory=Seeder)
+
+    def __call__(self, request: Request, progress: Progress) -> Loaded:
+        base = derive_seed(self.seed, request.epoch)
+        indices = [index for index, _ in request.draws]
+        seeds = [
+            (base + key_of(index) * _INDEX_FACTOR + repeat * _REPEAT_FACTOR) % _SEEDS
+            for index, repeat in request.draws
+        ]
+        skipped = set(progress.deadly)
+        if request.shunned:
+            skipped |= {at for at, i in enumerate(indices) if faults.label_of(i) in request.shunned}
+        found = [
+            faults.died(self.dataset, indices[at], death)
+            for at, death in progress.deadly.items()
+            if at < len(indices)
+        ]
+        in_bulk = self.collates_lists and _loads_in_bulk(self.dataset)
+        if in_bulk and not skipped:
+            progress.cells[POSITION] = len(indices)
+            seed_all(sum(seeds) % _SEEDS)
+            samples = None
+            with contextlib.suppress(Exception):  # Loading them one by one shows whose it is.
+                samples = self.dataset.__getitems__(indices)
+            if samples is not None:
+                progress.cells[POSITION] = BETWEEN
+                return Loaded(self._collate(samples, indices), [])
+
+        def load(seed: Callable[[int], object]) -> Loaded:
+            good, bad = {}, list(found)
+            cells, dataset = progress.cells, self.dataset
+            for at, index in enumerate(indices):
+                if at not in skipped:
+                    cells[POSITION] = at
+                    seed(seeds[at])
+                    try:
+                        good[at] = dataset.__getitems__([index])[0] if in_bulk else dataset[index]
+                    except Exception as error:
+                        bad.append(faults.raised(dataset, index, error))
+            cells[POSITION] = BETWEEN
+            if not good:
+                return Loaded(None, bad, is_empty=True)
+            places, samples = list(good), list(good.values())
+            if self.replaces and len(good) < len(indices):
+                # A neighbour is sure to be one that the sampler allows, and of a fitting length.
+                places = [_next_good(at, good) for at in range(len(indices))]
+                samples = [
+                    good[p] if p == at else copy.deepcopy(good[p]) for at, p in enumerate(places)
+                ]
+            return Loaded(self._collate(samples, [indices[at] for at in places]), bad)
+
+        return self._seeder.run(len(indices), load)
+
+    def _collate(self, samples: Any, indices: list[Any]) -> Any:
+        def name_of(at: int) -> str:
+            return faults.sample_name(indices[at], faults.file_of(self.dataset, indices[at]))
+
+        return self.collate(samples, name_of)
+
+
+def _next_good(at: int, good: dict[int, Any]) -> int:
+    return next((place for place in good if place >= at), next(iter(good)))
+
+
+def _loads_in_bulk(dataset: Any) -> bool:
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is Subset.__getitems__:  # It only passes the call on.
+        return _loads_in_bulk(dataset.dataset)
+    return callable(method)

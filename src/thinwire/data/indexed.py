@@ -1,0 +1,94 @@
+"""One epoch of an indexed dataset."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from thinwire.basics import peers
+from thinwire.data.collating import Loaded
+from thinwire.data.dealing import deal
+from thinwire.data.digest import digest
+from thinwire.data.fetching import Request
+from thinwire.data.ledger import Ledger
+from thinwire.data.order import Order
+from thinwire.data.position import Position, Step
+from thinwire.data.workers.pool import InProcess, Pool, in_order
+from thinwire.errors import ThinwireError, UsageError
+
+_OPENING = 64
+"""So many items of an epoch identify its order, and stand in for batches that are all bad."""
+
+
+@dataclass
+class Indexed:
+    order: Order
+    ledger: Ledger
+    name: str
+    prefetch: int
+
+    def steps(
+        self, pool: Pool | InProcess, position: Position, seed: int, samples: int | None
+    ) -> Iterator[Step]:
+        epoch, share = position.epoch, self.order.share()
+        items = self.order.items(seed, epoch)
+        opening = list(itertools.islice(items, _OPENING))
+        mark = digest(opening)
+        private_to = peers.place()[1] if self.order.is_private else 0
+        if not private_to:
+            self._require_one_order(samples, mark, epoch)
+        if position.private_to != private_to:
+            position = position.rewound("each rank has its own sampler, and the ranks have changed")
+        elif mark not in position.done:
+            position = position.rewound("the sampler does not repeat the order that was saved")
+        done = position.done.get(mark, 0)
+
+        def request(items: list[Any]) -> Request:
+            return Request(epoch, items[0] if self.order.is_batched else items, self.ledger.deadly)
+
+        hands = deal(itertools.islice(itertools.chain(opening, items), done, None), share)
+        ahead = self.prefetch * pool.size
+        for hand, loaded in in_order(pool, hands, lambda hand: request(hand.items), ahead):
+            self.ledger.add(loaded.faults, epoch)
+            if loaded.is_empty and share.even:
+                spares = _stand_ins(opening, done + share.rank, len(hand.items))
+                loaded = self._first_good(pool, map(request, spares))
+            done += hand.dealt
+            if not loaded.is_empty:
+                yield Step(loaded.batch, Position(epoch, {mark: done}, hand.is_last, private_to))
+
+    def _first_good(self, pool: Pool | InProcess, requests: Iterator[Request]) -> Loaded:
+        for request in requests:
+            loaded = pool.result(pool.submit(request))
+            self.ledger.add(loaded.faults, request.epoch)
+            if not loaded.is_empty:
+                return loaded
+        example = next((f", such as {fault}" for fault in self.ledger.faults.values()), "")
+        raise ThinwireError(f"a whole batch is bad, and so is all that could replace it{example}")
+
+    def _require_one_order(self, samples: int | None, mark: str, epoch: int) -> None:
+        """Each rank compares with the first to get here, so none waits."""
+        rank, ranks = peers.place()
+        if (store := peers.store()) is None or ranks == 1:
+            return
+        ours = f"{rank} {samples} {mark}"
+        first, their_samples, their_mark = (
+            store.compare_set(f"order/{self.name}/{epoch}", "", ours).decode().split()
+        )
+        if their_samples != str(samples):
+            raise UsageError(
+                f"the dataset has {samples} samples on rank {rank}, but {their_samples} on "
+                f"rank {first}. Give every machine the same files; or if each rank is meant to "
+                "have its own, pass shard=False"
+            )
+        if their_mark != mark:
+            raise UsageError(
+                f"ranks {first} and {rank} put the samples in different orders, so their shares "
+                "would overlap. Seed the sampler or generator alike on all ranks; or if the "
+                "sampler already gives each rank its share, pass shard=False"
+            )
+
+
+def _stand_ins(opening: list[Any], start: int, count: int) -> Iterator[list[Any]]:
+    for first in range(start, start + len(opening), count):
+        yield [opening[at % len(opening)] for at in range(first, first + count)]

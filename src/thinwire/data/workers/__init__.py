@@ -1,0 +1,1 @@
+"""Worker processes that are replaced when they die."""

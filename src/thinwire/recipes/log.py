@@ -1,0 +1,58 @@
+"""Rank 0's record of a run, on the screen and in the run folder."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import thinwire
+from thinwire.recipes import run_folder
+from thinwire.recipes.options import Training
+from thinwire.recipes.progress import Display
+from thinwire.recipes.task import Task
+from thinwire.terminal import in_bytes
+from thinwire.worker.metrics import Metrics
+
+
+class Log:
+    def __init__(
+        self,
+        job: thinwire.Job,
+        task: Task,
+        options: Training,
+        wire: thinwire.Wire,
+        steps: range,
+    ) -> None:
+        self._task, self._wire, self._folder = task, wire, options.run_dir
+        stats, done = wire.stats(), steps.start - 1
+        facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
+        if not done:
+            run_folder.move_aside(self._folder)
+        self._metrics = Metrics(self._folder, dataclasses.asdict(options) | facts, done)
+        self.display = Display(steps[-1])
+        size = sum(param.numel() for param in task.model.parameters())
+        self.display.print(
+            f"training {size:,} parameters on {job.world_size} rank{'s' * (job.world_size > 1)} "
+            f"({job.device.type}), with {stats.spec} on {stats.kernels} kernels"
+        )
+
+    def training(self, step: int, own_values: Mapping[str, float]) -> None:
+        stats = self._wire.stats()
+        values = {**own_values, "wire/bytes_sent": stats.bytes_sent, "wire/ratio": stats.ratio}
+        self._metrics.record(step, values)
+        self.display.show_training(step, values)
+
+    def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+        self._metrics.record(step, scores)
+        self.display.show_evaluation(step, scores)
+
+    def save_model(self, *, is_best: bool) -> None:
+        task = self._task
+        for name in (run_folder.MODEL, *[run_folder.BEST] * is_best):
+            run_folder.save_model(self._folder, task.model, task.recipe, task.details, name)
+
+    def finish(self, seconds: float) -> None:
+        sent = in_bytes(self._wire.stats().bytes_sent)
+        self.display.print(f"trained for {seconds:.1f} s, and sent {sent} a rank")
+
+    def close(self) -> None:
+        self.display.close()
+        self._metrics.close()

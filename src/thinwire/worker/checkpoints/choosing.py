@@ -1,0 +1,141 @@
+"""Agree on the checkpoint to restore, from what each machine holds."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from thinwire.diagnose.finding import name_ranks
+from thinwire.errors import ThinwireError
+from thinwire.worker.checkpoints.manifest import SHARED, Damaged, Manifest, rank_file
+from thinwire.worker.checkpoints.shelf import DISCARDED, PARTIAL, Entry, Shelf
+
+_MOST_SHOWN = 6
+
+
+@dataclass
+class Candidate:
+    manifest: Manifest
+    entries: dict[int, Entry] = field(default_factory=dict)
+    """Where each keeper has it."""
+    holders: dict[str, list[int]] = field(default_factory=dict)
+    """The keepers that have each file, intact."""
+
+    @property
+    def was_completed(self) -> bool:
+        return any(entry.suffix != PARTIAL for entry in self.entries.values())
+
+    @property
+    def lost(self) -> list[int]:
+        return [rank for rank in range(self.manifest.ranks) if rank_file(rank) not in self.holders]
+
+
+class Survey:
+    """Every rank comes to the same result."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._keepers = shelf, sorted(set(shelf.keepers))
+        self.problems: dict[int, str] = {}
+        """Why each step that was once complete cannot be used."""
+        found: dict[str, Candidate] = {}
+        for keeper, listing in enumerate(shelf.as_keeper(self._list, "list checkpoints")):
+            for step, suffix, facts in listing or ():
+                if isinstance(facts, dict):
+                    manifest = Manifest(**facts)
+                    candidate = found.setdefault(manifest.identity, Candidate(manifest))
+                    candidate.entries.setdefault(keeper, Entry(step, suffix))
+                elif suffix != PARTIAL:
+                    self.problems[step] = facts + self._on(keeper)
+        self._candidates = sorted(
+            found.values(),
+            key=lambda each: (each.manifest.step, each.manifest.serial),
+            reverse=True,
+        )
+
+    def newest(self) -> Candidate | None:
+        """None only if nothing was ever saved."""
+        chosen = self._first_usable(self._candidates)
+        if chosen is None and self.problems:
+            raise ThinwireError(self._no_way_on("no checkpoint"))
+        return chosen
+
+    def best(self) -> Candidate:
+        noted = [each.manifest.best for each in self._candidates if each.was_completed]
+        if not noted or not noted[0]:
+            raise ThinwireError(
+                f"{self._shelf.shown} has no best checkpoint; `save(step, score=...)` makes one"
+            )
+        step = noted[0]["step"]
+        self.problems = {step: self.problems.get(step, "it is not there")}
+        if chosen := self._first_usable([c for c in self._candidates if c.manifest.step == step]):
+            return chosen
+        raise ThinwireError(self._no_way_on("no copy of the best checkpoint"))
+
+    def _first_usable(self, candidates: list[Candidate]) -> Candidate | None:
+        short_of_ranks = []
+        for candidate in candidates:
+            problem = self._damage_to(candidate)
+            if not problem and not candidate.lost and SHARED in candidate.holders:
+                return candidate
+            if not candidate.was_completed:
+                continue  # A save that was cut short.
+            absent = [keeper for keeper in self._keepers if keeper not in candidate.entries]
+            resized = candidate.manifest.ranks != self._shelf.ranks
+            # An empty folder may be a disk that is not mounted, so that alone is not enough.
+            if not problem and SHARED in candidate.holders and (resized or not absent):
+                short_of_ranks.append(candidate)
+            lacking = f"no machine has the part that {name_ranks(candidate.lost)} saved"
+            self.problems.setdefault(candidate.manifest.step, problem or lacking)
+        return next(iter(short_of_ranks), None)
+
+    def _list(self) -> list[tuple[int, str, Any]]:
+        listing: list[tuple[int, str, Any]] = []
+        for entry in self._shelf.entries():
+            try:
+                if entry.suffix != DISCARDED:
+                    manifest = Manifest.read(self._shelf.path(entry))
+                    if manifest.step != entry.step:
+                        raise Damaged(f"it holds step {manifest.step}; give it back that name")
+                    listing.append((*entry, dataclasses.asdict(manifest)))
+            except Damaged as damage:
+                listing.append((*entry, str(damage)))
+        return listing
+
+    def _damage_to(self, candidate: Candidate) -> str | None:
+        shelf, problems = self._shelf, []
+        verdicts = shelf.on_all(lambda: dict(self._check_own_share(candidate)), "read a checkpoint")
+        for keeper, checked in zip(shelf.keepers, verdicts, strict=True):
+            for name, problem in checked.items():
+                if problem:
+                    problems.append(problem + self._on(keeper))
+                else:
+                    candidate.holders.setdefault(name, []).append(keeper)
+        return next(iter(problems), None)
+
+    def _check_own_share(self, candidate: Candidate) -> Iterator[tuple[str, str | None]]:
+        shelf = self._shelf
+        if (entry := candidate.entries.get(shelf.keepers[shelf.rank])) is None:
+            return
+        folder = shelf.path(entry)
+        try:
+            manifest = Manifest.read(folder)
+        except Damaged as damage:
+            yield SHARED, str(damage)
+            return
+        for name in manifest.names[shelf.mates.index(shelf.rank) :: len(shelf.mates)]:
+            if name in manifest.here or (folder / name).exists():
+                yield name, manifest.damage_to(folder / name)
+
+    def _on(self, keeper: int) -> str:
+        return f", on rank {keeper}'s machine" if len(self._keepers) > 1 else ""
+
+    def _no_way_on(self, subject: str) -> str:
+        newest = sorted(self.problems.items(), reverse=True)[:_MOST_SHOWN]
+        advice = "Bring back a good copy; or to start again from step 0, choose another folder."
+        if any("no machine has" in problem for _, problem in newest):
+            advice += (
+                " If a machine's disk is gone for good, copy another machine's folder in its "
+                "place, and only its unsent gradients are lost."
+            )
+        lines = [f"  step {step}: {problem}" for step, problem in newest]
+        return "\n".join([f"{subject} in {self._shelf.shown} can be read:", *lines, advice])

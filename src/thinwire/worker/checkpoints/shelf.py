@@ -1,0 +1,124 @@
+"""The checkpoint folder as one machine sees it. Ranks may or may not see the same one."""
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from thinwire.basics import files, locks, peers
+from thinwire.errors import ThinwireError, UsageError
+
+T = TypeVar("T")
+
+PARTIAL, REPLACED, DISCARDED = ".partial", ".replaced", ".discarded"
+
+_NAME = re.compile(r"step-(\d{8,19})(\.partial|\.replaced|\.discarded)?")
+
+
+class Entry(NamedTuple):
+    step: int
+    suffix: str
+    """Empty once the checkpoint is complete on every machine."""
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08}{self.suffix}"
+
+
+class Shelf:
+    """Of the ranks that share a folder, the lowest keeps it: it locks, renames and deletes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.shown, self.folder = folder, folder.absolute()
+        self.rank, self.ranks = peers.place()
+        job = peers.together(self._create)[0]
+        token = self.folder / f".rank-{job}-{self.rank}"
+        with suppress(OSError):  # A folder that cannot be written can still be restored from.
+            token.touch()
+        peers.gather(None)
+        seen = (r for r in range(self.rank) if (self.folder / f".rank-{job}-{r}").exists())
+        self.keepers: list[int] = peers.gather(next(seen, self.rank))
+        """For each rank, the keeper of its folder."""
+        with suppress(OSError):
+            token.unlink()
+        self.is_keeper = self.keepers[self.rank] == self.rank
+        self.mates = [r for r in range(self.ranks) if self.keepers[r] == self.keepers[self.rank]]
+        self._lock: locks.Lock | None = None
+        self.as_keeper(self._claim, "take the lock")
+
+    def as_keeper(self, action: Callable[[], T], doing: str) -> list[T | None]:
+        return self.on_all(lambda: action() if self.is_keeper else None, doing)
+
+    def on_all(self, action: Callable[[], T], doing: str) -> list[T]:
+        def guarded() -> T:
+            with self._explaining(doing):
+                return action()
+
+        return peers.together(guarded)
+
+    def release(self) -> None:
+        self._lock = None
+
+    def path(self, entry: Entry) -> Path:
+        return self.folder / entry.name
+
+    def entries(self) -> list[Entry]:
+        matches = map(_NAME.fullmatch, os.listdir(self.folder))  # noqa: PTH208
+        found = {match[0]: Entry(int(match[1]), match[2] or "") for match in matches if match}
+        return sorted(entry for name, entry in found.items() if entry.name == name)
+
+    def begin(self, step: int) -> None:
+        self.discard(Entry(step, PARTIAL))
+        self.path(Entry(step, PARTIAL)).mkdir(parents=True)
+
+    def commit(self, entry: Entry) -> None:
+        """A kill between the two moves leaves both, whole, where a restore will find them."""
+        final, replaced = self.path(Entry(entry.step, "")), Entry(entry.step, REPLACED)
+        if final.exists():
+            self.discard(replaced)
+            final.rename(self.path(replaced))
+        self.path(entry).rename(final)
+        files.flush(self.folder)
+
+    def discard(self, entry: Entry) -> None:
+        """Renamed first, so that a kill cannot leave what looks like a damaged checkpoint."""
+        doomed = self.path(Entry(entry.step, DISCARDED))
+        shutil.rmtree(doomed, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            self.path(entry).rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def set_aside(self, entry: Entry) -> None:
+        names = (f"unusable-{entry.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+        self.path(entry).rename(next(p for name in names if not (p := self.folder / name).exists()))
+
+    def prune(self, keep: int | None, best: int | None) -> None:
+        complete = [entry for entry in self.entries() if not entry.suffix]
+        wanted = complete[-keep:] if keep else complete
+        for entry in self.entries():
+            if entry not in wanted and entry != (best, ""):
+                self.discard(entry)
+
+    def _create(self) -> str:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UsageError(f"{self.shown} is a file, not a folder for checkpoints")
+        with self._explaining("create a folder"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        return os.urandom(6).hex()
+
+    def _claim(self) -> None:
+        if os.access(self.folder, os.W_OK):
+            self._lock = locks.claim(self.shown)
+
+    @contextmanager
+    def _explaining(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ThinwireError(
+                f"cannot {doing} in {self.shown}: {error.strerror or error}"
+            ) from None

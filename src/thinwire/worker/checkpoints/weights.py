@@ -1,0 +1,23 @@
+"""A model's weights as one plain safetensors file."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from thinwire.basics import files
+from thinwire.errors import ThinwireError
+
+
+def write_weights(path: Path, model: nn.Module, metadata: dict[str, str]) -> None:
+    """Replaced in one move, so that a kill or a full disk leaves the old file."""
+    weights = {
+        name.replace("._orig_mod.", "."): value  # A compiled layer.
+        for name, value in model.state_dict().items()
+        if isinstance(value, Tensor)
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as partial:
+            files.write_tensors(partial, weights, {"format": "pt", **metadata})
+    except OSError as error:
+        raise ThinwireError(f"cannot save {path}: {error.strerror}") from None

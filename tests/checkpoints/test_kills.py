@@ -1,0 +1,85 @@
+"""A run that is killed again and again ends with the bits of one that never was.
+
+`make soak` runs this with more kills.
+"""
+
+import os
+import random
+import resource
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from support.forked import Job
+from support.models import METHODS
+from support.training import Training
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+RANKS, EVERY, LONGEST_LIFE = 3, 3, 9
+WAYS = ["at a file operation", "by the clock", "within a write"]
+FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
+SPECS = {"dgc": "dgc:density=0.02,warmup_steps=5", "powersgd": "powersgd:rank=2,warmup_steps=2"}
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_at_a_file_operation(count):
+    events = iter(range(count, -1, -1))
+
+    def hook(event, arguments):
+        if event in FILE_EVENTS and "killed" in str(arguments[0]) and not next(events):
+            die()
+
+    sys.addaudithook(hook)
+
+
+def live(rank, folder, spec, steps, seed=None, way=None):
+    dice = random.Random(seed)
+    workers, victim, life = (
+        dice.choice([0, 0, 2]),
+        dice.randrange(RANKS),
+        dice.randint(2, LONGEST_LIFE),
+    )
+    run = Training(rank, folder, spec, workers if way else 0, {7: "raise"}, every=EVERY, keep=2)
+    is_doomed = way and rank == victim
+    if is_doomed and way == "at a file operation":  # In restoring, too.
+        die_at_a_file_operation(dice.randrange(45))
+    start = run.restore().step
+
+    def before_step(step):
+        if is_doomed and step == start + LONGEST_LIFE + EVERY:
+            die()
+        if is_doomed and step == start + life and way == "by the clock":
+            threading.Timer(dice.uniform(0, 0.05), die).start()
+        if is_doomed and step == start + life and way == "within a write":
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (dice.randrange(4000, 9000),) * 2)
+
+    return start, run.train(steps, before_step).bits()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_killed_run_resumes_bit_for_bit(method, request):
+    kills, number = request.config.getoption("kills"), METHODS.index(method)
+    spec, steps = SPECS.get(method, method), (LONGEST_LIFE + EVERY) * kills + 10
+    folder = "killed/{rank}" if number % 2 else "killed"
+    in_a_save = 0
+    for kill in range(kills):
+        way = WAYS[(number + kill) % len(WAYS)]
+        job = Job(RANKS, live, folder, spec, steps, f"{method} {kill}", way)
+        assert {-signal.SIGKILL, -signal.SIGXFSZ} & set(job.statuses), job.output
+        assert "thinwire.errors" not in job.output
+        assert "damaged" not in job.output
+        in_a_save += any(Path("killed").rglob("step-*.*"))
+    resumed = Job(RANKS, live, folder, spec, steps).results
+    whole = Job(RANKS, live, "whole", spec, steps).results
+    assert [bits for _, bits in resumed] == [bits for _, bits in whole]
+    assert resumed[0][0] > 0 or kills < 3
+    print(f"\n{method}: {kills} kills, {in_a_save} in a save, last resumed at {resumed[0][0]}")

@@ -1,0 +1,95 @@
+import itertools
+import os
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+from support.datasets import Augmented, Numbers, Stream, indices, plain
+from support.ranks import on_ranks
+from thinwire import DataLoader, ThinwireError, ThinwireWarning
+from thinwire.basics.peers import gather
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+def test_a_stream_is_read_once_and_alike_by_any_number_of_workers():
+    loaders = [DataLoader(Stream(Augmented(21)), 4, num_workers=workers) for workers in (0, 2)]
+    epochs = [[plain(loader), plain(loader)] for loader in loaders]
+    assert epochs[0] == epochs[1]
+    assert epochs[0][0] != epochs[0][1]
+    assert indices(loaders[1]) == list(range(21))
+
+
+@pytest.mark.parametrize(("splits", "then", "now"), [(False, 0, 2), (False, 2, 0), (True, 2, 2)])
+def test_a_stream_resumes_exactly(splits, then, now):
+    loader = DataLoader(Stream(Augmented(37), splits), 4, num_workers=then)
+    batches, states = zip(*((batch, loader.state_dict()) for batch in loader), strict=True)
+    assert sorted(indices(batches)) == list(range(37))
+    for done in (1, 4, len(batches) - 1):
+        resumed = DataLoader(Stream(Augmented(37), splits), 4, num_workers=now)
+        resumed.load_state_dict(states[done - 1])
+        assert plain(resumed) == plain(batches[done:])
+
+
+def test_a_stream_that_splits_itself_starts_again_under_other_workers():
+    loader, resumed = (DataLoader(Stream(Numbers(30), True), 4, num_workers=n) for n in (2, 0))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(ThinwireWarning, match="epoch 0 starts again"):
+        assert indices(resumed) == list(range(30))
+
+
+def test_an_endless_stream_goes_on_after_a_break_without_being_opened_again():
+    class Endless(IterableDataset):
+        numbers = itertools.count()
+
+        def __iter__(self):
+            return self.numbers
+
+    loader = DataLoader(Endless(), 3)
+    assert indices(next(iter(loader)) for _ in range(10)) == list(range(30))
+
+
+@on_ranks(3)
+def test_ranks_share_a_stream_whether_or_not_it_splits_itself(workdir):
+    def on_all(dataset, **options):
+        shares = gather(plain(DataLoader(dataset, 2, **options)))
+        return [len(share) for share in shares], sorted(i for s in shares for b in s for i in b)
+
+    os.chdir(workdir)
+    assert on_all(Stream(Numbers(25))) == ([5] * 3, list(range(25)))
+    assert on_all(Stream(Numbers(25)), even=False) == ([5, 4, 4], list(range(25)))
+    assert on_all(Stream(Numbers(25), True), **FORKED) == ([5] * 3, list(range(25)))
+    own = [range(0, 4), range(4, 11), range(11, 20)][dist.get_rank()]
+    assert on_all(Stream(own), even=False) == ([2, 4, 5], list(range(20)))
+    assert on_all(Stream(own))[0] == [2] * 3
+
+
+def test_a_killed_worker_finds_its_place_again():
+    loader = DataLoader(Stream(Augmented(40, {22: "kill once"})), 4, num_workers=1)
+    assert plain(loader) == plain(DataLoader(Stream(Augmented(40)), 4))
+
+
+@pytest.mark.parametrize("fault", ["raise", "segfault"])
+def test_a_generator_cannot_go_on_past_a_bad_sample_and_never_ends_silently(fault):
+    class Wrapped(Stream):
+        def __iter__(self):
+            return itertools.chain(super().__iter__())
+
+    for kind in (Stream, Wrapped):
+        with pytest.raises(ThinwireError, match=r"(?s)sample 13: .*cannot go on past that"):
+            list(DataLoader(kind(Numbers(40, {13: fault})), 4, num_workers=1, max_bad=5))
+
+
+def test_an_iterator_that_survives_its_errors_has_them_left_out():
+    class Mapped(Stream):
+        def __iter__(self):
+            return map(self.items.__getitem__, range(20))
+
+    dataset = Mapped(Numbers(20, {3: "raise", 19: "raise"}))
+    assert indices(DataLoader(dataset, 4, max_bad=2)) == [0, 1, 2, *range(4, 19)]
+    with pytest.raises(ThinwireError, match="2 samples cannot be loaded"):
+        list(DataLoader(dataset, 4, max_bad=1))

@@ -1,0 +1,160 @@
+"""Starting workers, getting batches back from them, and ending them."""
+
+import collections
+import multiprocessing
+import subprocess
+import sys
+import threading
+import types
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+from support.commands import eventually, run, script, started
+from support.datasets import Numbers, indices
+from thinwire import DataLoader, ThinwireWarning, UsageError
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+Pair = collections.namedtuple("Pair", "left right")
+SET_IN_THE_PARENT = []
+
+
+class Origin(Numbers):
+    def __getitem__(self, index):
+        with self.calls.get_lock():
+            self.calls.value += 1
+        return len(SET_IN_THE_PARENT)
+
+
+@pytest.mark.parametrize("size", [3, 200])
+def test_any_sample_arrives_as_it_left(size):
+    sample = {
+        "half": torch.randn(size, size).bfloat16(),
+        "channels last": torch.randn(1, 3, size, size).to(memory_format=torch.channels_last),
+        "views": Pair(torch.randn(size, size)[::2, 1], torch.ones(1).expand(size)),
+        "odd": [torch.empty(0, 3), torch.tensor(True), torch.tensor([1j]).conj()],
+        "sparse": torch.eye(size).to_sparse(),
+        "array": np.random.rand(size, size),
+    }
+    (batch,) = DataLoader([sample], None, num_workers=1, collate_fn=lambda sample: sample)
+    torch.testing.assert_close(batch, sample, rtol=0, atol=0)
+    assert batch["channels last"].stride() == sample["channels last"].stride()
+    assert isinstance(batch["views"], Pair)
+    batch["half"] += 1
+    batch["array"] += 1
+
+
+def test_kept_batches_hold_no_descriptors():
+    before = psutil.Process().num_fds()
+    batches = list(DataLoader(data.TensorDataset(torch.randn(60, 20_000)), num_workers=2))
+    assert psutil.Process().num_fds() < before + len(batches) / 10
+
+
+def test_workers_know_who_they_are():
+    class Asking(Numbers):
+        def __getitem__(self, _):
+            info = data.get_worker_info()
+            return info.id, info.num_workers, info.dataset.told
+
+    def tell(worker):
+        data.get_worker_info().dataset.told = worker
+
+    loader = DataLoader(Asking(4), None, num_workers=2, worker_init_fn=tell)
+    assert set(map(tuple, loader)) == {(0, 2, 0), (1, 2, 1)}
+
+
+def test_it_never_forks_once_cuda_has_started(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "SET_IN_THE_PARENT", [1])
+    dataset = Origin(2)
+    dataset.calls = multiprocessing.get_context("spawn").Value("i")
+    loader = DataLoader(dataset, num_workers=1, multiprocessing_context="fork")
+    assert indices(loader) == [1, 1]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert indices(loader) == [0, 0]
+    assert dataset.calls.value == 4
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (lambda x: x, r"dataset.steps\[1\].inner cannot be pickled"),
+        (threading.Lock(), r"dataset.steps\[1\].inner cannot be pickled \(TypeError"),
+        (
+            {"mean": torch.ones(1, device="meta")},
+            r"dataset.steps\[1\].inner\['mean'\] is a tensor on",
+        ),
+    ],
+)
+def test_what_cannot_go_to_a_worker_is_named(value, message):
+    dataset = Numbers(4)
+    dataset.steps = ["fine", types.SimpleNamespace(size=3, inner=value)]
+    with pytest.raises(UsageError, match=message):
+        list(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    assert indices(DataLoader(dataset)) == [0, 1, 2, 3]
+
+
+def test_a_sample_that_cannot_come_back():
+    with pytest.raises(UsageError, match="result cannot be pickled"):
+        list(DataLoader([threading.Lock()], None, num_workers=1))
+
+
+def test_pinning_that_fails_warns_once():
+    loader = DataLoader(Numbers(10), 2, pin_memory=True)  # There is no GPU, so it really fails.
+    with pytest.warns(ThinwireWarning, match="pinning memory failed") as warnings:
+        assert indices(loader) + indices(loader) == list(range(10)) * 2
+    assert len(warnings) == 1
+
+
+class Pinnable(list):
+    def pin_memory(self):
+        return [*self, threading.current_thread() is threading.main_thread()]
+
+
+def test_pinning_runs_beside_the_script_and_keeps_its_place():
+    loader = DataLoader(Numbers(6), 2, pin_memory=True, collate_fn=Pinnable)
+    assert next(iter(loader)) == [0, 1, False]
+    assert list(loader.state_dict()["done"].values()) == [2]
+    assert list(loader) == [[2, 3, False], [4, 5, False]]
+
+
+def test_shared_memory_that_runs_out_warns_once():
+    mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && "$@"', "-"]
+    if subprocess.run([*mount, "true"], check=False).returncode:
+        pytest.skip("a private /dev/shm cannot be mounted here")
+    source = """
+        import torch, thinwire
+        if __name__ == "__main__":
+            rows = torch.randn(40, 50_000)
+            dataset = torch.utils.data.TensorDataset(rows)
+            loader = thinwire.DataLoader(
+                dataset, 2, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
+            )
+            for _ in range(2):
+                assert torch.equal(torch.cat([batch for (batch,) in loader]), rows)
+        """
+    assert run(*mount, sys.executable, script(source)).stderr.count("shared memory cannot be") == 1
+
+
+def test_no_worker_outlives_a_killed_script_or_holds_up_its_exit():
+    source = """
+        import os, sys, time, thinwire
+        class Stuck(list):
+            def __getitem__(self, index):
+                return time.sleep(600 * index) or os.getpid()
+        loader = thinwire.DataLoader(Stuck([0] * 9), num_workers=1)
+        print(next(iter(loader)).item(), flush=True)
+        time.sleep(int(sys.argv[1]))
+        """
+
+    def is_gone(pid):
+        return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+    assert is_gone(int(run(sys.executable, script(source), 0).stdout))
+    with started(sys.executable, script(source), 600) as process:
+        worker = int(process.stdout.readline())
+        process.kill()
+        eventually(lambda: is_gone(worker))

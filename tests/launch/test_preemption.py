@@ -1,0 +1,82 @@
+"""Checkpoints and the loader, under `thinwire run`."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from support.commands import THINWIRE, eventually, finish, hosts_or_skip, script, started, thinwire
+from support.jobs import diagnosis_in, fails, job
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+ENDLESS = """
+    import itertools, pathlib, sys, time, torch, thinwire
+    job = thinwire.init()
+    saved = thinwire.Checkpoints(sys.argv[1], model=torch.nn.Linear(1, 1))
+    # Torch's workers die of either signal, and take their parent with them.
+    batches = torch.utils.data.DataLoader(range(10**6), num_workers=1)
+    for step, _ in enumerate(batches, 1):
+        pathlib.Path(f"training-{job.rank}").touch()
+        time.sleep(float(sys.argv[2]))
+        saved.step(step)
+    """
+
+
+def await_training():
+    eventually(lambda: len(list(Path().glob("training-*"))) == 2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_the_launcher_saves_and_does_not_restart(number):
+    flags = ["-n", 2, "--max-restarts", 1, "--run-dir", "run"]
+    with started(*THINWIRE, "run", *flags, script(ENDLESS), "saved", 0.05) as process:
+        await_training()
+        process.send_signal(number)
+        shown = finish(process, 128 + number).stderr
+    assert diagnosis_in()["cause"] == "preempted"
+    assert "error" not in shown
+    (step,) = Path("saved").glob("step-*")
+    assert f"on {number.name}, saved step {int(step.name[5:])} in saved" in shown
+
+
+def test_a_signal_to_one_machine_gives_the_other_time_to_save():
+    with hosts_or_skip(2) as hosts:
+        flags = ["--nnodes", 2, "--master-addr", hosts[0].address, script(ENDLESS)]
+        commands = [[*host.prefix, *THINWIRE, "run", *flags] for host in hosts]
+        with started(*commands[0], "a", 3) as first, started(*commands[1], "b", 3) as second:
+            await_training()
+            second.send_signal(signal.SIGTERM)
+            for process in (first, second):
+                assert "warning[preempted]" in finish(process, 143).stderr
+    assert [p.name for p in Path("a").glob("step-*")] == [p.name for p in Path("b").glob("step-*")]
+
+
+LOADING = """
+    import thinwire
+    class Images(list):
+        def __getitem__(self, index):
+            if index == 5:
+                {fault}
+            return index
+    list(thinwire.DataLoader(Images(range(8)), 2, num_workers=1, max_bad={max_bad}))
+    dist.barrier()
+    """
+CORRUPT = "raise OSError('image file is truncated')"
+
+
+def test_bad_samples_are_listed_in_the_run_folder_which_is_then_kept():
+    thinwire("run", "-n", 2, job(LOADING.format(fault=CORRUPT, max_bad=1)))
+    (listed,) = Path("thinwire-runs").glob("*/bad-samples.jsonl")
+    assert json.loads(listed.read_text())["index"] == 5
+
+
+def test_a_bad_sample_and_a_blocked_one_are_diagnosed():
+    verdict, shown = fails(LOADING.format(fault=CORRUPT, max_bad=0))
+    assert verdict == ("corrupt-sample", 1)
+    assert "cannot load sample 5" in shown
+    verdict, shown = fails(LOADING.format(fault="time.sleep(99)", max_bad=0), "--hang-timeout", 2)
+    assert verdict == ("rank-stalled", 1)
+    assert "its loader worker 0" in shown
+    assert "time.sleep(99)" in shown

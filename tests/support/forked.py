@@ -1,0 +1,77 @@
+"""Jobs of new processes, which may be killed. They are forked from one that has imported torch."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "thinwire.worker.checkpoints.checkpoints",
+        "thinwire.kernels.cpu",
+        "thinwire.recipes.loop",
+        "pytest",
+    ]
+)
+
+
+class Job:
+    """Runs `body(rank, ...)` on each rank. As under a launcher, one's failure ends all."""
+
+    def __init__(self, ranks, body, *arguments, grace=0, **options):
+        with tempfile.TemporaryDirectory() as name:
+            folder, call = Path(name), (body, arguments, options)
+            processes = [
+                _context.Process(target=_be_a_rank, args=(folder, rank, ranks, call))
+                for rank in range(ranks)
+            ]
+            for process in processes:
+                process.start()
+            try:
+                _await(processes, grace)
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.join()
+            self.statuses = [process.exitcode for process in processes]
+            self.output = (folder / "output").read_text()
+            files = [folder / f"result-{rank}" for rank in range(ranks)]
+            self._results = [pickle.loads(f.read_bytes()) for f in files if not any(self.statuses)]
+
+    @property
+    def results(self):
+        assert not any(self.statuses), (self.statuses, self.output)
+        return self._results
+
+
+def _await(processes, grace):
+    deadline = time.monotonic() + 150
+    while alive := [process.sentinel for process in processes if process.is_alive()]:
+        if any(process.exitcode for process in processes):
+            deadline = min(deadline, time.monotonic() + grace)
+        if not wait(alive, max(deadline - time.monotonic(), 0)):
+            return
+
+
+def _be_a_rank(folder, rank, ranks, call):
+    import torch.distributed as dist
+
+    from thinwire.launch import network
+
+    output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    multiprocessing.set_start_method("fork", force=True)
+    os.environ["GLOO_SOCKET_IFNAME"] = network.interface_with(network.LOOPBACK)
+    store, timeout = dist.FileStore(str(folder / "store"), ranks), timedelta(seconds=100)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+    body, arguments, options = call
+    (folder / f"result-{rank}").write_bytes(pickle.dumps(body(rank, *arguments, **options)))
+    dist.barrier()
