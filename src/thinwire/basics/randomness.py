@@ -16,8 +16,6 @@ class Source(NamedTuple):
     seed: Callable[[int], object]
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    mark: Callable[[], object]
-    """A value that changes with every draw."""
 
 
 def _seed_numpy(seed: int) -> None:
@@ -25,21 +23,17 @@ def _seed_numpy(seed: int) -> None:
     np.random.seed((seed >> 31) & 0xFFFFFFFF)
 
 
-def _mark_numpy() -> object:
-    _, words, *position = np.random.get_state()
-    return np.asarray(words).tobytes(), position
+def _set_numpy(state: Any) -> None:
+    if isinstance(state, tuple):  # It reads the words one by one, and from a list far sooner.
+        state = (state[0], state[1].tolist(), *state[2:])
+    np.random.set_state(state)
 
 
 _torch = torch.default_generator
 SOURCES = {
-    "torch": Source(
-        _torch.manual_seed,
-        _torch.get_state,
-        _torch.set_state,
-        lambda: _torch.get_state().numpy().tobytes(),
-    ),
-    "numpy": Source(_seed_numpy, np.random.get_state, np.random.set_state, _mark_numpy),
-    "python": Source(random.seed, random.getstate, random.setstate, random.getstate),
+    "torch": Source(_torch.manual_seed, _torch.get_state, _torch.set_state),
+    "numpy": Source(_seed_numpy, np.random.get_state, _set_numpy),
+    "python": Source(random.seed, random.getstate, random.setstate),
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import Subset
 
 from thinwire.basics.randomness import derive_seed, seed_all
@@ -14,6 +15,7 @@ from thinwire.data.collating import Batching, Loaded
 from thinwire.data.order import Draw, key_of
 from thinwire.data.seeding import Seeder
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
+from thinwire.errors import UsageError
 
 # Odd, so that no two samples of an epoch share a seed.
 _INDEX_FACTOR, _REPEAT_FACTOR = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
@@ -34,12 +36,10 @@ class Fetching(Batching):
     _seeder: Seeder = field(default_factory=Seeder)
 
     def __call__(self, request: Request, progress: Progress) -> Loaded:
-        base = derive_seed(self.seed, request.epoch)
-        indices = [index for index, _ in request.draws]
-        seeds = [
-            (base + key_of(index) * _INDEX_FACTOR + repeat * _REPEAT_FACTOR) % _SEEDS
-            for index, repeat in request.draws
-        ]
+        if not request.draws:
+            raise UsageError("the batch sampler gave an empty batch")
+        indices, repeats = map(list, zip(*request.draws, strict=True))
+        seeds = _seeds(derive_seed(self.seed, request.epoch), indices, repeats)
         skipped = set(progress.deadly)
         if request.shunned:
             skipped |= {at for at, i in enumerate(indices) if faults.label_of(i) in request.shunned}
@@ -89,6 +89,13 @@ class Fetching(Batching):
             return faults.sample_name(indices[at], faults.file_of(self.dataset, indices[at]))
 
         return self.collate(samples, name_of)
+
+
+def _seeds(base: int, indices: list[Any], repeats: list[int]) -> list[int]:
+    keys = indices if set(map(type, indices)) == {int} else list(map(key_of, indices))
+    # Arithmetic that wraps around, for a whole batch at once.
+    mixed = np.array(keys) * _INDEX_FACTOR + np.array(repeats) * _REPEAT_FACTOR + base
+    return (mixed & (_SEEDS - 1)).tolist()
 
 
 def _next_good(at: int, good: dict[int, Any]) -> int:
