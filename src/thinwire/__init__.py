@@ -10,7 +10,7 @@ from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
 if TYPE_CHECKING:
     from thinwire import methods
-    from thinwire.data.cached_map import cached_map
+    from thinwire.data.cache.mapping import cached_map
     from thinwire.data.loader import DataLoader
     from thinwire.sync.setup import compress
     from thinwire.sync.stats import Stats
@@ -41,7 +41,7 @@ _HOMES = {
     "Job": "worker.job",
     "Stats": "sync.stats",
     "Wire": "sync.wire",
-    "cached_map": "data.cached_map",
+    "cached_map": "data.cache.mapping",
     "compress": "sync.setup",
     "init": "worker.job",
 }

@@ -259,11 +259,44 @@ def second_job(_):
 
 def test_a_second_job_is_refused_on_every_rank_and_closing_gives_all_back():
     handler = signal.getsignal(signal.SIGTERM)
-    with Checkpoints("run", box=Box()):
+    with Checkpoints("run", box=Box(torch.ones(100))) as saved:
+        shutil.copytree("run", "backup")
+        saved.save(1)
         assert Job(2, second_job).results
     assert signal.getsignal(signal.SIGTERM) == handler
-    assert Job(1, restore_alone).results == [0]
+    assert Job(1, restore_alone).results == [1]
 
 
 def restore_alone(_):
     return restored()
+
+
+def test_the_best_is_never_lost_and_steps_need_not_hit_a_multiple():
+    with Checkpoints("run", keep=1, box=(box := Box(torch.full((100,), 3)))) as saved:
+        saved.save(3, 0.1)
+        box.value = None
+        with pytest.warns(ThinwireWarning, match="scores worse"):
+            saved.save(3, 0.9)
+    with Checkpoints("run", keep=2, every=10, box=box) as saved:
+        for step in range(5, 34, 2):
+            saved.step(step, 0.5)
+    assert (steps_on_disk(), restored(best=True)) == ([3, 21, 31], 3)
+
+
+def test_an_optimizer_keeps_its_precision_and_needs_its_order():
+    def build(order=list):
+        model = nn.Sequential(nn.Linear(2, 3)).bfloat16()
+        return {"model": model, "optimizer": torch.optim.NAdam(order(list(model.parameters())))}
+
+    first, second = build(), build()
+    first["model"](torch.ones(2).bfloat16()).sum().backward()
+    first["optimizer"].step()
+    first["model"][0] = torch.compile(first["model"][0])
+    with Checkpoints("run", **first) as saved:
+        saved.save(1)
+    with Checkpoints("run", **second) as saved:
+        saved.restore()
+    states = [each["optimizer"].state_dict()["state"] for each in (first, second)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    with Checkpoints("run", **build(reversed)) as saved, pytest.raises(UsageError, match="order"):
+        saved.restore()

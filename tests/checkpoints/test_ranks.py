@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -107,8 +108,13 @@ def test_a_machine_that_has_lost_its_disk(workdir):
     assert (training.step, training.bits()[0]) == (4, weights)
 
 
+def save_at(rank, folder, step):
+    Training(rank, folder).restore().train(step).saved.save(step)
+
+
 def test_a_job_goes_on_without_a_machine_that_is_gone():
-    assert Job(3, first_part, PRIVATE, "int4").results
+    assert Job(1, save_at, PRIVATE, 1).results  # Whole on one machine, but older.
+    assert Job(3, save_at, PRIVATE, 3).results
     job = Job(2, rest_of_the_epoch, PRIVATE, "int4")
     assert [step for step, *_ in job.results] == [3, 3]
     assert "no machine has the part of step 3 that rank 2 saved" in job.output
@@ -174,3 +180,19 @@ def after_the_last_step(_):
 
 def test_a_signal_that_no_step_follows_is_not_swallowed():
     assert Job(1, after_the_last_step).statuses == [-signal.SIGTERM]
+
+
+def signalled_with_torchs_workers(_, number):
+    os.setpgid(0, 0)
+    saved = Checkpoints("run", model=torch.nn.Linear(1, 1))
+    next(batches := iter(torch.utils.data.DataLoader(range(99), num_workers=1)))
+    os.killpg(0, number)
+    time.sleep(0.5)
+    saved.step(1)
+    return batches
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_every_process_with_one_of_torchs_loaders_alive(number):
+    assert Job(1, signalled_with_torchs_workers, number).statuses == [128 + number]
+    assert Path("run/step-00000001").is_dir()

@@ -134,6 +134,13 @@ def test_a_dataset_that_loads_in_bulk_does_so_until_a_batch_fails():
 
     assert plain(DataLoader(Bulk(4, {2: "raise"}), 2, max_bad=1)) == [[200, 201], [103, 103]]
 
+    class Collated(Numbers):
+        def __getitems__(self, batch):
+            return {"x": [self[index] for index in batch]}
+
+    loader = DataLoader(Collated(4, {2: "raise"}), 2, max_bad=1, collate_fn=dict)
+    assert list(loader) == [{"x": [0, 1]}, {"x": [3, 3]}]
+
 
 DEATHS = {
     "segfault": "twice killed its worker, with signal 11",

@@ -1,6 +1,7 @@
 import functools
 import os
 import pickle
+import re
 import signal
 import sys
 from pathlib import Path
@@ -130,3 +131,29 @@ def test_a_damaged_result_is_named_and_one_that_needs_pickle_is_refused():
         results[0]
     with pytest.raises(UsageError, match="result is a range, which cannot be stored"):
         cached_map(range, [1], "cache", workers=1)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, text):
+        return self.factor * len(text) + self.training
+
+
+def test_settings_inside_objects_count_and_items_that_look_alike_are_refused(monkeypatch):
+    def result(function):
+        return cached_map(function, ["a1"], "cache", workers=0)[0]
+
+    assert [result(re.compile(pattern).findall) for pattern in (r"\d", r"\D")] == [["1"], ["a"]]
+    assert [result(model) for model in (Scale(2), Scale(3), Scale(3).eval())] == [5, 7, 6]
+    monkeypatch.setattr(Scale, "forward", torch.no_grad()(lambda *_: 0))
+    assert result(Scale(2)) == 0
+    Path("folder").mkdir()
+    for name in "ab":
+        Path("folder", name).touch()
+    names = cached_map(os.fspath, os.scandir("folder"), "cache", workers=0)
+    assert sorted(names) == ["folder/a", "folder/b"]
+    with pytest.raises(UsageError, match="cannot tell one generator from another"):
+        cached_map(list, [(x for x in "a")], "cache", workers=0)

@@ -48,7 +48,7 @@ def test_an_image_folder_as_people_have_it(workdir):
 
 
 SOURCE = """
-    import torch
+    import numpy as np, torch
     from support.datasets import Numbers, Stream
 
     class Faulty(Numbers):
@@ -63,7 +63,11 @@ SOURCE = """
         return [(torch.zeros(n + 1, 7 if n == 9 else 8), n % 3) for n in range(30)]
 
     def stream():
-        return Stream(Numbers(200, {150: "raise"}))
+        print("Files already downloaded")
+        return Stream(Numbers(100)) + Stream(Numbers(100, {50: "raise"}))
+
+    def arrays():
+        return [[np.array([np.nan]), np.array(9), torch.eye(2).to_sparse_csr()]]
 
     def text():
         return "dataset"
@@ -80,6 +84,7 @@ def test_a_factory():
         ("bad-label", 31),
     ]
     assert problems("mine:sentences", "--workers", "0", "--classes", "3") == [("odd-shape", 9)]
+    assert problems("mine:arrays", "--classes", "3") == [("not-finite", 0), ("bad-label", 0)]
     assert problems("mine:stream") == [("unreadable", 150)]
     assert problems("mine:stream", "--limit", "100", status=0) == []
 

@@ -1,9 +1,10 @@
 import itertools
 import os
+import random
 
 import pytest
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from support.datasets import Augmented, Numbers, Stream, indices, plain
 from support.ranks import on_ranks
@@ -93,3 +94,23 @@ def test_an_iterator_that_survives_its_errors_has_them_left_out():
     assert indices(DataLoader(dataset, 4, max_bad=2)) == [0, 1, 2, *range(4, 19)]
     with pytest.raises(ThinwireError, match="2 samples cannot be loaded"):
         list(DataLoader(dataset, 4, max_bad=1))
+
+
+def test_a_stream_that_seeds_itself_keeps_its_own_random_numbers():
+    class Split(Stream):
+        def __iter__(self):
+            random.seed(0)
+            return (item for item in range(99) if (random.random() < 0.8) == self.items)
+
+    parts = [indices(DataLoader(Split(side), 4)) for side in (True, False)]
+    assert sorted(parts[0] + parts[1]) == list(range(99))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_workers_seed_changes_with_the_epoch(persistent):
+    class Seeds(Stream):
+        def __iter__(self):
+            yield get_worker_info().seed
+
+    loader = DataLoader(Seeds(()), num_workers=2, persistent_workers=persistent)
+    assert len({*indices(loader), *indices(loader)}) == 4

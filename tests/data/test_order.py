@@ -213,6 +213,7 @@ def test_a_sampler_that_shards_is_not_sharded_again():
         DataLoader(Numbers(25), 4, sampler=sampler),
         DataLoader(Numbers(25), batch_sampler=batches),
     ):
+        sampler.set_epoch(0)
         for epoch in range(2):
             ours = plain(loader)
             assert (ours, sampler.epoch, len(loader)) == (list(batches), epoch, 3)
@@ -230,8 +231,12 @@ def test_a_sampler_that_shards_is_not_sharded_again():
 @on_ranks(2)
 def test_ranks_that_disagree_on_the_data_are_told():
     rank = dist.get_rank()
-    for message, count, seed in [("has 11 samples on rank 1", 10 + rank, 0), ("orders", 10, rank)]:
-        loader = DataLoader(Numbers(count), 2, shuffle=True, seed=seed)
+    for message, dataset, seed in [
+        ("has 11 samples on rank 1", Numbers(10 + rank), 0),
+        ("another Subset", data.Subset(Numbers(20), range(rank, 20, 2)), 0),
+        ("orders", Numbers(10), rank),
+    ]:
+        loader = DataLoader(dataset, 2, shuffle=True, seed=seed)
         if rank == 0:
             list(loader)
         dist.barrier()
@@ -248,3 +253,27 @@ def test_one_rank_finishes_the_epoch_that_three_began():
     resumed = DataLoader(Numbers(51), 5, sampler=alone)
     resumed.load_state_dict(loader.state_dict())
     assert sorted(before + indices(resumed)) == list(range(51))
+
+
+def test_habits_from_torchs_loader_work_or_get_a_message(capsys):
+    sampler = data.DistributedSampler(dataset := Numbers(9), num_replicas=1, rank=0)
+    for epoch in (3, 4, 7):
+        sampler.set_epoch(epoch)
+        assert list(sampler) == indices(DataLoader(dataset, sampler=sampler))
+        loader = DataLoader(dataset, shuffle=True)
+    assert capsys.readouterr().err.count("pass seed=epoch") == 1
+    with pytest.raises(UsageError, match="build two loaders"):
+        [list(loader) for _ in loader]
+
+
+@on_ranks(2)
+def test_a_batch_that_one_rank_looks_at():
+    rank = dist.get_rank()
+    spared, spoiled = [DataLoader(Numbers(16), 2) for _ in range(2)]
+    if rank == 0:
+        assert next(iter(copy.copy(spared))).tolist() == next(iter(spoiled)).tolist()
+        list(spoiled)
+    assert on_all(spared) == ([4, 4], list(range(16)))
+    if rank == 1:
+        with pytest.raises(UsageError, match="at the start of epoch 0, but rank 0 at item 4"):
+            list(spoiled)

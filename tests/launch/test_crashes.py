@@ -43,7 +43,8 @@ def test_the_root_cause_is_shown_once_and_victims_get_a_line():
     verdict, shown = fails(source, ranks=3)
     assert verdict == ("index-out-of-range", 2)
     assert "train.py:7 in step\n      return torch.nn.functional.cross_entropy" in shown
-    assert len([line for line in shown.splitlines() if re.search("ranks? [01]", line)]) == 1
+    diagnosis = shown.partition("error[")[2].splitlines()
+    assert len([line for line in diagnosis if re.search("ranks? [01]", line)]) == 1
     assert len(shown.splitlines()) <= 22
     assert "Traceback" not in shown
 

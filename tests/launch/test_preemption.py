@@ -80,3 +80,19 @@ def test_a_bad_sample_and_a_blocked_one_are_diagnosed():
     assert verdict == ("rank-stalled", 1)
     assert "its loader worker 0" in shown
     assert "time.sleep(99)" in shown
+
+
+def test_an_elastic_job_that_is_down_to_one_machine_takes_in_another():
+    source = """
+        import os, pathlib, time
+        pathlib.Path("size-" + os.environ["WORLD_SIZE"]).touch()
+        time.sleep(99 * (os.environ["WORLD_SIZE"] == "1"))
+        """
+    with hosts_or_skip(2) as hosts:
+        flags = ["--nnodes", "1:2", "--master-addr", hosts[0].address]
+        flags += ["--rdzv-conf", "last_call_timeout=1", script(source)]
+        with started(*hosts[0].prefix, *THINWIRE, "run", *flags) as first:
+            eventually(Path("size-1").exists)
+            with started(*hosts[1].prefix, *THINWIRE, "run", *flags) as second:
+                finish(second)
+                assert "another machine has joined" in finish(first).stderr

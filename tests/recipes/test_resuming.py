@@ -98,3 +98,15 @@ def test_what_may_change_between_commands_and_what_may_not():
     assert "previous-1" in in_process(*TEXT, "--layers", "2", "--fresh").stderr
     assert Path("runs/text/previous-1/step-00000024/manifest.json").exists()
     assert in_process("text", "sample", "runs/text/best.safetensors").stdout
+
+
+def afresh(rank):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # Rank 0 has only now joined.
+    assert main([*TEXT, "--fresh", "--steps", "22"]) == 0
+
+
+def test_a_restart_does_not_start_afresh():
+    in_process(*TEXT)
+    job = Job(2, afresh)
+    assert job.results
+    assert "resuming from step 20" in job.output

@@ -65,7 +65,7 @@ def together(action: Callable[[], T]) -> list[T]:
 
 
 def least(number: int) -> int:
-    vote = torch.tensor(number, device="cpu")
+    vote = torch.tensor(int(number), device="cpu")
     if place()[1] > 1:
         dist.all_reduce(vote, dist.ReduceOp.MIN, cpu_group())
     return int(vote)

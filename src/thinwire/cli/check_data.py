@@ -1,8 +1,10 @@
 """`thinwire check-data`."""
 
+import contextlib
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +60,8 @@ def main(arguments: list[str]) -> int:
     require_positive(options, "workers", "timeout", or_zero=True)
     if (options.workers or 0) > MAX_RANKS_PER_MACHINE:
         raise UsageError(f"--workers must be at most {MAX_RANKS_PER_MACHINE}")
-    result = _inspect(_open(options.data), options)
+    with contextlib.redirect_stdout(sys.stderr):  # What a dataset prints is no part of the report.
+        result = _inspect(_open(options.data), options)
     if not result.samples:
         raise ThinwireError(f"{options.data} has no samples")
     text = json.dumps(dataclasses.asdict(result), indent=2)
@@ -103,7 +106,9 @@ def _inspect(dataset: Any, options: CheckData) -> "Inspection":
 
     work = Scanning(dataset, options.classes, options.ignore_label)
     workers = usable_cores() if options.workers is None else options.workers
-    sizes = (len(dataset) if hasattr(dataset, "__len__") else None, options.limit)
+    sizes = [options.limit]
+    with contextlib.suppress(TypeError, NotImplementedError):
+        sizes.append(len(dataset))
 
     def notes() -> Iterator[Note]:
         with progress_bar("checking", min(filter(None, sizes), default=None)) as advance:

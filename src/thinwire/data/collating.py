@@ -30,17 +30,24 @@ class Batching:
     collates_lists: bool
     """False for `batch_size=None`, where each sample is a batch."""
     seed: int
+    first_epoch: int
+    rank: int | None
+    """None where all ranks must read alike."""
 
     @property
     def parts(self) -> Mapping[str, Any]:
         return {name: getattr(self, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
     def begin(self, worker: int, workers: int) -> None:
-        seed = randomness.derive_seed(self.seed, "worker", worker)
-        randomness.seed_all(seed)
-        torch_internals.become_worker(worker, workers, seed, self.dataset)
+        randomness.seed_all(self.take_place(worker, workers, self.first_epoch))
+        torch_internals.collate_in_private_memory()
         if self.worker_init_fn:
             self.worker_init_fn(worker)
+
+    def take_place(self, worker: int, workers: int, epoch: int) -> int:
+        seed = randomness.derive_seed(self.seed, epoch, self.rank, worker)
+        torch_internals.become_worker(worker, workers, seed, self.dataset)
+        return seed
 
     def collate(self, samples: Any, name_of: Callable[[int], str]) -> Any:
         try:

@@ -15,7 +15,7 @@ from thinwire.data.collating import Batching, Loaded
 from thinwire.data.order import Draw, key_of
 from thinwire.data.seeding import Seeder
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
-from thinwire.errors import UsageError
+from thinwire.errors import ThinwireError, UsageError
 
 # Odd, so that no two samples of an epoch share a seed.
 _INDEX_FACTOR, _REPEAT_FACTOR = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9
@@ -50,14 +50,11 @@ class Fetching(Batching):
         ]
         in_bulk = self.collates_lists and _loads_in_bulk(self.dataset)
         if in_bulk and not skipped:
-            progress.cells[POSITION] = len(indices)
-            seed_all(sum(seeds) % _SEEDS)
-            samples = None
+            whole = []
             with contextlib.suppress(Exception):  # Loading them one by one shows whose it is.
-                samples = self.dataset.__getitems__(indices)
-            if samples is not None:
-                progress.cells[POSITION] = BETWEEN
-                return Loaded(self._collate(samples, indices), [])
+                whole.append(self._in_bulk(indices, seeds, progress, len(indices)))
+            if whole:
+                return Loaded(self._collate(whole[0], indices), [])
 
         def load(seed: Callable[[int], object]) -> Loaded:
             good, bad = {}, list(found)
@@ -67,7 +64,7 @@ class Fetching(Batching):
                     cells[POSITION] = at
                     seed(seeds[at])
                     try:
-                        good[at] = dataset.__getitems__([index])[0] if in_bulk else dataset[index]
+                        good[at] = dataset.__getitems__([index]) if in_bulk else dataset[index]
                     except Exception as error:
                         bad.append(faults.raised(dataset, index, error))
             cells[POSITION] = BETWEEN
@@ -80,9 +77,32 @@ class Fetching(Batching):
                 samples = [
                     good[p] if p == at else copy.deepcopy(good[p]) for at, p in enumerate(places)
                 ]
+            if in_bulk:
+                samples = self._joined(
+                    samples, [indices[at] for at in places], seeds, progress, len(indices) + 1
+                )
             return Loaded(self._collate(samples, [indices[at] for at in places]), bad)
 
         return self._seeder.run(len(indices), load)
+
+    def _in_bulk(self, indices: list[Any], seeds: list[int], progress: Progress, at: int) -> Any:
+        progress.cells[POSITION] = at
+        seed_all(sum(seeds) % _SEEDS)
+        samples = self.dataset.__getitems__(indices)
+        progress.cells[POSITION] = BETWEEN
+        return samples
+
+    def _joined(
+        self, singles: list[Any], indices: list[Any], seeds: list[int], progress: Progress, at: int
+    ) -> Any:
+        """Batches of one, as one batch. Only the dataset can join those that it has collated."""
+        if all(isinstance(each, list) and len(each) == 1 for each in singles):
+            return [each[0] for each in singles]
+        if death := progress.deadly.get(at):
+            raise ThinwireError(
+                f"__getitems__({indices}) twice {death.how}, but no one sample does"
+            )
+        return self._in_bulk(indices, seeds, progress, at)
 
     def _collate(self, samples: Any, indices: list[Any]) -> Any:
         def name_of(at: int) -> str:
@@ -92,7 +112,8 @@ class Fetching(Batching):
 
 
 def _seeds(base: int, indices: list[Any], repeats: list[int]) -> list[int]:
-    keys = indices if set(map(type, indices)) == {int} else list(map(key_of, indices))
+    are_plain = set(map(type, indices)) == {int} and max(indices) < _SEEDS
+    keys = indices if are_plain else list(map(key_of, indices))
     # Arithmetic that wraps around, for a whole batch at once.
     mixed = np.array(keys) * _INDEX_FACTOR + np.array(repeats) * _REPEAT_FACTOR + base
     return (mixed & (_SEEDS - 1)).tolist()

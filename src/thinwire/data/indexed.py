@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinwire.basics import peers
+from thinwire.data.agreement import require_one_order
 from thinwire.data.collating import Loaded
 from thinwire.data.dealing import deal
 from thinwire.data.digest import digest
@@ -14,7 +15,7 @@ from thinwire.data.ledger import Ledger
 from thinwire.data.order import Order
 from thinwire.data.position import Position, Step
 from thinwire.data.workers.pool import InProcess, Pool, in_order
-from thinwire.errors import ThinwireError, UsageError
+from thinwire.errors import ThinwireError
 
 _OPENING = 64
 """So many items of an epoch identify its order, and stand in for batches that are all bad."""
@@ -27,16 +28,14 @@ class Indexed:
     name: str
     prefetch: int
 
-    def steps(
-        self, pool: Pool | InProcess, position: Position, seed: int, samples: int | None
-    ) -> Iterator[Step]:
+    def steps(self, pool: Pool | InProcess, position: Position, seed: int) -> Iterator[Step]:
         epoch, share = position.epoch, self.order.share()
         items = self.order.items(seed, epoch)
         opening = list(itertools.islice(items, _OPENING))
         mark = digest(opening)
         private_to = peers.place()[1] if self.order.is_private else 0
         if not private_to:
-            self._require_one_order(samples, mark, epoch)
+            require_one_order(self.name, epoch, mark)
         if position.private_to != private_to:
             position = position.rewound("each rank has its own sampler, and the ranks have changed")
         elif mark not in position.done:
@@ -65,28 +64,6 @@ class Indexed:
                 return loaded
         example = next((f", such as {fault}" for fault in self.ledger.faults.values()), "")
         raise ThinwireError(f"a whole batch is bad, and so is all that could replace it{example}")
-
-    def _require_one_order(self, samples: int | None, mark: str, epoch: int) -> None:
-        """Each rank compares with the first to get here, so none waits."""
-        rank, ranks = peers.place()
-        if (store := peers.store()) is None or ranks == 1:
-            return
-        ours = f"{rank} {samples} {mark}"
-        first, their_samples, their_mark = (
-            store.compare_set(f"order/{self.name}/{epoch}", "", ours).decode().split()
-        )
-        if their_samples != str(samples):
-            raise UsageError(
-                f"the dataset has {samples} samples on rank {rank}, but {their_samples} on "
-                f"rank {first}. Give every machine the same files; or if each rank is meant to "
-                "have its own, pass shard=False"
-            )
-        if their_mark != mark:
-            raise UsageError(
-                f"ranks {first} and {rank} put the samples in different orders, so their shares "
-                "would overlap. Seed the sampler or generator alike on all ranks; or if the "
-                "sampler already gives each rank its share, pass shard=False"
-            )
 
 
 def _stand_ins(opening: list[Any], start: int, count: int) -> Iterator[list[Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from thinwire.basics import peers
+from thinwire.data import agreement
 from thinwire.data.fetching import Fetching
 from thinwire.data.indexed import Indexed
 from thinwire.data.ledger import Ledger
@@ -21,11 +23,13 @@ from thinwire.data.reading import Reading
 from thinwire.data.streamed import Streamed
 from thinwire.data.workers.pool import InProcess, Pool
 from thinwire.errors import UsageError, WarnOnce
+from thinwire.terminal import say
 
 T_co = TypeVar("T_co", covariant=True)
 
 _NONE_LEFT, _ONE_LEFT, _MORE_LEFT = range(3)
 _built_at: Counter[str] = Counter()
+_last_shuffled: dict[str, int] = {}
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -66,7 +70,11 @@ class DataLoader(data.DataLoader[T_co]):
         self.seed = int(
             self.generator.initial_seed() if seed is None and self.generator else seed or 0
         )
-        name, prefetch = _name_on_all_ranks(), self.prefetch_factor or 0
+        name, prefetch = _name_on_all_ranks(shard), self.prefetch_factor or 0
+        if shuffle and seed is None and not self.generator:
+            _note_rebuilding(name, dataset)
+        self._name, self._is_in_step = name, even and shard
+        self._iterators = self._loops = 0
         is_iterable = isinstance(dataset, data.IterableDataset)
         outcome = "replaced" if even and not is_iterable else "left out"
         self._ledger = Ledger(name, self.max_bad, f"a bad sample is {outcome}")
@@ -103,7 +111,8 @@ class DataLoader(data.DataLoader[T_co]):
             self._next_epoch()
             if owes_an_ending:
                 return iter(())
-        return self._batches()
+        self._iterators += 1
+        return self._batches(self._iterators)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch given, as plain values."""
@@ -120,7 +129,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._ledger.load(bad)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_steps": None, "_pool": None}
+        return vars(self) | {"_steps": None, "_pool": None, "_is_in_step": False}
 
     def _list_bad_samples_in(self, folder: Path) -> None:
         self._ledger.list_in(folder)
@@ -131,17 +140,25 @@ class DataLoader(data.DataLoader[T_co]):
         position_in(first)
         return {**first, "bad": [entry for state in (first, *others) for entry in state["bad"]]}
 
-    def _batches(self) -> Iterator[Any]:
-        epoch = self.epoch
+    def _batches(self, number: int) -> Iterator[Any]:
+        start = self._position
         try:
-            while self.epoch == epoch:
+            for count in itertools.count():
+                if number != self._iterators:
+                    raise UsageError(
+                        "another loop over this loader has begun, and a loader has one position. "
+                        "For loops inside or beside each other, build two loaders"
+                    )
+                if count == 1 and self._is_in_step:  # A look at one batch is no loop.
+                    self._loops += 1
+                    agreement.require_one_start(self._name, self._loops, start)
                 if (step := self._next_step()) is None:
                     self._next_epoch()
-                else:
-                    self._position, self._was_restored = step.position, False
-                    yield step.batch
+                    return
+                self._position, self._was_restored = step.position, False
+                yield step.batch
         except GeneratorExit:  # As under zip(), which never asks beyond the last batch.
-            if self.epoch == epoch and self._position.ended and not self._was_restored:
+            if number == self._iterators and self._position.ended and not self._was_restored:
                 self._next_epoch()
             raise
 
@@ -159,8 +176,9 @@ class DataLoader(data.DataLoader[T_co]):
         """The rest of the epoch. It outlives a `break`, and must not refer to the loader."""
         pool = self._pool = self._pool or self._start_pool()
         if isinstance(self._source, Indexed):
-            steps = self._source.steps(pool, self._position, self.seed, self._samples())
-            is_private = self._source.order.is_private
+            steps = self._source.steps(pool, self._position, self.seed)
+            if not (is_private := self._source.order.is_private):
+                agreement.require_one_dataset(self._name, self.dataset, self._samples())
         else:
             workers, private_to = self._source.open(pool, self._position)
             steps = self._source.steps(pool, self._position, workers, private_to)
@@ -173,9 +191,9 @@ class DataLoader(data.DataLoader[T_co]):
         collates_lists = self.batch_sampler is not None
         common = (self.dataset, self.collate_fn, self.worker_init_fn, collates_lists, self.seed)
         work = (
-            Fetching(*common, replaces=self.even)
+            Fetching(*common, self.epoch, peers.place()[0], replaces=self.even)
             if isinstance(self._source, Indexed)
-            else Reading(*common, max_bad=self.max_bad)
+            else Reading(*common, self.epoch, None, max_bad=self.max_bad)
         )
         if not self.num_workers:
             return InProcess(work)
@@ -215,9 +233,20 @@ def _until_a_rank_runs_out(steps: Iterator[Step]) -> Iterator[Step]:
             return
 
 
-def _name_on_all_ranks() -> str:
+def _name_on_all_ranks(shard: bool) -> str:
     """By the line that builds it, since one rank may build loaders that the others do not."""
     caller = sys._getframe(2)
-    line = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+    line = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}" + " unsharded" * (not shard)
     _built_at[line] += 1
     return f"{line}/{_built_at[line]}"
+
+
+def _note_rebuilding(name: str, dataset: Any) -> None:
+    line, _, count = name.rpartition("/")
+    if count == "3" and _last_shuffled.get(line) == id(dataset) and peers.place()[0] == 0:
+        say(
+            f"{line} keeps building a loader for one dataset, and each repeats the same first "
+            "epoch. Build it once, or pass seed=epoch",
+            "warning",
+        )
+    _last_shuffled[line] = id(dataset)

@@ -48,7 +48,9 @@ class Order:
             self._sampler = batches
         self._shuffle, self._even, self._passes = shuffle, even, 0
         layers = list(_layers(self._sampler))
-        self.is_private = not _is_stock_distributed(self._sampler) and (
+        self._is_distributed = shard and _is_stock_distributed(self._sampler)
+        self._last_named = 0
+        self.is_private = not self._is_distributed and (
             not shard or any(map(_knows_its_rank, layers))
         )
         """Whether each rank has a sequence of its own, and takes all of it."""
@@ -58,7 +60,7 @@ class Order:
 
     def share(self) -> Share:
         rank, ranks = (0, 1) if self.is_private else peers.place()
-        if _is_stock_distributed(self._sampler):
+        if self._is_distributed:
             rank, ranks = self._sampler.rank, self._sampler.num_replicas
         return Share(rank, ranks, self._size, self._even, self._drop_last)
 
@@ -74,18 +76,26 @@ class Order:
             return zip(itertools.chain.from_iterable(blocks), itertools.repeat(0))
         if type(self._sampler) is data.SequentialSampler:
             return zip(self._sampler, itertools.repeat(0))
+        # A script that calls set_epoch() itself has its way.
+        found = (
+            getattr(layer, "epoch", None)
+            for layer in _layers(self._sampler)
+            if hasattr(layer, "set_epoch")
+        )
+        by_script = (each for each in found if isinstance(each, int) and each > self._last_named)
+        self._last_named = max(by_script, default=epoch)
         # A sampler that shuffles a list of its own in place can only be led back to where it was.
         for earlier in range(self._passes, epoch) if self._has_memory else ():
-            for _ in self._pass(seed, earlier):
+            for _ in self._pass(seed, earlier, earlier):
                 pass
         self._passes = epoch + 1
-        return self._numbered(self._pass(seed, epoch))
+        return self._numbered(self._pass(seed, epoch, self._last_named))
 
-    def _pass(self, seed: int, epoch: int) -> Iterator[Any]:
+    def _pass(self, seed: int, epoch: int, named: int) -> Iterator[Any]:
         def blocks() -> Iterator[list[Any]]:
             for layer in _layers(self._sampler):
                 if hasattr(layer, "set_epoch"):
-                    layer.set_epoch(epoch)
+                    layer.set_epoch(named)
             items = iter(self._for_all_ranks())
             if self.is_batched:  # Copied at once, since a sampler may reuse its list.
                 items = (b.tolist() if hasattr(b, "tolist") else list(b) for b in items)
@@ -106,7 +116,7 @@ class Order:
 
     def _for_all_ranks(self) -> Any:
         """Dealing this out gives each rank just what its DistributedSampler would."""
-        if not _is_stock_distributed(self._sampler):
+        if not self._is_distributed:
             return self._sampler
         whole = copy.copy(self._sampler)
         whole.rank, whole.num_replicas = 0, 1
@@ -118,7 +128,7 @@ class Order:
 
 def key_of(index: Any) -> int:
     try:
-        return operator.index(index)
+        return operator.index(index) % 2**63
     except TypeError:
         return int(digest(index)[:15], 16)
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from thinwire.basics import randomness
 from thinwire.data import faults
 from thinwire.data.collating import Batching, Loaded
@@ -78,16 +80,14 @@ class _Stream:
         self.faults: list[faults.Fault] = []
         self.random: dict[str, Any] = {}
         # All copies start from one seed, so that they shuffle their list of files alike.
-        seed = randomness.derive_seed(reading.seed, epoch)
-        randomness.seed_all(seed)
+        randomness.seed_all(randomness.derive_seed(reading.seed, epoch))
+        if info := get_worker_info():  # A persistent worker's is still that of its first epoch.
+            reading.take_place(info.id, info.num_workers, epoch)
         if hasattr(reading.dataset, "set_epoch"):
             reading.dataset.set_epoch(epoch)
-        self.mark = ""
-        samples, opening = self._numbered(reading), []
-        for sample in itertools.islice(samples, _OPENING):
-            opening.append(sample)
-            self.mark = digest([self.mark, sample[1]])
-            randomness.seed_all(randomness.derive_seed(seed, self.mark))  # Unless they differ.
+        samples = self._numbered(reading)
+        opening = list(itertools.islice(samples, _OPENING))
+        self.mark = digest([sample for _, sample in opening])
         self._samples = itertools.chain(opening, samples)
         self._hands: Iterator[Hand] | None = None
 

@@ -65,12 +65,11 @@ class Scanning:
                     if not (found := list(itertools.islice(self._stream, 1))):
                         break
                 sample = found[0] if is_stream else self.dataset[index]
+                notes.append(self._examine(index, sample))
             except Exception as error:
                 notes.append(_unreadable(index, faults.raised(self.dataset, index, error)))
                 if is_stream:
                     break
-            else:
-                notes.append(self._examine(index, sample))
         return notes
 
     def _examine(self, index: int, sample: Any) -> Note:
@@ -121,7 +120,8 @@ def _is_a_label(name: str, sample: Any) -> bool:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
-        return value.detach().coalesce().values() if value.is_sparse else value.detach()
+        is_sparse = value.layout != torch.strided
+        return value.detach().to_sparse().coalesce().values() if is_sparse else value.detach()
     if hasattr(value, "getbands") and value.mode not in ("L", "P", "I", "F"):
         return None  # Only those can be a mask, or hold a NaN.
     if isinstance(value, str | bytes):

@@ -17,6 +17,7 @@ from thinwire.data.ledger import Ledger
 from thinwire.data.position import Position, Step
 from thinwire.data.reading import Open, Portion, Read
 from thinwire.data.workers.pool import InProcess, Pool
+from thinwire.terminal import say
 
 
 @dataclass
@@ -27,9 +28,11 @@ class Streamed:
     drop_last: bool
     shard: bool
     prefetch: int
+    splits_itself: bool = False
+    """Between ranks. That is known once it has been opened."""
 
-    def share(self, *, is_private: bool = False) -> Share:
-        rank, ranks = (0, 1) if is_private or not self.shard else peers.place()
+    def share(self) -> Share:
+        rank, ranks = (0, 1) if self.splits_itself or not self.shard else peers.place()
         return Share(rank, ranks, self.size, self.even, self.drop_last)
 
     def open(self, pool: Pool | InProcess, position: Position) -> tuple[dict[str, int], int]:
@@ -43,6 +46,12 @@ class Streamed:
         everyone = peers.together(marks) if self.shard else [marks()] * ranks
         workers = {mark: everyone[rank].index(mark) for mark in everyone[rank]}
         is_shared = self.shard and all(set(theirs) == workers.keys() for theirs in everyone)
+        if self.shard and not is_shared and not self.splits_itself and rank == 0:
+            say(
+                "the iterable dataset begins differently on each rank, so it is taken to split "
+                "itself, and each rank reads all of its own. shard=False says so outright"
+            )
+        self.splits_itself = not is_shared
         return workers, 0 if is_shared else ranks
 
     def steps(
@@ -53,7 +62,7 @@ class Streamed:
                 "the iterable dataset is split in another way, or does not repeat what was saved"
             )
         done = {mark: position.done.get(mark, 0) for mark in workers}
-        share = self.share(is_private=bool(private_to))
+        share = self.share()
         lanes = {
             mark: self._portions(pool, worker, Read(position.epoch, done[mark], share, 0))
             for mark, worker in workers.items()

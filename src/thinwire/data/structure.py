@@ -47,4 +47,6 @@ def _is_a_record(value: tuple[Any, ...] | list[Any], *, is_whole: bool) -> bool:
         return False
     if isinstance(value, tuple):
         return is_whole or not all(isinstance(item, numbers.Number) for item in value)
-    return len({type(item) for item in value}) > 1 or (is_whole and isinstance(value[0], Tensor))
+    return len({type(item) for item in value}) > 1 or (
+        is_whole and isinstance(value[0], Tensor | np.ndarray)
+    )

@@ -18,11 +18,14 @@ def become_worker(number: int, workers: int, seed: int, dataset: Any) -> None:
     worker._worker_info = worker.WorkerInfo(
         id=number, num_workers=workers, seed=seed, dataset=dataset
     )
+
+
+def collate_in_private_memory() -> None:
+    """In a worker, torch would take shared memory itself, and fail when that is full."""
     stack = collate.default_collate_fn_map[torch.Tensor]
 
     @functools.wraps(stack)
     def stack_in_private_memory(*arguments: Any, **options: Any) -> Any:
-        """In a worker, torch's would take shared memory itself, and fail when that is full."""
         info, worker._worker_info = worker._worker_info, None
         try:
             return stack(*arguments, **options)

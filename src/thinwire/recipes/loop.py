@@ -57,6 +57,8 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
         if not (steps := range(restored + 1, restored + task.steps - first + 1)):
             return
         log = Log(job, task, options, wire, steps) if job.rank == 0 else None
+        if log and options.fresh:
+            say("to resume this run, give the same command without --fresh")
         if log:
             stack.enter_context(closing(log))
 

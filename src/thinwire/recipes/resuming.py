@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 import thinwire
+from thinwire.basics import peers
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import Launch
 from thinwire.recipes import run_folder
 from thinwire.recipes.options import Training
 from thinwire.worker.checkpoints.shelf import Shelf
 
+_RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _AFRESH = "--fresh moves that run aside and starts again"
 _WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compress"} | {
     *("fresh", "keep", "save_every", "log_every", "evaluate_every", "workers", "max_bad")
@@ -63,7 +65,8 @@ class Run:
 
 def clear_if_asked(options: Training) -> None:
     """After a restart, what lies in the folder is this very run."""
-    if options.fresh and os.environ.get(ATTEMPT_VARIABLE, "0") == "0":
+    is_first = all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
+    if peers.least(options.fresh and is_first):  # A machine that joins late counts from 0.
         shelf = Shelf(options.run_dir)
         names = [entry.name for entry in shelf.entries()]
         shelf.as_keeper(lambda: run_folder.move_aside(options.run_dir, names), "move the run aside")

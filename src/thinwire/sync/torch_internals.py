@@ -23,6 +23,10 @@ def without_compile_wrapper(model: object) -> object:
     return getattr(model, "_orig_mod", model)
 
 
+def uncompiled_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
 def reduced_parameters(ddp: DistributedDataParallel) -> set[Tensor]:
     """What DDP exchanges: the parameters that were trainable when it wrapped the model."""
     if not hasattr(ddp.reducer, "_get_zeros_like_grad_buckets"):

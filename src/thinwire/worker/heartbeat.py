@@ -34,6 +34,9 @@ class Heartbeat:
 
     def start(self) -> None:
         atexit.register(self._stop)
+        # The script may seize the GIL before the thread first runs, and must then count as silent.
+        with contextlib.suppress(OSError):
+            self._write({"stack": []})
         # Not a `threading.Thread`, which the script could list and wait for.
         _thread.start_new_thread(self._run, ())
 

@@ -17,6 +17,7 @@ from thinwire.data.workers.child import LAST_STACK_SIGNAL, _worker_loop
 from thinwire.data.workers.shipping import Parcel
 from thinwire.data.workers.task import BETWEEN, POSITION, STARTING, TICKET, Death, Work
 from thinwire.data.workers.transport import Message
+from thinwire.errors import UsageError
 
 _ANSWER_SECONDS = 0.2
 _EXIT_SECONDS = 2
@@ -63,12 +64,18 @@ class Worker:
 
     def send(self, order: Any) -> None:
         """A worker that has died shows that when its answer is due."""
+        try:
+            message = Message(order)
+        except Exception as error:
+            raise UsageError(
+                f"an index or item cannot be pickled ({error}), so it cannot go to a worker"
+            ) from None
         with contextlib.suppress(ConnectionError, TimeoutError):
             if parcel := self._parcel:  # Not sent earlier, so that all workers start side by side.
                 self._parcel = None
                 Message(parcel.data).send(self.link, shares=False)
             self.link.settimeout(self._timeout)
-            Message(order).send(self.link, shares=False)
+            message.send(self.link, shares=False)
 
     def seconds_in_place(self) -> float:
         if self.place != self._seen:

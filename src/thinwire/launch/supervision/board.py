@@ -52,7 +52,7 @@ class Board:
     """Node 0 reads every post, and the others read only its."""
 
     def __init__(
-        self, store: dist.Store, node: int, nodes: int, has_newcomers: Callable[[], bool]
+        self, store: dist.Store, node: int, nodes: int, has_newcomers: Callable[[], bool] | None
     ) -> None:
         self._store, self._node, self._has_newcomers = (
             dist.PrefixStore("board", store),
@@ -68,7 +68,7 @@ class Board:
         self._sent = self.own
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
-        if self.others:
+        if self.others or has_newcomers:
             self._thread.start()
 
     def silence(self, node: int) -> float:
@@ -112,4 +112,4 @@ class Board:
                     list(map(Status.from_data, statuses)), ruling and Ruling.from_data(ruling)
                 )
                 self._heard[node] = text, time.monotonic()
-        self.newcomers = self._node == 0 and self._has_newcomers()
+        self.newcomers = bool(self._node == 0 and self._has_newcomers and self._has_newcomers())

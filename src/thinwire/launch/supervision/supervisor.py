@@ -68,7 +68,8 @@ class Supervisor:
     ) -> None:
         self._node = node
         self._family = Family(processes, self._scratch)
-        self._board = Board(store, node, len(self._meeting.nodes), self._meeting.has_newcomers)
+        has_newcomers = self._meeting.has_newcomers if self._launch.is_elastic else None
+        self._board = Board(store, node, len(self._meeting.nodes), has_newcomers)
         parts = zip(self._ranks, processes, self._scratches, self.output.logs, strict=True)
         self._watches = [Watch(*each, self._pulse) for each in parts]
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from torch import nn
 
-from thinwire.basics import peers, trees
+from thinwire.basics import peers
 from thinwire.data.loader import DataLoader
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import ThinwireError, UsageError, warn
@@ -64,10 +64,8 @@ class Checkpoints:
             raise UsageError(
                 "call thinwire.init() before Checkpoints, since this job has several ranks"
             )
-        for name, thing in self._objects.named.items():  # Refused now, and not hours from now.
-            if hasattr(thing, "state_dict") and not isinstance(thing, nn.Module):
-                trees.flatten(thing.state_dict(), name, {})
-        self._shelf = Shelf(Path(folder).expanduser())
+        self._objects.require_storable()
+        self._shelf = Shelf(_path(folder))
         settings = peers.gather([self._every, self._keep, best, sorted(self._objects.named)])
         if odd := [rank for rank, each in enumerate(settings) if each != settings[0]]:
             raise UsageError(
@@ -80,6 +78,8 @@ class Checkpoints:
         self._earliest: int = 1 + max((step for step in newest if step is not None), default=-1)
         """A save before this step would put a second run's checkpoints among the first's."""
         self._best: dict[str, Any] | None = None
+        self._is_restored = False
+        self._last_step: int | None = None
         self._serial, self._saved_at = 0, time.monotonic()
         self._dropped: list[str] = []
         self._ballot, self._listener = Ballot(), Listener()
@@ -118,7 +118,9 @@ class Checkpoints:
             if self._shelf.is_keeper:
                 say(f"{account}; run the same command to resume")
             self._listener.leave(number, account)
-        if step % self._every == 0 if self._every else request > self._serial:
+        # A script may count in tokens, or call only now and then, and so miss every multiple.
+        earlier, self._last_step = step - 1 if self._last_step is None else self._last_step, step
+        if step // self._every > earlier // self._every if self._every else request > self._serial:
             try:
                 self.save(step, score)
             except UsageError:
@@ -136,8 +138,19 @@ class Checkpoints:
             raise UsageError(f"ranks are saving different steps: {sorted(steps)}")
         if self._dropped and shelf.is_keeper:
             warn(f"the last checkpoint held {', '.join(self._dropped)}, which this job omits.")
+        if not self._is_restored:  # The script may have resumed by other means.
+            self._is_restored, self._best = True, Survey(shelf).noted_best
         self._dropped, best = [], self._best
-        if score is not None and (not best or self._sign * score < self._sign * best["score"]):
+        if (
+            best
+            and best["step"] == step
+            and score is not None
+            and self._is_better(best["score"], score)
+        ):
+            if shelf.is_keeper:
+                warn(f"step {step} is not saved again, since it is the best, and now scores worse.")
+            return
+        if score is not None and (not best or self._is_better(score, best["score"])):
             best = {"step": step, "score": score}
         self._serial += 1
         try:
@@ -160,7 +173,7 @@ class Checkpoints:
             for wire in self._all(Wire):
                 stack.enter_context(wire.synced())
             if self._shelf.rank == 0:
-                write_weights(Path(path).expanduser(), model, {})
+                write_weights(_path(path), model, {})
 
     def close(self) -> None:
         """Give up the folder and the signals, for a script that goes on to other work."""
@@ -191,6 +204,7 @@ class Checkpoints:
 
         held = {step for steps in shelf.as_keeper(tidy, "tidy up") for step in steps or ()}
         self._best = manifest.best if manifest.best and manifest.best["step"] in held else None
+        self._is_restored, self._last_step = True, manifest.step
         self._earliest, self._serial = manifest.step, max(self._serial, manifest.serial)
         self._saved_at = time.monotonic()
 
@@ -208,11 +222,15 @@ class Checkpoints:
                 "its unsent gradients and random-number state are lost. All else is restored."
             )
 
+    def _is_better(self, score: float, other: float) -> bool:
+        return self._sign * score < self._sign * other
+
     def _checked(self, step: int) -> int:
         if (step := _whole("the step", step, least=0)) < self._earliest:
             raise UsageError(
                 f"this is step {step}, but {self._shelf.shown} already holds a checkpoint that is "
-                "as far or further. Count on from what restore() returns, or choose another folder"
+                "as far or further. Count on from the newest, which restore() returns; or to "
+                "start afresh or from the best, save to another folder"
             )
         return step
 
@@ -232,6 +250,12 @@ def _whole(name: str, value: Any, *, least: int) -> int:
     except TypeError:
         pass
     raise UsageError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
+def _path(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"a path is needed; got {given!r}")
+    return Path(given).expanduser()
 
 
 def _number(score: Any) -> float | None:

@@ -59,34 +59,39 @@ class Survey:
             raise ThinwireError(self._no_way_on("no checkpoint"))
         return chosen
 
+    @property
+    def noted_best(self) -> dict[str, Any] | None:
+        return next((each.manifest.best for each in self._candidates if each.was_completed), None)
+
     def best(self) -> Candidate:
-        noted = [each.manifest.best for each in self._candidates if each.was_completed]
-        if not noted or not noted[0]:
+        if not self.noted_best:
             raise ThinwireError(
                 f"{self._shelf.shown} has no best checkpoint; `save(step, score=...)` makes one"
             )
-        step = noted[0]["step"]
-        self.problems = {step: self.problems.get(step, "it is not there")}
+        step = self.noted_best["step"]
+        self.problems = {at: why for at, why in self.problems.items() if at == step}
         if chosen := self._first_usable([c for c in self._candidates if c.manifest.step == step]):
             return chosen
+        self.problems.setdefault(step, "it is not there")
         raise ThinwireError(self._no_way_on("no copy of the best checkpoint"))
 
     def _first_usable(self, candidates: list[Candidate]) -> Candidate | None:
-        short_of_ranks = []
+        in_use = {keeper for each in self._candidates for keeper in each.entries}
         for candidate in candidates:
             problem = self._damage_to(candidate)
-            if not problem and not candidate.lost and SHARED in candidate.holders:
+            is_readable = not problem and SHARED in candidate.holders
+            if is_readable and not candidate.lost:
                 return candidate
             if not candidate.was_completed:
                 continue  # A save that was cut short.
-            absent = [keeper for keeper in self._keepers if keeper not in candidate.entries]
             resized = candidate.manifest.ranks != self._shelf.ranks
-            # An empty folder may be a disk that is not mounted, so that alone is not enough.
-            if not problem and SHARED in candidate.holders and (resized or not absent):
-                short_of_ranks.append(candidate)
+            if is_readable and (resized or len(candidate.entries) == len(self._keepers)):
+                return candidate  # No machine that is here lacks it, so the rest is gone for good.
             lacking = f"no machine has the part that {name_ranks(candidate.lost)} saved"
             self.problems.setdefault(candidate.manifest.step, problem or lacking)
-        return next(iter(short_of_ranks), None)
+            if is_readable and len(in_use) < len(self._keepers):
+                return None  # An empty folder may be a disk that is not mounted.
+        return None
 
     def _list(self) -> list[tuple[int, str, Any]]:
         listing: list[tuple[int, str, Any]] = []

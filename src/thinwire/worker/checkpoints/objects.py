@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire.basics import randomness
+from thinwire.basics import randomness, trees
 from thinwire.data.loader import DataLoader
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync.torch_internals import without_compile_wrapper
+from thinwire.sync.torch_internals import uncompiled_name, without_compile_wrapper
 from thinwire.sync.wire import Wire
 from thinwire.worker.checkpoints.contents import Contents
 
-_RANDOM, _KINDS = ".random", ".kinds"
+_RANDOM, _KINDS, _STEPPED = ".random", ".kinds", ".stepped"
 """No keyword argument is spelled like these."""
 _DEVICE_SETTINGS = ("fused", "foreach", "capturable")
 _MOST_SHOWN = 4
@@ -47,17 +47,31 @@ class Objects:
                     )
                 )
 
+    def require_storable(self) -> None:
+        """Refused now, and not at a save that is hours away."""
+        for name, thing in self.named.items():
+            if isinstance(thing, nn.Module) and any(map(nn.parameter.is_lazy, thing.parameters())):
+                continue
+            try:
+                state = _state_of(thing)
+            except Exception as error:
+                is_sharded = hasattr(thing, "consolidate_state_dict")
+                advice = f". Each rank saves its own share, so pass {name}.optim" * is_sharded
+                raise UsageError(f"{name}.state_dict() fails with {error!r}{advice}") from error
+            trees.flatten(state, name, {})
+
     def state(self) -> dict[str, Any]:
         random = randomness.get_state()
         if torch.cuda.is_initialized():
             random["cuda"] = torch.cuda.get_rng_state()
         states = {name: _state_of(thing) for name, thing in self.named.items()}
         kinds = {name: type(thing).__name__ for name, thing in self.named.items()}
-        return states | {_RANDOM: random, _KINDS: kinds}
+        stepped = {name: _stepped_by(thing) for name, thing in self.named.items()}
+        return states | {_RANDOM: random, _KINDS: kinds, _STEPPED: stepped}
 
     def read(self, contents: Contents) -> dict[str, Any]:
         """Everything is checked here, before anything is changed."""
-        kinds = contents.state(_KINDS)
+        kinds, stepped = contents.state(_KINDS), contents.state(_STEPPED)
         if absent := [name for name in self.named if name not in kinds]:
             raise _misfit(contents, f"it has no {absent[0]}, only {', '.join(kinds)}")
         states = {}
@@ -67,18 +81,24 @@ class Objects:
                 continue
             states[name] = contents.state(name)
             if isinstance(thing, nn.Module):
+                states[name] = _named_as_in(thing, states[name])
                 if problems := _differences(thing, states[name]):
                     more = len(problems) - _MOST_SHOWN
                     lines = [*problems[:_MOST_SHOWN], *[f"and {more} more"] * (more > 0)]
                     raise _misfit(contents, "\n  ".join([f"its {name} differs:", *lines]))
             elif isinstance(thing, torch.optim.Optimizer) and kinds[name] != type(thing).__name__:
                 raise _misfit(contents, f"its {name} is {kinds[name]}, not {type(thing).__name__}")
+            elif [shape for shape, _ in stepped[name]] != [s for s, _ in _stepped_by(thing)]:
+                raise _misfit(contents, f"its {name} has other parameters, or another order")
         return states
 
     def load(self, states: Mapping[str, Any], contents: Contents, rank: int) -> None:
+        stepped = contents.state(_STEPPED)
         for name, thing in self.named.items():
             try:
                 _load(thing, states[name])
+                if stepped[name] and stepped[name] == _stepped_by(thing):
+                    _undo_casts(thing, states[name])
             except Warning:
                 raise
             except Exception as error:  # The user's own classes may raise anything.
@@ -119,6 +139,36 @@ def _load(thing: Any, state: Any) -> None:
     elif not isinstance(thing, nn.Module | Wire | DataLoader):
         state = _placed_like(state, thing.state_dict())
     thing.load_state_dict(state)
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _stepped_by(thing: Any) -> list[tuple[list[int], torch.dtype]]:
+    params = _parameters_of(thing) if isinstance(thing, torch.optim.Optimizer) else []
+    return [(list(param.shape), param.dtype) for param in params]
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """Torch loads state in its parameter's type, which rounds float32 kept for a bfloat16 one."""
+    for number, param in enumerate(_parameters_of(optimizer)):
+        for key, saved in state.get("state", {}).get(number, {}).items():
+            loaded = optimizer.state.get(param, {}).get(key)
+            if (
+                isinstance(saved, Tensor)
+                and isinstance(loaded, Tensor)
+                and saved.dtype != loaded.dtype
+            ):
+                optimizer.state[param][key] = saved.to(loaded.device)
+
+
+def _named_as_in(model: nn.Module, saved: Any) -> Any:
+    """Layers may be compiled on one side only."""
+    own = {uncompiled_name(key): key for key in model.state_dict()}
+    for key in list(saved) if isinstance(saved, dict) else ():
+        saved[own.get(uncompiled_name(key), key)] = saved.pop(key)
+    return saved
 
 
 def _placed_like(state: Any, current: Any) -> Any:

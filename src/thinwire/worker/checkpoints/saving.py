@@ -39,6 +39,7 @@ def save(
             files.write_tensors(folder / name, content)
         return {name: describe_file(folder / name) for name in contents}
 
+    shelf.as_keeper(shelf.claim, doing)
     try:
         first, *others = shelf.on_all(take_stock, doing)
         # What all ranks hold alike, as a rule the model and optimizer, is stored once a machine.

@@ -48,7 +48,7 @@ class Shelf:
         self.is_keeper = self.keepers[self.rank] == self.rank
         self.mates = [r for r in range(self.ranks) if self.keepers[r] == self.keepers[self.rank]]
         self._lock: locks.Lock | None = None
-        self.as_keeper(self._claim, "take the lock")
+        self.as_keeper(self.claim, "take the lock")
 
     def as_keeper(self, action: Callable[[], T], doing: str) -> list[T | None]:
         return self.on_all(lambda: action() if self.is_keeper else None, doing)
@@ -110,7 +110,8 @@ class Shelf:
             self.folder.mkdir(parents=True, exist_ok=True)
         return os.urandom(6).hex()
 
-    def _claim(self) -> None:
+    def claim(self) -> None:
+        """Again before each save, since reading the lock's file, as a backup does, drops it."""
         if os.access(self.folder, os.W_OK):
             self._lock = locks.claim(self.shown)
 

@@ -63,6 +63,12 @@ class Listener:
 def _handle(number: int, frame: FrameType | None) -> None:
     now = time.monotonic()
     own = [each for each in _listeners if each.pid == os.getpid()]  # None, in a forked child.
+    if _listeners and not own and number == signal.SIGUSR1:
+        return  # It is meant for the parent, which may need this worker until it has saved.
+    if own and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+        signal.signal(
+            signal.SIGCHLD, signal.SIG_DFL
+        )  # It raises when SIGTERM ends torch's workers.
     if not own or any(e.received == number and now - e.received_at > _ECHO_SECONDS for e in own):
         signal.signal(number, _earlier_handlers[number])
         signal.raise_signal(number)

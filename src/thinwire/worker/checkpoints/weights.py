@@ -5,16 +5,19 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from thinwire.basics import files
-from thinwire.errors import ThinwireError
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.sync.torch_internals import uncompiled_name
 
 
 def write_weights(path: Path, model: nn.Module, metadata: dict[str, str]) -> None:
     """Replaced in one move, so that a kill or a full disk leaves the old file."""
     weights = {
-        name.replace("._orig_mod.", "."): value  # A compiled layer.
+        uncompiled_name(name): value
         for name, value in model.state_dict().items()
         if isinstance(value, Tensor)
     }
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; give a file's name, such as model.safetensors")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as partial:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar, overload
 from thinwire.basics import locks, randomness
 from thinwire.basics.cores import usable_cores
 from thinwire.data import faults
-from thinwire.data.cache_entry import FORMAT, Unreadable, read_entry, write_entry
-from thinwire.data.digest import digest
+from thinwire.data.cache.entry import FORMAT, Unreadable, read_entry, write_entry
+from thinwire.data.cache.keys import Code, Inputs
 from thinwire.data.progress_bar import progress_bar
 from thinwire.data.workers.pool import InProcess, Pool, in_order
 from thinwire.data.workers.shipping import refuse_gpu_tensors
@@ -53,23 +53,22 @@ def cached_map(
     """
     if not callable(function):
         raise UsageError(f"cached_map takes a function first; got a {type(function).__name__}")
-    if not isinstance(workers or 0, int) or (workers or 0) < 0 or timeout < 0:
+    if not isinstance(workers or 0, int) or (workers or 0) < 0 or (timeout or 0) < 0:
         raise UsageError(f"workers and timeout must be 0 or more; got {workers!r} and {timeout!r}")
     items, name = list(items), _name_of(function)
     if workers is None:  # A loader's worker may not have children.
         workers = 0 if multiprocessing.current_process().daemon else usable_cores()
     if workers:
         refuse_gpu_tensors({"function": function, "items": items})
-    # Files that the function names are not looked at, since it may be writing them.
-    version = digest([FORMAT, function, digest(settings, with_files=True)])[:16]
+    version = Code().digest([FORMAT, function, Inputs().digest(settings)])[:16]
     home = Path(folder).expanduser().absolute() / f"{name}-{version}"
-    keys = [digest(item, with_files=True) for item in items]
+    keys = [Inputs().digest(item) for item in items]
     try:
         home.mkdir(parents=True, exist_ok=True)
         if _missing(home, keys):
             with _turn_at(home):
                 jobs = [_Job(at, items[at], _path(home, keys[at])) for at in _missing(home, keys)]
-                _compute(_Computing(function), jobs, min(workers, len(jobs)), timeout, name)
+                _compute(_Computing(function), jobs, min(workers, len(jobs)), timeout or 0, name)
     except OSError as error:
         raise ThinwireError(f"cannot use the cache {home}: {error.strerror}") from None
     return _Results(home, keys)
