@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 soak: setup
 	$(BIN)/pytest tests/checkpoints/test_kills.py --kills 15 -s

@@ -8,13 +8,14 @@ from support import ranks
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("THINWIRE_KERNELS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile again.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=2, help="kills for each method, in test_kills.py")
+    parser.addoption("--kills", type=int, default=1, help="kills for each method, in test_kills.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,7 +44,7 @@ def live(rank, folder, spec, steps, seed=None, way=None):
     workers, victim, life = (
         dice.choice([0, 0, 2]),
         dice.randrange(RANKS),
-        dice.randint(2, LONGEST_LIFE),
+        dice.randint(EVERY + 1, LONGEST_LIFE),
     )
     run = Training(rank, folder, spec, workers if way else 0, {7: "raise"}, every=EVERY, keep=2)
     is_doomed = way and rank == victim
@@ -65,6 +65,10 @@ def live(rank, folder, spec, steps, seed=None, way=None):
     return start, run.train(steps, before_step).bits()
 
 
+def finish_both(rank, folder, *settings):
+    return live(rank, folder, *settings), live(rank, "whole", *settings)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_killed_run_resumes_bit_for_bit(method, request):
     kills, number = request.config.getoption("kills"), METHODS.index(method)
@@ -74,12 +78,11 @@ def test_a_killed_run_resumes_bit_for_bit(method, request):
     for kill in range(kills):
         way = WAYS[(number + kill) % len(WAYS)]
         job = Job(RANKS, live, folder, spec, steps, f"{method} {kill}", way)
-        assert {-signal.SIGKILL, -signal.SIGXFSZ} & set(job.statuses), job.output
+        assert {-signal.SIGKILL, -signal.SIGXFSZ} & set(job.own_statuses), job.output
         assert "thinwire.errors" not in job.output
         assert "damaged" not in job.output
         in_a_save += any(Path("killed").rglob("step-*.*"))
-    resumed = Job(RANKS, live, folder, spec, steps).results
-    whole = Job(RANKS, live, "whole", spec, steps).results
+    resumed, whole = zip(*Job(RANKS, finish_both, folder, spec, steps).results, strict=True)
     assert [bits for _, bits in resumed] == [bits for _, bits in whole]
-    assert resumed[0][0] > 0 or kills < 3
+    assert resumed[0][0] > 0 or (kills, way) == (1, "at a file operation")
     print(f"\n{method}: {kills} kills, {in_a_save} in a save, last resumed at {resumed[0][0]}")

@@ -31,7 +31,7 @@ def test_commands_use_flags_that_exist():
     for words in commands:
         if words[0] == "run":
             words = words[: next(at for at, word in enumerate(words) if word.endswith(".py"))]
-        command = [word for word in words[:2] if word.isalpha()]
+        command = [word for word in words[:2] if re.fullmatch("[a-z][a-z-]*", word)]
         known = in_process(*command, "--help").stdout
         assert all(word in known for word in words if word.startswith("--")), words
 

@@ -10,12 +10,16 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+# Python 3.11's server ignores the path that it is told to use.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "torch._dynamo",
         "thinwire.worker.checkpoints.checkpoints",
-        "thinwire.kernels.cpu",
+        "support.warm",
         "thinwire.recipes.loop",
         "pytest",
     ]
@@ -36,6 +40,7 @@ class Job:
                 process.start()
             try:
                 _await(processes, grace)
+                self.own_statuses = [process.exitcode for process in processes]
             finally:
                 for process in processes:
                     process.kill()

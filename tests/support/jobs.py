@@ -7,7 +7,8 @@ from pathlib import Path
 from support.commands import script, thinwire
 
 PLAIN = "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n"
-TORCH = PLAIN + "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+_IMPORT = "import gc; gc.disable(); import torch, torch.distributed as dist; gc.freeze()\n"
+TORCH = PLAIN + _IMPORT + "dist.init_process_group('gloo')\n"
 
 
 def job(source, prelude=TORCH):

@@ -1,6 +1,7 @@
 """Watch the launcher's own import of torch, which a broken installation can crash or hang."""
 
 import faulthandler
+import gc
 import os
 import select
 import signal
@@ -37,6 +38,7 @@ def watched_import(launch: Launch, folder: RunFolder) -> Iterator[None]:
                 _watch(launcher, done, dumps, launch, folder)
             finally:
                 os._exit(0)
+        gc.disable()  # Collecting among torch's lasting objects takes a third of the import.
         try:
             yield
         except ThinwireError:
@@ -48,6 +50,8 @@ def watched_import(launch: Launch, folder: RunFolder) -> Iterator[None]:
             )
             raise SystemExit(1) from None
         finally:
+            gc.freeze()
+            gc.enable()
             os.close(tell_done)
             os.close(done)
             os.kill(watcher, signal.SIGKILL)
