@@ -51,7 +51,7 @@ def time_loading(
     """Whole epochs, with the starting and stopping of workers, taking turns at going first."""
     dataset = _Images(files, side)
     ours: data.DataLoader[Any] = thinwire.DataLoader(
-        dataset, batch_size, shuffle=True, num_workers=workers
+        dataset, batch_size, shuffle=True, num_workers=workers, seed=0
     )
     theirs = data.DataLoader(dataset, batch_size, shuffle=True, num_workers=workers)
     _rate(ours)  # It fills the page cache, and names any bad file.
