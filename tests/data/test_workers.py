@@ -109,9 +109,12 @@ def test_pinning_that_fails_warns_once():
     assert len(warnings) == 1
 
 
-class Pinnable(list):
+class Pinnable:
+    def __init__(self, samples):
+        self.samples = samples
+
     def pin_memory(self):
-        return [*self, threading.current_thread() is threading.main_thread()]
+        return [*self.samples, threading.current_thread() is threading.main_thread()]
 
 
 def test_pinning_runs_beside_the_script_and_keeps_its_place():

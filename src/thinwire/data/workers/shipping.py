@@ -1,16 +1,22 @@
 """Get a dataset or function into a worker, or name the attribute that cannot go."""
 
+import contextlib
 import functools
+import io
 import itertools
 import pickle
+import shutil
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from thinwire.data.workers.transport import SHARED_MEMORY
 from thinwire.errors import UsageError
 
 _MOST_OBJECTS = 20_000
@@ -31,8 +37,9 @@ class Parcel:
         self.lacked_shared_memory = False
 
     def __reduce__(self) -> tuple[Any, ...]:
+        pickler = _Pickler(buffer := io.BytesIO())
         try:
-            self.data = self._pickled()
+            pickler.dump(self._content)
         except Exception as error:
             raise UsageError(
                 f"{_first_unpicklable(self._parts)} cannot be pickled "
@@ -40,16 +47,24 @@ class Parcel:
                 "functions and classes at the top of a module, and open files and connections "
                 "inside the worker, on first use; or use no workers"
             ) from None
+        self.data, self.lacked_shared_memory = buffer.getvalue(), pickler.lacked_shared_memory
         return type(None), ()
 
-    def _pickled(self) -> bytes:
-        try:
-            return bytes(ForkingPickler.dumps(self._content))
-        except RuntimeError as error:
-            if "No space left" not in str(error):
-                raise
+
+class _Pickler(ForkingPickler):
+    """Torch moves each tensor to shared memory, and 2.9 dies of a bus error if that is full."""
+
+    lacked_shared_memory = False
+
+    def reducer_override(self, value: Any) -> Any:
+        is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+        if not is_dense or value.is_shared() or sys.platform != "linux":
+            return NotImplemented
+        with contextlib.suppress(OSError):
+            if value.untyped_storage().nbytes() < shutil.disk_usage(SHARED_MEMORY).free / 2:
+                return NotImplemented
         self.lacked_shared_memory = True
-        return pickle.dumps(self._content)
+        return pickle.loads, (pickle.dumps(value),)
 
 
 def refuse_gpu_tensors(parts: Mapping[str, Any]) -> None:
@@ -81,7 +96,7 @@ def _first_unpicklable(parts: Mapping[str, Any]) -> str:
 
 def _fails(value: Any) -> bool:
     try:
-        ForkingPickler.dumps(value)
+        _Pickler(io.BytesIO()).dump(value)
     except Exception:
         return True
     return False
