@@ -126,6 +126,13 @@ def test_the_limit_is_on_all_ranks_together(workdir):
     if dist.get_rank() == 1:
         assert failure(loader).startswith("2 samples cannot be loaded")
 
+    resumed = DataLoader(Numbers(8, {3: "raise"}), 2, max_bad=1)
+    if dist.get_rank() == 0:
+        resumed.load_state_dict(loader.state_dict())
+    dist.barrier()
+    if dist.get_rank() == 1:
+        assert failure(resumed).startswith("2 samples cannot be loaded")
+
 
 def test_a_dataset_that_loads_in_bulk_does_so_until_a_batch_fails():
     class Bulk(Numbers):

@@ -31,9 +31,11 @@ def test_an_image_folder_as_people_have_it(workdir):
     cut = Path("data/train/1/020.PNG")
     cut.write_bytes(cut.read_bytes()[:200])
     Image.new("RGB", (8, 32)).save("data/val/0/\x1b[2Jthin\n.png")
+    Path("data/train/2/annexed.jpg").symlink_to("nowhere")
     assert problems("data") == [
         ("unreadable", "data/train/0/000.PNG"),
         ("unreadable", "data/train/1/020.PNG"),
+        ("unreadable", "data/train/2/annexed.jpg"),
         ("odd-shape", "data/val/0/\x1b[2Jthin\n.png"),
     ]
     shown = in_process("check-data", "data/val", "--classes", "2", status=1).stdout

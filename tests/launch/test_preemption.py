@@ -76,6 +76,8 @@ def test_a_bad_sample_and_a_blocked_one_are_diagnosed():
     verdict, shown = fails(LOADING.format(fault=CORRUPT, max_bad=0))
     assert verdict == ("corrupt-sample", 1)
     assert "cannot load sample 5" in shown
+    assert "allow more than 0 with max_bad" in shown
+    assert "raise OSError" in shown
     verdict, shown = fails(LOADING.format(fault="time.sleep(99)", max_bad=0), "--hang-timeout", 2)
     assert verdict == ("rank-stalled", 1)
     assert "its loader worker 0" in shown

@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except ThinwireError as error:
         return report(error)
+    except ModuleNotFoundError as error:  # As after `pip install --no-deps`, for doctor.
+        return report(ThinwireError(f"{error}; install thinwire with its dependencies"))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.

@@ -61,6 +61,7 @@ class Ledger:
             fault = Fault(**{key: value for key, value in entry.items() if key != "stamp"})
             if _stamp(fault) == entry["stamp"]:
                 self._note(fault)
+                self._exchange(fault)
 
     def _note(self, fault: Fault) -> None:
         self.faults[fault.index], self._stamps[fault.index] = fault, _stamp(fault)

@@ -20,7 +20,7 @@ def visible_files(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> li
         return []
     files = []
     for entry in visible_entries(folder):
-        if entry.is_file():
+        if entry.is_file() or not entry.exists():  # A broken link is a file to complain of.
             files.append(entry)
         elif entry.is_dir():
             files += visible_files(entry, _ancestors | {real})

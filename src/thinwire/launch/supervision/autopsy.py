@@ -1,5 +1,6 @@
 """Why one rank died, from its traceback, its crash dump, its output and its exit code."""
 
+import dataclasses
 import re
 import signal
 import time
@@ -22,6 +23,7 @@ PREEMPTED = "preempted"
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _VAGUE = ("native-crash", NO_KNOWN_CAUSE)
 _LAST_WORDS = 10
+_LONGEST_MESSAGE = 14
 _DEAD_WORKER = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d+)[^)]*\) (?:is killed by signal: (\w+))?"
 )
@@ -44,7 +46,7 @@ def perform_autopsy(
     if not is_settled and (match := _DEAD_WORKER.search(traceback)):
         finding = _dead_worker(status, scratch, match, memory_kills)
     elif told and (traceback or code > 0 or (aborted and told.finding.id not in _VAGUE)):
-        return told._replace(time=ended_at)
+        return told._replace(finding=_with_whole_message(told.finding, traceback), time=ended_at)
     elif -code in _FAULTS:
         said = _last_lines(output, 2) if aborted else []
         finding = _native_crash(who, read(scratch.crash()), -code, said)
@@ -93,6 +95,21 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casual
     # An echo is this rank's own error, however little it says.
     strength = Strength.HINT if clue.strength == Strength.ECHO else clue.strength
     return Casualty(with_sequel(finding, clue, scan), strength, time.time())
+
+
+def _with_whole_message(finding: Finding, traceback: str) -> Finding:
+    """Thinwire's own errors end in their advice, which a log's reader would cut off."""
+    _, ours, message = f"\n{traceback}".rpartition("\nthinwire.errors.")
+    lines = re.split(r"\n+(?:Traceback|Stack|During|The above)", message)[0].splitlines()
+    evidence = list(finding.evidence)
+    if not ours or len(lines) < 2 or not "".join(evidence[1:2]).startswith("  thinwire.errors."):
+        return finding
+    end = evidence.index("at") if "at" in evidence else len(evidence)
+    # An error from a loader worker quotes the traceback that has the user's own line.
+    if quoted := [frame for line in message.splitlines() if (frame := Frame.parse(line))]:
+        evidence[end:] = ["at", *describe_stack(with_source(quoted))]
+    evidence[2:end] = [f"  {shortened(line, 400)}" for line in lines[1:_LONGEST_MESSAGE]]
+    return dataclasses.replace(finding, evidence=tuple(evidence))
 
 
 def _dead_worker(

@@ -131,4 +131,6 @@ def decode(path: Path) -> Pixels:
         reason = str(error)
         if isinstance(error, Image.UnidentifiedImageError):
             reason = _what_it_is(path)
+        elif path.is_symlink() and not path.exists():
+            reason = "it is a link that leads nowhere"
         raise ThinwireError(f"cannot read the image {path}: {reason}") from None

@@ -43,6 +43,7 @@ def load_corpus(paths: Sequence[Path], context: int) -> Corpus:
     if missing := [path for path in paths if not path.exists()]:
         raise UsageError(f"there is no file or folder {missing[0]}")
     files = [file for path in paths for file in (visible_files(path) if path.is_dir() else [path])]
+    files = [file for file in files if file.exists()]  # Source trees are full of broken links.
     if sum(file.stat().st_size for file in files) > MAX_BYTES:
         raise _too_large()
 

@@ -103,7 +103,7 @@ class Objects:
                 raise
             except Exception as error:  # The user's own classes may raise anything.
                 said = error if isinstance(error, ThinwireError) else repr(error)
-                raise _misfit(contents, f"{name} refuses its state: {said}") from error
+                raise _misfit(contents, f"its {name} differs: {said}") from error
         random = contents.state(_RANDOM)
         fresh = randomness.derive_seed(torch.initial_seed(), contents.step, rank)
         if contents.has_own:
