@@ -140,10 +140,10 @@ def _is_stock_distributed(sampler: Any) -> bool:
 
 
 def _knows_its_rank(sampler: Any) -> bool:
-    counts = ("num_replicas", "world_size")
-    return any(hasattr(sampler, f"{_}rank") for _ in ("", "_")) and any(
-        hasattr(sampler, prefix + name) for prefix in ("", "_") for name in counts
-    )
+    def has(name: str) -> bool:
+        return hasattr(sampler, name) or hasattr(sampler, f"_{name}")
+
+    return has("rank") and (has("num_replicas") or has("world_size"))
 
 
 def _layers(sampler: Any, depth: int = 4) -> Iterator[Any]:

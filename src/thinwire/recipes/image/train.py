@@ -121,7 +121,7 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
 
     def steps_done(_: int) -> int:
         left = len(data.train) - sum(loader.state_dict()["done"].values())
-        return (loader.epoch + 1) * per_epoch - left // per_step
+        return (loader.epoch + 1) * per_epoch - max(left, 0) // per_step
 
     warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
     task = Task(
