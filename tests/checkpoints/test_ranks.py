@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.commands import run, script
+from support.commands import run, script, small_disk_or_skip
 from support.forked import Job
 from support.ranks import on_ranks
 from support.training import SAMPLES, Training
@@ -136,9 +135,7 @@ def test_ranks_that_disagree_all_get_an_error(workdir):
 
 def test_a_full_disk_harms_no_earlier_checkpoint():
     Path("disk").mkdir()
-    mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1500k none disk && "$@"', "-"]
-    if subprocess.run([*mount, "true"], check=False).returncode:
-        pytest.skip("a small disk cannot be mounted here")
+    mount = small_disk_or_skip("disk", "1500k")
     source = """
         import os, pytest, torch, thinwire
         model = torch.nn.Linear(500, 500)

@@ -2,7 +2,6 @@
 
 import collections
 import multiprocessing
-import subprocess
 import sys
 import threading
 import types
@@ -13,7 +12,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from support.commands import eventually, run, script, started
+from support.commands import eventually, run, script, small_disk_or_skip, started
 from support.datasets import Numbers, indices
 from thinwire import DataLoader, ThinwireWarning, UsageError
 
@@ -125,9 +124,7 @@ def test_pinning_runs_beside_the_script_and_keeps_its_place():
 
 
 def test_shared_memory_that_runs_out_warns_once():
-    mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && "$@"', "-"]
-    if subprocess.run([*mount, "true"], check=False).returncode:
-        pytest.skip("a private /dev/shm cannot be mounted here")
+    mount = small_disk_or_skip("/dev/shm", "1m")
     source = """
         import torch, thinwire
         if __name__ == "__main__":

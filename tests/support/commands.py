@@ -83,3 +83,18 @@ def hosts_or_skip(count, rate=None):
         except links.CannotEmulate as error:
             pytest.skip(f"links cannot be emulated here: {error}")
         yield hosts
+
+
+def small_disk_or_skip(folder, size):
+    """A prefix under which a command finds a private, small file system at `folder`."""
+    prefix = [
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size={size} none {folder} && "$@"',
+        "-",
+    ]
+    if subprocess.run([*prefix, "true"], check=False).returncode:
+        pytest.skip(f"a small disk cannot be mounted on {folder} here")
+    return prefix

@@ -30,8 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except ThinwireError as error:
         return report(error)
-    except ModuleNotFoundError as error:  # As after `pip install --no-deps`, for doctor.
-        return report(ThinwireError(f"{error}; install thinwire with its dependencies"))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
@@ -53,4 +51,8 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; choose from: {', '.join(COMMANDS)}")
-    return importlib.import_module(f"thinwire.cli.{name.replace('-', '_')}").main(arguments[1:])
+    try:
+        command = importlib.import_module(f"thinwire.cli.{name.replace('-', '_')}")
+    except ModuleNotFoundError as error:  # As after `pip install --no-deps`, for doctor.
+        raise ThinwireError(f"{error}; install thinwire with its dependencies") from None
+    return command.main(arguments[1:])

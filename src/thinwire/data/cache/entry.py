@@ -7,7 +7,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from thinwire.basics import files, trees
+from thinwire.basics import files, tensor_files, trees
 from thinwire.basics.tensors import bytes_of
 
 FORMAT = 1
@@ -21,10 +21,12 @@ def write_entry(path: Path, result: Any) -> None:
     tensors: dict[str, Tensor] = {}
     tree = trees.flatten(result, "result", tensors)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    tensors[files.TREE] = files.tree_as_tensor(tree)
+    tensors[tensor_files.TREE] = tensor_files.tree_as_tensor(tree)
     path.parent.mkdir(exist_ok=True)
     with files.replacing(path) as partial:
-        files.write_tensors(partial, tensors, {"format": str(FORMAT), "sha256": _seal(tensors)})
+        tensor_files.write_tensors(
+            partial, tensors, {"format": str(FORMAT), "sha256": _seal(tensors)}
+        )
 
 
 def read_entry(path: Path) -> Any:
@@ -33,7 +35,9 @@ def read_entry(path: Path) -> Any:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             if file.metadata() != {"format": str(FORMAT), "sha256": _seal(tensors)}:
                 raise Unreadable("it fails its checksum")
-        return trees.rebuild(files.tree_from_tensor(tensors[files.TREE]), tensors.__getitem__)
+        return trees.rebuild(
+            tensor_files.tree_from_tensor(tensors[tensor_files.TREE]), tensors.__getitem__
+        )
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise Unreadable(str(error)) from None
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from thinwire.basics.files import replacing
 from thinwire.diagnose.explain import BAD_SAMPLES, DIAGNOSIS, MANIFEST, RUN_FORMAT, attempts_in
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
@@ -76,9 +77,5 @@ class RunFolder:
 
 def _write_whole(path: Path, text: str) -> None:
     """Several machines may write the same file on a shared disk."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
+    with replacing(path) as partial:
         partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

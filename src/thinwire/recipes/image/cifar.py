@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.basics.files import LFS_POINTER
 from thinwire.errors import ThinwireError
 from thinwire.recipes.image.splits import MAX_BYTES, Images, Split, numbered_classes
 
@@ -42,7 +43,7 @@ def _read_batch(path: Path) -> tuple[Any, Any]:
         raise ThinwireError(f"{path} has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise ThinwireError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
     return _read_pickle(path) if _PICKLE.match(start) else _read_records(path)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from thinwire.basics.files import LFS_POINTER
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.recipes.files import visible_entries, visible_files
 from thinwire.recipes.image.splits import Images, Pixels, Split
@@ -76,7 +77,7 @@ def _remarks(skipped: list[Path]) -> list[str]:
 def _what_it_is(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(64).lstrip().lower()
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         return "it is a Git LFS pointer; run `git lfs pull`"
     if start.startswith((b"<!doctype", b"<html")):
         return "it is a web page"

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from thinwire.basics import files, trees
+from thinwire.basics import tensor_files, trees
 from thinwire.errors import ThinwireError
 from thinwire.worker.checkpoints.choosing import Candidate
 from thinwire.worker.checkpoints.manifest import SHARED, rank_file
@@ -39,7 +39,9 @@ class Contents:
                 # A copy, or the file would stay mapped after it has been deleted.
                 return (own if key in private else shared).get_tensor(key).clone()
 
-            return trees.rebuild(files.tree_from_tensor(own.get_tensor(files.TREE))[name], tensor)
+            return trees.rebuild(
+                tensor_files.tree_from_tensor(own.get_tensor(tensor_files.TREE))[name], tensor
+            )
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Any]:

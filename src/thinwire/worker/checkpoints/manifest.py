@@ -15,7 +15,6 @@ MANIFEST = "manifest.json"
 SHARED = "shared.safetensors"
 
 _LARGEST = 1 << 24
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class Damaged(Exception):
@@ -81,7 +80,7 @@ class Manifest:
         expected = self.files[path.name]
         try:
             with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                if file.read(len(files.LFS_POINTER)) == files.LFS_POINTER:
                     return f"{path.name} is a Git LFS pointer; run `git lfs pull`"
             if (size := path.stat().st_size) != expected["bytes"]:
                 return f"{path.name} has {size:,} bytes, and should have {expected['bytes']:,}"

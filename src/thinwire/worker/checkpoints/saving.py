@@ -1,14 +1,13 @@
 """Write one checkpoint. No machine calls it complete until every machine has its part."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from thinwire.basics import files, trees
-from thinwire.basics.tensors import bytes_of
+from thinwire.basics import tensor_files, trees
+from thinwire.data.digest import digest
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.worker.checkpoints.manifest import SHARED, Manifest, describe_file, rank_file
 from thinwire.worker.checkpoints.shelf import PARTIAL, Entry, Shelf
@@ -27,16 +26,16 @@ def save(
         tensors.update({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
         if shelf.is_keeper:
             shelf.begin(step)
-        return {
-            name: _digest(tensor) if shelf.ranks > 1 else "" for name, tensor in tensors.items()
-        }
+        return {name: digest(tensor) if shelf.ranks > 1 else "" for name, tensor in tensors.items()}
 
     def write(shared: list[str]) -> dict[str, Any]:
         common = {name: tensors.pop(name) for name in shared}
-        contents = {rank_file(shelf.rank): tensors | {files.TREE: files.tree_as_tensor(tree)}}
+        contents = {
+            rank_file(shelf.rank): tensors | {tensor_files.TREE: tensor_files.tree_as_tensor(tree)}
+        }
         contents |= {SHARED: common} if shelf.is_keeper else {}
         for name, content in contents.items():
-            files.write_tensors(folder / name, content)
+            tensor_files.write_tensors(folder / name, content)
         return {name: describe_file(folder / name) for name in contents}
 
     shelf.as_keeper(shelf.claim, doing)
@@ -64,9 +63,3 @@ def save(
                 shelf.discard(entry)
         raise
     shelf.as_keeper(lambda: shelf.commit(entry), doing)
-
-
-def _digest(tensor: Tensor) -> str:
-    total = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
-    total.update(bytes_of(tensor))
-    return total.hexdigest()[:24]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from thinwire.basics import files
+from thinwire.basics import files, tensor_files
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync.torch_internals import uncompiled_name
 
@@ -21,6 +21,6 @@ def write_weights(path: Path, model: nn.Module, metadata: dict[str, str]) -> Non
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as partial:
-            files.write_tensors(partial, weights, {"format": "pt", **metadata})
+            tensor_files.write_tensors(partial, weights, {"format": "pt", **metadata})
     except OSError as error:
         raise ThinwireError(f"cannot save {path}: {error.strerror}") from None
