@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
 if TYPE_CHECKING:
-    from thinwire import methods
+    from thinwire import methods, testing
+    from thinwire.codecs.custom import Codec
     from thinwire.data.cache.mapping import cached_map
     from thinwire.data.loader import DataLoader
     from thinwire.sync.setup import compress
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoints",
+    "Codec",
     "DataLoader",
     "Job",
     "Stats",
@@ -33,10 +35,12 @@ __all__ = [
     "compress",
     "init",
     "methods",
+    "testing",
 ]
 
 _HOMES = {
     "Checkpoints": "worker.checkpoints.checkpoints",
+    "Codec": "codecs.custom",
     "DataLoader": "data.loader",
     "Job": "worker.job",
     "Stats": "sync.stats",
@@ -48,8 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "methods":
-        return importlib.import_module("thinwire.methods")
+    if name in ("methods", "testing"):
+        return importlib.import_module(f"thinwire.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
     return getattr(importlib.import_module(f"thinwire.{_HOMES[name]}"), name)

@@ -1,6 +1,47 @@
 """Compression methods as objects: `DGC(density=0.01)` is the spec "dgc:density=0.01"."""
 
-from thinwire.sync.methods import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
+from thinwire.sync.methods.baselines import (
+    INCEPTIONN,
+    QSGD,
+    Adaq,
+    EFSignSGD,
+    Natural,
+    OneBit,
+    RandomK,
+    SignSGD,
+    Signum,
+    Sketch,
+    TernGrad,
+    Threshold,
+    U8bit,
+)
+from thinwire.sync.methods.core import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
+from thinwire.sync.methods.custom import Custom
 from thinwire.sync.options import Method
 
-__all__ = ["BF16", "DGC", "FP16", "Dense", "Int4", "Int8", "Method", "PowerSGD", "Sign", "TopK"]
+__all__ = [
+    "BF16",
+    "DGC",
+    "FP16",
+    "INCEPTIONN",
+    "QSGD",
+    "Adaq",
+    "Custom",
+    "Dense",
+    "EFSignSGD",
+    "Int4",
+    "Int8",
+    "Method",
+    "Natural",
+    "OneBit",
+    "PowerSGD",
+    "RandomK",
+    "Sign",
+    "SignSGD",
+    "Signum",
+    "Sketch",
+    "TernGrad",
+    "Threshold",
+    "TopK",
+    "U8bit",
+]

@@ -13,7 +13,7 @@ import torch
 from tyro.conf import Positional, arg
 
 from thinwire.bench import links
-from thinwire.bench.kernels import time_kernels
+from thinwire.bench.kernels import WITH_KERNELS, time_kernels
 from thinwire.bench.loading import time_loading
 from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
@@ -25,19 +25,19 @@ from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import kernels_for
 from thinwire.recipes.image.folders import every_image
 from thinwire.recipes.options import require_positive
-from thinwire.sync.methods import METHODS
 from thinwire.sync.spec import parse_method
 from thinwire.terminal import in_bytes, say, table
 
 _BYTES_A_PARAMETER = 24
 """Weights, gradients, buckets and momentum, and up to two tensors of a method's own."""
 
+_COMMON = ("fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd")
+_Specs = Annotated[tuple[str, ...], arg(metavar="SPEC ...", aliases=["--compress"])]
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Training:
-    methods: Annotated[tuple[str, ...], arg(metavar="SPEC ...", aliases=["--compress"])] = tuple(
-        name for name in METHODS if name != "dense"
-    )
+    methods: _Specs = _COMMON
     """The methods to measure."""
     ranks: Annotated[int, arg(aliases=["-n"])] = 2
     """Ranks, each on a host of its own."""
@@ -75,6 +75,8 @@ class Steps(_Training):
 class Kernels:
     """Time feedback, encoding and decoding on one thread, beside a memory copy."""
 
+    methods: _Specs = WITH_KERNELS
+    """The methods to measure."""
     floats: int = 25_000_000
     """Entries in the gradient."""
     rounds: int = 15
@@ -176,12 +178,12 @@ def _steps(arguments: list[str]) -> int:
 def _kernels(arguments: list[str]) -> int:
     options = parse(Kernels, "bench kernels", arguments)
     require_positive(options, "floats", "rounds")
-    _require_memory(options.floats * 64)
+    _require_memory(options.floats * (24 + 8 * len(options.methods)))
     kernels = kernels_for(torch.device("cpu"))
     say(f"timing {options.rounds} rounds: {options.floats:,} floats, {kernels.NAME} kernels")
-    results = time_kernels(kernels, options.floats, options.rounds)
-    rows = [[r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×"] for r in results]
-    return _show(options, results, table(["", "time", "memory copies"], rows))
+    results = time_kernels(kernels, options.methods, options.floats, options.rounds)
+    rows = [[r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×", f"{r.bits:.3g}"] for r in results]
+    return _show(options, results, table(["", "time", "memory copies", "bits an entry"], rows))
 
 
 def _memory(arguments: list[str]) -> int:

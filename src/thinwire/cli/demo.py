@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     from thinwire.bench.demo import train_text
     from thinwire.sync.spec import parse_method
 
-    needs_sgd = parse_method(demo.compress).name == "dgc"
+    needs_sgd = "dgc:" in str(parse_method(demo.compress))
     with ExitStack() as stack:
         try:
             hosts, setting = stack.enter_context(links.emulated(2, rate)), f"a {demo.link} link"

@@ -1,7 +1,28 @@
 """Tensor to bytes and back. A codec holds settings; state and communication live elsewhere."""
 
-from thinwire.codecs.base import Codec
+from thinwire.codecs.base import Codec, Occasion
 from thinwire.codecs.quantisers import Blocks, Halves
-from thinwire.codecs.topk import Largest
+from thinwire.codecs.signs import ScaledSigns, SignMeans, Vote
+from thinwire.codecs.sparse import AtRandom, Largest, Reaching, TailMeans
+from thinwire.codecs.unbiased import NormLevels, Powers, Ternary
+from thinwire.codecs.uneven import Decades, Quantiles, Tiers
 
-__all__ = ["Blocks", "Codec", "Halves", "Largest"]
+__all__ = [
+    "AtRandom",
+    "Blocks",
+    "Codec",
+    "Decades",
+    "Halves",
+    "Largest",
+    "NormLevels",
+    "Occasion",
+    "Powers",
+    "Quantiles",
+    "Reaching",
+    "ScaledSigns",
+    "SignMeans",
+    "TailMeans",
+    "Ternary",
+    "Tiers",
+    "Vote",
+]

@@ -1,6 +1,7 @@
 """The contract between codecs and the code that exchanges their payloads."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,21 +10,50 @@ from thinwire.kernels import Feed, Kernels
 from thinwire.kernels.interface import Factor
 
 
+class Occasion(NamedTuple):
+    """Which gradient is being sent. Random choices follow from it, so a resume repeats them."""
+
+    name: str = ""
+    step: int = 0
+    rank: int = 0
+    shape: tuple[int, ...] | None = None
+    strides: tuple[int, ...] = ()
+    """With the shape, how the flat gradient lies in its parameter."""
+
+
 class Codec(ABC):
-    """Packs one flat, non-empty float32 tensor into a payload whose size is known in advance."""
+    """Packs one flat, non-empty float32 tensor into bytes."""
+
+    varies: ClassVar[bool] = False
+    """Whether a payload's length depends on the values. Finding it out waits on the device."""
+    votes: ClassVar[bool] = False
+    """Whether ranks' payloads decode to their majority, and not to their sum."""
+    shares_randomness: ClassVar[bool] = False
+    """Whether one rank decodes with random choices that another made."""
 
     @property
     def summable_as(self) -> torch.dtype | None:
         """The type in which payloads can be averaged without decoding, if there is one."""
         return None
 
-    @abstractmethod
-    def size(self, numel: int) -> int:
-        """Bytes in the payload of a tensor with `numel` entries."""
+    def variance(self, numel: int) -> float | None:
+        """If it is right on average: the most mean squared error, over the input's squared norm."""
+        return None
+
+    def on(self, occasion: Occasion) -> Self:
+        """The codec for one gradient in one step."""
+        return self
 
     @abstractmethod
-    def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> None:
-        """Fill `payload`, and leave in `feed.residual` what it does not carry."""
+    def size(self, numel: int) -> int:
+        """Bytes in the payload of a tensor with `numel` entries, or the room that it may need."""
+
+    @abstractmethod
+    def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> Tensor | None:
+        """Fill the zeroed `payload`, and leave in `feed.residual` what it does not carry.
+
+        A codec that varies gets room that is not zeroed, and returns the bytes to send.
+        """
 
     @abstractmethod
     def decode(self, kernels: Kernels, payloads: Tensor, grad: Tensor, weight: Factor) -> None:

@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-Factor = Tensor | float
-"""A scalar. It is a tensor where reading it would wait on the device, as with a loss scale."""
+from thinwire.kernels.parts import Codes, Factor, Marks
 
 OVERFLOW = 2.0**120
 """Magnitudes from here up count as infinite, which leaves room to sum a block in float32."""
@@ -43,9 +42,11 @@ class Feed:
     gain: Factor = 1.0
     momentum: Momentum | None = None
     """Sparse encoders only."""
+    subtracts: bool = True
+    """If not, the residual is scratch or a momentum, and need not lose what is sent."""
 
 
-class Kernels(Protocol):
+class Kernels(Marks, Codes, Protocol):
     """Encoders fill one `payload` of bytes; `thinwire.kernels.layout` has the formats.
 
     Decoders take one row of bytes for each rank, and write the sum of `weight * row`, added in

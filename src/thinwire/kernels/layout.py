@@ -4,6 +4,8 @@ A payload's size depends only on the tensor's length and the codec's settings. E
 function returns typed views of one payload, or of a matrix with one payload a row.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -27,12 +29,12 @@ def ceil_div(amount: int, unit: int) -> int:
     return -(-amount // unit)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 def halves_size(numel: int) -> int:
-    return _aligned(2 * numel)
+    return aligned(2 * numel)
 
 
 def halves_field(payload: Tensor, numel: int, dtype: torch.dtype) -> Tensor:
@@ -45,7 +47,7 @@ def _code_bytes(numel: int, bits: int) -> int:
 
 
 def blocks_size(numel: int, bits: int) -> int:
-    return _aligned(2 * ceil_div(numel, BLOCK) + _code_bytes(numel, bits))
+    return aligned(2 * ceil_div(numel, BLOCK) + _code_bytes(numel, bits))
 
 
 def blocks_fields(payload: Tensor, numel: int, bits: int) -> tuple[Tensor, Tensor]:
@@ -59,20 +61,85 @@ def blocks_fields(payload: Tensor, numel: int, bits: int) -> tuple[Tensor, Tenso
     return payload[..., :split].view(torch.bfloat16), codes.view(torch.int8)
 
 
-def _segments(numel: int) -> int:
+def segments(numel: int) -> int:
     return ceil_div(numel, 1 << SEGMENT_BITS)
 
 
 def sparse_size(numel: int, count: int) -> int:
-    return 4 * _segments(numel) + 4 * count
+    return 4 * segments(numel) + 4 * count
 
 
 def sparse_fields(payload: Tensor, numel: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """How many entries lie before each segment's end, then their offsets and bfloat16 values."""
-    first = 4 * _segments(numel)
+    first = 4 * segments(numel)
     second = first + 2 * count
     return (
         payload[..., :first].view(torch.int32),
         payload[..., first:second].view(torch.int16),
         payload[..., second : second + 2 * count].view(torch.bfloat16),
     )
+
+
+GROUP = 64
+"""Entries whose bits fill one word."""
+
+
+def packed_size(numel: int, bits: int) -> int:
+    """Bytes for unsigned codes. At 8 bits each is a byte.
+
+    Otherwise a group has a word for each bit, from the lowest, with its first entry in the word's
+    lowest bit. Marks are codes of one bit.
+    """
+    return aligned(numel) if bits == 8 else 8 * bits * ceil_div(numel, GROUP)
+
+
+def level_bits(top: int) -> int:
+    """The levels from -top to top are sent as the codes from 0 to 2 * top."""
+    return (2 * top).bit_length()
+
+
+def fraction_bits(top: int) -> int:
+    """What an int32 has left for the fraction of a level."""
+    return 30 - top.bit_length()
+
+
+LEAST_POWER, GREATEST_POWER = -108, 18
+"""Of two, for the codes from 1 to 127. Code 0 is zero, and the eighth bit is the sign."""
+
+
+@functools.cache
+def powers(device: torch.device) -> Tensor:
+    return _with_signs([0.0, *(2.0**e for e in range(LEAST_POWER, GREATEST_POWER + 1))], device)
+
+
+@functools.cache
+def decades(device: torch.device) -> Tensor:
+    """Dettmers' 8-bit code for [-1, 1], in which each smaller decade has half as many steps."""
+    sizes = [1.5e-6, 0.9957]
+    for decade in range(6):
+        cells = 32 >> decade
+        for low, high in ((0.1, 0.45), (0.45, 1.0)):
+            middles = (low + (high - low) * (cell + 0.5) / cells for cell in range(cells))
+            sizes += [middle / 10**decade for middle in middles]
+    return _with_signs(sorted(sizes), device)
+
+
+@functools.cache
+def decade_edges(device: torch.device) -> Tensor:
+    """The least magnitude for which each code but the first is the nearest."""
+    sizes = decades(device)[:128]
+    return (sizes[:-1] + sizes[1:]) / 2
+
+
+def _with_signs(sizes: list[float], device: torch.device) -> Tensor:
+    return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device=device)
+
+
+TIER_STARTS = (1, 32, 1024)
+"""In error bounds: the least magnitude that is sent in one byte, in two, and as a float32."""
+
+TIER_STEPS = (1 / 4, 1 / 32)
+"""In error bounds: what one unit is worth in one signed byte, and in two."""
+
+STREAM_SLACK = 4
+"""Zero bytes after a stream of tiered entries, so that each can be read as a whole word."""

@@ -131,7 +131,7 @@ def _train_step(
                 loss = task.loss(model, *batch) / options.accumulate
             scaler.scale(loss).backward()
         total += loss.detach()
-    if task.clip and options.method != "dgc":
+    if task.clip and not options.uses_dgc:
         scaler.unscale_(task.optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), task.clip)
     scaler.step(task.optimizer)

@@ -9,6 +9,7 @@ from tyro.conf import arg
 
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
+from thinwire.sync.spec import family, rules_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,20 +38,26 @@ class Training(Launch):
 
     @property
     def method(self) -> str:
-        return self.spec.partition(":")[0].strip()
+        return family(self.spec)
+
+    @property
+    def uses_dgc(self) -> bool:
+        return any(family(spec) == "dgc" for _, spec in rules_in(self.spec))
 
     @property
     def spec(self) -> str:
         return "dense" if self.compress is None else self.compress
 
     def spec_with_dgc_defaults(self, **defaults: float) -> str:
-        """The spec, with these options added if it is `dgc` and does not set them itself."""
-        if self.method != "dgc":
-            return self.spec
-        given = [setting for setting in self.spec.partition(":")[2].split(",") if setting.strip()]
-        keys = {setting.partition("=")[0].strip() for setting in given}
-        added = [f"{key}={value}" for key, value in defaults.items() if value and key not in keys]
-        return f"dgc:{','.join(given + added)}"
+        """The spec, with these options added to each `dgc` that does not set them itself."""
+
+        def completed(spec: str) -> str:
+            given = [setting for setting in spec.partition(":")[2].split(",") if setting.strip()]
+            keys = {setting.partition("=")[0].strip() for setting in given}
+            added = [f"{key}={v}" for key, v in defaults.items() if v and key not in keys]
+            return f"dgc:{','.join(given + added)}" if family(spec) == "dgc" else spec
+
+        return ";".join(f"{pattern}={completed(spec)}" for pattern, spec in rules_in(self.spec))
 
 
 def require_positive(options: object, *names: str, or_zero: bool = False) -> None:

@@ -1,5 +1,7 @@
 """The collectives that exchanges use, and what each costs."""
 
+from collections.abc import Generator
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -32,6 +34,41 @@ class Channel:
         elif self.size > 1:
             work = all_gather_single(rows.view(-1), own, group=self.group, async_op=True)
             yield from _pause(work, Until.LAST_BUCKET)
+
+    def broadcast_each(self, rows: Tensor) -> Stages:
+        """As `gather`, by a broadcast from each rank in turn."""
+        self.bytes_sent += self.gather_cost(rows[self.rank].nbytes)
+        roots = dist.get_process_group_ranks(self.group)
+        works = [
+            dist.broadcast(row, root, self.group, async_op=True)
+            for row, root in zip(rows, roots, strict=True)
+        ]
+        yield Until.LAST_BUCKET
+        for work in works:
+            work.wait()
+
+    def greatest(self, sizes: list[int], device: torch.device) -> Generator[Until, None, list[int]]:
+        """The largest of each size over all ranks. Reading them waits on the device."""
+        flat = torch.tensor(sizes, dtype=torch.int64, device=device)
+        self.bytes_sent += self.average_cost(flat.nbytes)
+        work = dist.all_reduce(flat, dist.ReduceOp.MAX, self.group, async_op=True)
+        yield from _pause(work, Until.NEXT_BUCKET)
+        return flat.tolist()
+
+    def deal(self, sent: Tensor, sizes: list[int]) -> Generator[Until, None, Tensor]:
+        """Send each rank its share of the bytes. Return this rank's share from each, a row each."""
+        own = sizes[self.rank]
+        self.bytes_sent += sum(sizes) - own
+        rows = sent.new_empty(self.size, own)
+        yield from self._all_to_all(rows.view(-1), [own] * self.size, sent, sizes)
+        return rows
+
+    def gather_uneven(self, own: Tensor, sizes: list[int]) -> Generator[Until, None, Tensor]:
+        """Every rank's bytes, end to end."""
+        self.bytes_sent += self.gather_cost(own.nbytes)
+        received, copies = own.new_empty(sum(sizes)), own.repeat(self.size)
+        yield from self._all_to_all(received, sizes, copies, [len(own)] * self.size)
+        return received
 
     def average(self, flat: Tensor, until: Until = Until.LAST_BUCKET) -> Stages:
         """Replace `flat` with its mean over ranks, whose bits don't depend on how it is packed."""

@@ -6,7 +6,7 @@ from thinwire.codecs import Codec, Largest
 from thinwire.kernels import Momentum
 from thinwire.kernels.interface import Factor
 from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Site, Step
+from thinwire.sync.exchange import Collective, Site, Step
 from thinwire.sync.sgd import MomentumTakeover
 from thinwire.sync.slots import Bucket, Slot
 
@@ -27,8 +27,16 @@ class MomentumCorrected(Encoded):
         warmup_steps: int,
         clip: float | None,
         masking: bool,
+        collective: Collective | None = None,
     ) -> None:
-        super().__init__(site, codec, vectors=vectors, clip=clip, warmup_steps=warmup_steps)
+        super().__init__(
+            site,
+            codec,
+            vectors=vectors,
+            collective=collective,
+            clip=clip,
+            warmup_steps=warmup_steps,
+        )
         self._density = codec.density
         self._masking = masking
         self._sgd = MomentumTakeover(site)

@@ -1,26 +1,27 @@
-"""Error feedback around a codec: encode, gather, decode."""
+"""A memory around a codec: encode, gather, decode."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec
-from thinwire.kernels import Feed, Momentum
+from thinwire.codecs import Codec, Occasion
+from thinwire.kernels import Momentum
 from thinwire.kernels.interface import Factor
-from thinwire.sync.exchange import Exchange, Site, Step
+from thinwire.sync.exchange import Collective, Exchange, Site, Step
+from thinwire.sync.memory import Memory
 from thinwire.sync.pipeline import Stages
 from thinwire.sync.slots import Bucket, Slot
 
 
 @dataclass(frozen=True)
 class _Part:
-    """One gradient's place in a bucket's payload."""
-
     slot: Slot
     grad: Tensor
     codec: Codec
-    span: slice
 
 
 class Encoded(Exchange):
@@ -30,71 +31,100 @@ class Encoded(Exchange):
         codec: Codec,
         *,
         vectors: Codec | None = None,
+        memory: Memory | None = None,
+        collective: Collective | None = None,
         clip: float | None = None,
         warmup_steps: int = 0,
     ) -> None:
+        """Without a `collective`, it picks the cheaper."""
         super().__init__(site, clip=clip, warmup_steps=warmup_steps)
-        self._vector_codec = vectors or codec
+        self.memory = memory or Memory()
+        self.delivers_momentum |= codec.votes
+        self.follows_steps |= codec.shares_randomness
+        self._vector_codec = vectors
+        self._chosen = collective
         self.use(codec)
         for slot in site.slots:
-            slot.keep("residual")
+            self.memory.keep_for(slot)
 
     def use(self, codec: Codec) -> None:
-        """Switch codecs, and pick the cheaper collective.
-
-        The choice is for the whole model, so that no result depends on DDP's buckets.
-        """
+        """Switch codecs. One collective serves the model, so no result depends on the buckets."""
         self.codec = codec
         slots, channel = self.site.slots, self.site.channel
         payload = sum(self._codec_for(slot).size(slot.numel) for slot in slots)
         summed = payload if codec.summable_as else sum(slot.param.nbytes for slot in slots)
         gathering_pays = channel.gather_cost(payload) <= channel.average_cost(summed)
-        self.collective = "all-gather" if gathering_pays else "all-reduce"
+        must_gather = codec.varies or codec.votes
+        cheaper: Collective = "all-gather" if gathering_pays or must_gather else "all-reduce"
+        self.collective = self._chosen or cheaper
 
     def momentum(self, slot: Slot) -> Momentum | None:
         return None
 
+    def weight(self, step: Step, rows: int) -> Factor:
+        """For decoding so many ranks' payloads into a gradient."""
+        return step.loss_scale / (1 if self.codec.votes else rows * self.memory.rate)
+
     def run(self, bucket: Bucket, step: Step) -> Stages:
         channel = self.site.channel
-        parts = self._lay_out(bucket)
-        gathering = self.collective == "all-gather"
-        shape = (channel.size if gathering else 1, parts[-1].span.stop)
+        parts = [self._part(slot, grad, step) for slot, grad in bucket.grads.items()]
+        if self.codec.varies:
+            messages = [self._encode(part, step) for part in parts]
+            sizes = yield from channel.greatest([*map(len, messages)], bucket.buffer.device)
+        else:
+            sizes = [part.codec.size(part.slot.numel) for part in parts]
+        gathering = self.collective != "all-reduce"
+        shape = (channel.size if gathering else 1, sum(sizes))
         payloads = bucket.buffer.new_empty(shape, dtype=torch.uint8)
         own = payloads[channel.rank if gathering else 0].zero_()
-        self._encode(parts, own, step.gain)
-        if gathering:
+        for part, span in zip(parts, spans(sizes), strict=True):
+            if self.codec.varies:
+                own[span][: len(messages[0])] = messages[0]
+                del messages[0]
+            else:
+                self._encode(part, step, own[span])
+
+        if self.collective == "broadcast":
+            yield from channel.broadcast_each(payloads)
+        elif gathering:
             yield from channel.gather(payloads)
-            self._decode(parts, payloads, step.loss_scale / channel.size)
         elif dtype := self.codec.summable_as:
             yield from channel.average(own.view(dtype))
-            self._decode(parts, payloads, step.loss_scale)
-        else:
-            self._decode(parts, payloads, step.loss_scale)
+        for part, span in zip(parts, spans(sizes), strict=True):
+            self._decode(part, step, payloads[:, span])
+        if not gathering and not self.codec.summable_as:
             del payloads, own  # They would outlive their use by the length of the pause.
             yield from channel.average(bucket.buffer)
 
+    def _part(self, slot: Slot, grad: Tensor, step: Step) -> _Part:
+        occasion = Occasion(
+            slot.name, step.index, self.site.channel.rank, slot.param.shape, slot.strides
+        )
+        return _Part(slot, grad, self._codec_for(slot).on(occasion))
+
+    def _encode(self, part: _Part, step: Step, payload: Tensor | None = None) -> Tensor:
+        if payload is None:
+            payload = part.grad.new_empty(part.codec.size(part.slot.numel), dtype=torch.uint8)
+        with self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot)) as feed:
+            used = part.codec.encode(self.site.kernels, feed, payload)
+        return payload if used is None else used
+
+    def _decode(self, part: _Part, step: Step, payloads: Tensor) -> None:
+        with as_float32(part.grad) as out:
+            part.codec.decode(self.site.kernels, payloads, out, self.weight(step, len(payloads)))
+
     def _codec_for(self, slot: Slot) -> Codec:
-        return self._vector_codec if slot.is_vector else self.codec
+        return self._vector_codec if self._vector_codec and slot.is_vector else self.codec
 
-    def _lay_out(self, bucket: Bucket) -> list[_Part]:
-        parts, end = [], 0
-        for slot, grad in bucket.grads.items():
-            codec = self._codec_for(slot)
-            start, end = end, end + codec.size(slot.numel)
-            parts.append(_Part(slot, grad, codec, slice(start, end)))
-        return parts
 
-    def _encode(self, parts: list[_Part], payload: Tensor, gain: Factor) -> None:
-        for part in parts:
-            momentum = self.momentum(part.slot)
-            with part.slot.residual() as residual:
-                feed = Feed(grad=part.grad.float(), residual=residual, gain=gain, momentum=momentum)
-                part.codec.encode(self.site.kernels, feed, payload[part.span])
+def spans(sizes: Sequence[int]) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
-    def _decode(self, parts: list[_Part], payloads: Tensor, weight: Factor) -> None:
-        for part in parts:
-            in_place = part.grad.dtype == torch.float32
-            out = part.grad if in_place else torch.zeros_like(part.grad, dtype=torch.float32)
-            part.codec.decode(self.site.kernels, payloads[:, part.span], out, weight)
-            if not in_place:
-                part.grad.copy_(out)
+
+@contextmanager
+def as_float32(grad: Tensor) -> Iterator[Tensor]:
+    """Where to decode for this gradient: itself, or zeros that are copied to it afterwards."""
+    out = grad if grad.dtype == torch.float32 else torch.zeros_like(grad, dtype=torch.float32)
+    yield out
+    if out is not grad:
+        grad.copy_(out)

@@ -15,7 +15,7 @@ from thinwire.sync.channel import Channel
 from thinwire.sync.pipeline import Stages
 from thinwire.sync.slots import Bucket, Slot
 
-Collective = Literal["all-gather", "all-reduce"]
+Collective = Literal["all-gather", "all-reduce", "broadcast", "all-to-all", "mixed"]
 
 
 @dataclass
@@ -61,11 +61,14 @@ class Exchange(ABC):
     collective: Collective = "all-reduce"
     delivers_momentum = False
     """If so, a result must never be fed in again as if it were a gradient."""
+    follows_steps = False
+    """Whether ranks must agree on the step's index, as in a warm-up or a shared random choice."""
 
     def __init__(self, site: Site, *, clip: float | None = None, warmup_steps: int = 0) -> None:
         self.site = site
         self.clip = clip
         self.warmup_steps = warmup_steps
+        self.follows_steps = warmup_steps > 0
 
     def begin(self, step: Step) -> None:  # noqa: B027
         """Prepare for a step, before its first bucket."""

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from thinwire.kernels import Feed
 from thinwire.sync.exchange import Exchange, Site, Step
+from thinwire.sync.memory import Memory
 from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.slots import Bucket, Slot
 
@@ -18,15 +18,16 @@ class LowRank(Exchange):
     Vectors, and matrices that factors would not halve, travel whole beside P.
     """
 
-    def __init__(self, site: Site, *, rank: int, warmup_steps: int) -> None:
+    def __init__(self, site: Site, *, rank: int, warmup_steps: int, memory: Memory) -> None:
         super().__init__(site, warmup_steps=warmup_steps)
+        self._memory = memory
         self._rows: dict[Slot, int] = {}
         for slot in site.slots:
             rows = _outermost_size(slot)
             columns = slot.numel // rows
             if 2 * rank * (rows + columns) < slot.numel:
                 self._rows[slot] = rows
-                slot.keep("residual")
+                memory.keep_for(slot)
                 seeded = torch.Generator().manual_seed(columns)
                 noise = torch.randn(
                     columns, rank, generator=seeded, dtype=torch.float32, device="cpu"
@@ -45,10 +46,9 @@ class LowRank(Exchange):
         with ExitStack() as residuals:
             matrices, lefts = {}, {}
             for slot, grad in factored.items():
-                residual = residuals.enter_context(slot.residual())
-                feed = Feed(grad=grad.float(), residual=residual, gain=step.gain)
+                feed = residuals.enter_context(self._memory.feed(slot, grad, step))
                 finite = self.site.kernels.accumulate(feed)
-                matrices[slot] = residual.view(self._rows[slot], -1)
+                matrices[slot] = feed.residual.view(self._rows[slot], -1)
                 lefts[slot] = torch.where(finite, matrices[slot] @ slot.state["q"], math.nan)
             wholes = [grad for slot, grad in bucket.grads.items() if slot not in factored]
             yield from self._average([*lefts.values(), *wholes], Until.NEXT_BUCKET)
@@ -62,7 +62,7 @@ class LowRank(Exchange):
                 rights[slot] = (basis.T @ matrix).T
                 # Using this rank's own Q gives the same mean, and residuals that stay bounded.
                 matrix.addmm_(basis, rights[slot].T, alpha=-1)
-        del matrices, matrix, residual, feed
+        del matrices, matrix, feed
         yield from self._average(list(rights.values()), Until.LAST_BUCKET)
 
         for slot, grad in factored.items():

@@ -1,6 +1,7 @@
 """What a method is: a name, checked options, and a way to build its exchange."""
 
 import dataclasses
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,6 +26,8 @@ class Range:
     def accepts(self, value: object) -> bool:
         if isinstance(value, bool) or self.kind is bool:
             return type(value) is self.kind
+        if self.kind is str:
+            return isinstance(value, str) and self.contains(value)
         return isinstance(value, Integral if self.kind is int else Real) and self.contains(value)
 
     def read(self, text: str) -> object:
@@ -44,6 +47,16 @@ AT_LEAST_ONE = Range(int, "a whole number, 1 or more", lambda value: value >= 1)
 SWITCH = Range(bool, "true or false")
 
 
+def one_of(*words: str) -> Range:
+    return Range(str, f"{', '.join(words[:-1])} or {words[-1]}", lambda value: value in words)
+
+
+def between(least: float, most: float) -> Range:
+    number = "a whole number" if isinstance(least, int) else "a number"
+    wording = f"{number} from {least:g} to {most:g}"
+    return Range(type(least), wording, lambda value: least <= value <= most)
+
+
 def option(default: T, values: Range, meaning: str) -> T:
     return dataclasses.field(default=default, metadata={"range": values, "meaning": meaning})
 
@@ -60,14 +73,16 @@ class Method(ABC):
     name: ClassVar[str]
 
     def __new__(cls, /, **options: object) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
-        if unknown := [key for key in options if key not in known]:
+        known = [field.name for field in options_of(cls)]
+        fields = {field.name for field in dataclasses.fields(cls)}
+        if unknown := [key for key in options if key not in fields]:
             choices = f"choose from: {', '.join(known)}" if known else "it takes no options"
-            raise UsageError(f"{cls.name}: unknown option {unknown[0]!r}; {choices}")
+            name = cls.name if isinstance(cls.name, str) else cls.__name__
+            raise UsageError(f"{name}: unknown option {unknown[0]!r}; {choices}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in options_of(type(self)):
             value, values = getattr(self, field.name), field.metadata["range"]
             if value is None and field.default is None:
                 continue
@@ -79,9 +94,18 @@ class Method(ABC):
             object.__setattr__(self, field.name, values.kind(value))
 
     def __str__(self) -> str:
-        options = dataclasses.asdict(self).items()
-        settings = ",".join(f"{key}={spell(value)}" for key, value in options if value is not None)
+        settings = ",".join(f"{key}={text}" for key, text in self._settings().items())
         return f"{self.name}:{settings}" if settings else self.name
+
+    def _settings(self) -> dict[str, str]:
+        values = {field.name: getattr(self, field.name) for field in options_of(type(self))}
+        return {key: spell(value) for key, value in values.items() if value is not None}
 
     @abstractmethod
     def _exchange(self, site: Site) -> Exchange: ...
+
+
+def options_of(method: type[Method]) -> list[dataclasses.Field[Any]]:
+    """Its own, then those that it inherits."""
+    fields = [field for field in dataclasses.fields(method) if "range" in field.metadata]
+    return sorted(fields, key=lambda field: field.name not in inspect.get_annotations(method))

@@ -34,6 +34,18 @@ class Pipeline:
                 self._resume(earlier)
         self._resume(stages)
 
+    def as_one(self) -> Stages:
+        """All that were added, advancing together, as one exchange for another pipeline."""
+        while self._paused:
+            soon = [each for each, until in self._paused.items() if until is Until.NEXT_BUCKET]
+            yield Until.NEXT_BUCKET if soon else Until.LAST_BUCKET
+            for stages in soon or list(self._paused):
+                self._resume(stages)
+
+    def add(self, stages: Stages) -> None:
+        """As `start`, without waiting for earlier ones."""
+        self._resume(stages)
+
     def drain(self) -> None:
         while self._paused:
             for stages in list(self._paused):

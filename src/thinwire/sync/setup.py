@@ -12,8 +12,7 @@ from thinwire.sync import torch_internals
 from thinwire.sync.agreement import require_agreement
 from thinwire.sync.exchange import Training
 from thinwire.sync.limits import require_supported
-from thinwire.sync.options import Method
-from thinwire.sync.spec import parse_method
+from thinwire.sync.spec import Spec, parse_method
 from thinwire.sync.wire import Wire
 
 PATIENCE_SECONDS = 120.0
@@ -22,7 +21,7 @@ PATIENCE_SECONDS = 120.0
 
 def compress(
     model: nn.Module,
-    method: str | Method | None = None,
+    method: Spec | None = None,
     *,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -31,7 +30,8 @@ def compress(
 
     Args:
         model: A `DistributedDataParallel` model, compiled or not.
-        method: A spec such as "dgc:density=0.001", or an object from `thinwire.methods`.
+        method: A spec such as "dgc:density=0.001", an object from `thinwire.methods`, a
+            `thinwire.Codec`, or a dict of those by patterns of parameter names.
         optimizer: The model's optimizer, or several. "dgc" needs it.
         scaler: The `GradScaler`, if there is one, so that stored state is kept unscaled.
 

@@ -42,18 +42,18 @@ class Slot:
         return grad.detach().as_strided((self.numel,), (1,))
 
     @contextmanager
-    def residual(self) -> Iterator[Tensor]:
+    def residual(self, key: str = "residual") -> Iterator[Tensor]:
         """The residual to feed this step's gradient into.
 
         DDP throws away the result for a parameter that no rank used. An idle parameter therefore
         starts from zeros, and its backlog waits for a step that is sure to be applied.
         """
         if not self.idle:
-            yield self.flat("residual")
+            yield self.flat(key)
             return
-        fresh = torch.zeros_like(self.flat("residual"))
+        fresh = torch.zeros_like(self.flat(key))
         yield fresh
-        self.flat("residual").add_(fresh)
+        self.flat(key).add_(fresh)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ class Stats:
     kernels: str
     """The kernel back end in use."""
     collective: str
-    """How the latest step travelled: "all-gather" or "all-reduce"."""
+    """How the latest step travelled: "all-gather", "all-reduce", "broadcast", "all-to-all",
+    or "mixed" where that differs by parameter."""
     steps: int = 0
     """Backward passes that exchanged gradients."""
     all_reduce_steps: int = 0

@@ -7,6 +7,7 @@ import numpy as np
 from thinwire.kernels.cpu.floats import (
     NAN_BITS,
     OVERFLOW_BITS,
+    ROUNDER,
     Array,
     from_bfloat16,
     from_float16,
@@ -32,9 +33,6 @@ from thinwire.kernels.cpu.lanes import (
 from thinwire.kernels.layout import BLOCK, SMALLEST_SCALE
 
 assert BLOCK == 2 * LANES, "a block is handled as a low and a high vector"
-
-_ROUNDER = 1.5 * 2**23
-"""Adding this rounds a small float to an integer, and leaves that in the sum's low bits."""
 
 
 @kernel
@@ -160,6 +158,6 @@ def _feed_block(grad: Array, residual: Array, gain: np.float32, at: int) -> tupl
 @inline
 def _round_to_levels(values: Any, scale: np.float32, residual: Array, at: int) -> Any:
     """Store the rounding error, and return floats whose low bits are the levels."""
-    shifted = values * (np.float32(1) / scale) + _ROUNDER
-    store(residual, at, values - (shifted - _ROUNDER) * scale)
+    shifted = values * (np.float32(1) / scale) + ROUNDER
+    store(residual, at, values - (shifted - ROUNDER) * scale)
     return shifted

@@ -12,6 +12,8 @@ Array = np.ndarray[Any, Any]
 OVERFLOW_BITS = int(np.float32(OVERFLOW).view(np.int32))
 NAN_BITS = 0x7FC0
 """A NaN both as bfloat16 and as float16."""
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float to an integer, and leaves that in the sum's low bits."""
 
 _REBIAS = (127 - 15) << 23
 _LARGEST_FLOAT16 = int(np.float32(65504).view(np.int32))

@@ -41,9 +41,9 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, lanes.llvm)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
     """Compile on first use, to code that releases the GIL and is cached on disk."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable, as in some containers.
@@ -156,6 +156,7 @@ _define(operator.sub, _arithmetic("sub", "fsub"))
 _define(operator.mul, _arithmetic("mul", "fmul"))
 _define(operator.and_, _arithmetic("and_"))
 _define(operator.or_, _arithmetic("or_"))
+_define(operator.xor, _arithmetic("xor"))
 _define(operator.lshift, _arithmetic("shl"))
 _define(operator.rshift, _arithmetic("ashr"))
 _define(operator.lt, _comparison("<"))
@@ -192,8 +193,59 @@ def _conversion(instruction: str, for_lanes: Any, for_scalars: tuple[Any, Any] |
 bits_of = _conversion("bitcast", _INTS, (types.float32, types.int32))
 from_bits = _conversion("bitcast", _FLOATS, (types.int32, types.float32))
 to_floats = _conversion("sitofp", _FLOATS, None)
+to_ints = _conversion("fptosi", _INTS, None)
 bitmask = _conversion("bitcast", types.uint64, (types.uint64, _FLAGS))
 """Flags to an integer with lane 0 in its lowest bit, or such an integer to flags."""
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return _INTS(), lambda *_: ir.Constant(_INTS.llvm, list(range(LANES)))
+
+
+@intrinsic
+def look_up(_: Any, table: Any, indices: Any) -> Any:
+    """`table[index]` for each lane, without a check of bounds."""
+    lanes = _FLOATS if table.dtype == types.float32 else _INTS
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(table)(context, builder, args[0]).data
+        found = ir.Constant(lanes.llvm, ir.Undefined)
+        for lane in map(_INT, range(LANES)):
+            index = builder.zext(builder.extract_element(args[1], lane), ir.IntType(64))
+            found = builder.insert_element(found, builder.load(builder.gep(data, [index])), lane)
+        return found
+
+    return lanes(table, indices), emit
+
+
+def _word_at(context: Any, builder: Any, signature: Any, args: Any, word: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    at = context.cast(builder, args[1], signature.args[1], types.intp)
+    return builder.bitcast(builder.gep(data, [at]), context.get_value_type(word).as_pointer())
+
+
+def _reader(word: Any) -> Any:
+    @intrinsic
+    def read(_: Any, array: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.load(_word_at(context, builder, signature, args, word), align=1)
+
+        return word(array, at), emit
+
+    return read
+
+
+read_int32, read_uint64 = _reader(types.int32), _reader(types.uint64)
+"""The word that starts at any byte of a byte array, without a check of bounds."""
+
+
+@intrinsic
+def write_word(_: Any, array: Any, at: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _word_at(context, builder, signature, args, word), align=1)
+
+    return types.none(array, at, word), emit
 
 
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
@@ -212,6 +264,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 sum_of_floats = _reduction(lambda builder, a, b: builder.fadd(a, b))
+sum_of_ints = _reduction(lambda builder, a, b: builder.add(a, b))
 max_of_ints = _reduction(lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
 
 

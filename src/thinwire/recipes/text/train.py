@@ -55,14 +55,14 @@ class TextTraining(Training):
         self.shape.check()
         require_positive(self, "steps", "batch_size", "lr", "evaluate_every")
         require_positive(self, "clip", or_zero=True)
-        if self.method == "dgc" and self.optimizer == "adamw":
+        if self.uses_dgc and self.optimizer == "adamw":
             raise thinwire.UsageError("dgc works only with --optimizer sgd; with AdamW use int4")
 
 
 def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:
     torch.manual_seed(options.seed)
     model = ByteTransformer(options.shape).to(job.device)
-    kind = "sgd" if options.method == "dgc" or options.optimizer == "sgd" else "adamw"
+    kind = "sgd" if options.uses_dgc or options.optimizer == "sgd" else "adamw"
     peak = options.lr or _PEAK_RATES[kind]
     optimizer = (
         torch.optim.SGD(model.parameters(), peak, momentum=0.9)

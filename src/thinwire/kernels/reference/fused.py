@@ -1,4 +1,4 @@
-"""Kernels in plain PyTorch: the path for any device, and the oracle for the fused ones."""
+"""Feedback and encoding in one call: 16-bit floats, blocks of integers, and top-k."""
 
 import math
 
@@ -9,8 +9,6 @@ from torch.nn.functional import pad
 from thinwire.kernels import layout
 from thinwire.kernels.interface import OVERFLOW, Factor, Feed
 from thinwire.kernels.layout import BLOCK, SEGMENT_BITS, SMALLEST_SCALE
-
-NAME = "reference"
 
 
 def accumulate(feed: Feed) -> Tensor:
@@ -73,9 +71,7 @@ def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
     finite = accumulate(feed)
     feed.grad.zero_()
     positions = _largest(feed.residual.abs(), count)
-    segments = torch.arange(len(ends), device=positions.device)
-    ends.copy_(torch.searchsorted(positions >> SEGMENT_BITS, segments, right=True))
-    offsets.copy_(positions)  # Narrowing keeps the low bits.
+    write_positions(positions, ends, offsets)
     chosen = feed.residual[positions]
     values.copy_(chosen)
     feed.residual[positions] = chosen - values
@@ -85,13 +81,22 @@ def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
 
 
 def decode_sparse(payloads: Tensor, out: Tensor, weight: Factor, count: int) -> None:
-    entries = torch.arange(count, dtype=torch.int32, device=out.device)
     fields = layout.sparse_fields(payloads, out.numel(), count)
     # One rank's positions are distinct, so a rank at a time fixes the order of summation.
     for ends, offsets, values in zip(*fields, strict=True):
-        segments = torch.searchsorted(ends, entries, right=True)
-        positions = (segments << SEGMENT_BITS) | (offsets.long() & 0xFFFF)
-        out.index_add_(0, positions, values.float() * weight)
+        out.index_add_(0, read_positions(ends, offsets), values.float() * weight)
+
+
+def write_positions(positions: Tensor, ends: Tensor, offsets: Tensor) -> None:
+    segments = torch.arange(len(ends), device=positions.device)
+    ends.copy_(torch.searchsorted(positions >> SEGMENT_BITS, segments, right=True))
+    offsets.copy_(positions)  # Narrowing keeps the low bits.
+
+
+def read_positions(ends: Tensor, offsets: Tensor) -> Tensor:
+    entries = torch.arange(len(offsets), dtype=torch.int32, device=offsets.device)
+    segments = torch.searchsorted(ends, entries, right=True)
+    return (segments << SEGMENT_BITS) | (offsets.long() & 0xFFFF)
 
 
 def _largest(magnitudes: Tensor, count: int) -> Tensor:

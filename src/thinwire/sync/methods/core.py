@@ -1,19 +1,33 @@
-"""The named methods. Each is a short preset over a codec and an exchange."""
+"""The methods that thinwire recommends, which have fused kernels."""
 
 from dataclasses import dataclass
 
 import torch
 
-from thinwire.codecs import Blocks, Halves, Largest
+from thinwire.codecs import Blocks, Codec, Halves, Largest
 from thinwire.sync.dgc import MomentumCorrected
-from thinwire.sync.encoded import Encoded
 from thinwire.sync.exchange import Exchange, Site, Uncompressed
 from thinwire.sync.lowrank import LowRank
-from thinwire.sync.options import AT_LEAST_ONE, COUNT, FRACTION, POSITIVE, SWITCH, Method, option
+from thinwire.sync.memory import Memory, NoMemory
+from thinwire.sync.methods.coded import COLLECTIVES, MEMORIES, Coded
+from thinwire.sync.options import (
+    AT_LEAST_ONE,
+    COUNT,
+    FRACTION,
+    POSITIVE,
+    SWITCH,
+    Method,
+    one_of,
+    option,
+)
+from thinwire.sync.pooled import Pooled
 from thinwire.sync.sgd import require_sgd
 
 _VECTORS = Blocks(8)
 """Biases and norms are few and sensitive, so the harsher methods send them at 8 bits."""
+
+_SCOPES = one_of("matrix", "tensor", "global")
+_GATHERS = one_of("allgather", "broadcast")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,66 +41,81 @@ class Dense(Method):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FP16(Method):
+class FP16(Coded):
     """Round to float16."""
 
     name = "fp16"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Encoded(site, Halves(torch.float16))
+    def _codec(self) -> Codec:
+        return Halves(torch.float16)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BF16(Method):
+class BF16(Coded):
     """Round to bfloat16."""
 
     name = "bf16"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Encoded(site, Halves(torch.bfloat16))
+    def _codec(self) -> Codec:
+        return Halves(torch.bfloat16)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8(Method):
+class Int8(Coded):
     """8 bits an entry, scaled in blocks of 128."""
 
     name = "int8"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Encoded(site, Blocks(8))
+    def _codec(self) -> Codec:
+        return Blocks(8)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int4(Method):
+class Int4(Coded):
     """4 bits an entry, scaled in blocks of 128. The first choice for AdamW."""
 
     name = "int4"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Encoded(site, Blocks(4), vectors=_VECTORS)
+    def _codec(self) -> Codec:
+        return Blocks(4)
+
+    def _vectors(self) -> Codec:
+        return _VECTORS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sign(Method):
+class Sign(Coded):
     """1 bit an entry, scaled in blocks of 128."""
 
     name = "sign"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Encoded(site, Blocks(1), vectors=_VECTORS)
+    def _codec(self) -> Codec:
+        return Blocks(1)
+
+    def _vectors(self) -> Codec:
+        return _VECTORS
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopK(Method):
-    """The largest entries of each tensor."""
+class TopK(Coded):
+    """The largest entries (Aji and Heafield, 2017)."""
 
     name = "topk"
     density: float = option(0.01, FRACTION, "fraction of entries to send")
+    scope: str | None = option(None, _SCOPES, "matrix (vectors go as int8), tensor, or global")
+
+    def _codec(self) -> Codec:
+        return Largest(self.density)
+
+    def _vectors(self) -> Codec | None:
+        return _VECTORS if self.scope in (None, "matrix") else None
 
     def _exchange(self, site: Site) -> Exchange:
-        if self.density == 1:
+        if self.density == 1 and self.gamma is None:
             return Uncompressed(site)
-        return Encoded(site, Largest(self.density), vectors=_VECTORS)
+        if self.scope == "global" and site.slots:
+            return Pooled(site, super()._exchange)
+        return super()._exchange(site)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +127,7 @@ class DGC(Method):
     warmup_steps: int = option(0, COUNT, "steps over which the density falls to its final value")
     clip: float | None = option(None, POSITIVE, "gradient norm limit, in place of clip_grad_norm_")
     masking: bool = option(True, SWITCH, "clear an entry's momentum when it is sent")
+    exchange: str | None = option(None, _GATHERS, _GATHERS.wording)
 
     def _exchange(self, site: Site) -> Exchange:
         require_sgd(site)
@@ -110,6 +140,7 @@ class DGC(Method):
             warmup_steps=self.warmup_steps,
             clip=self.clip,
             masking=self.masking,
+            collective=COLLECTIVES[self.exchange],
         )
 
 
@@ -120,11 +151,8 @@ class PowerSGD(Method):
     name = "powersgd"
     rank: int = option(4, AT_LEAST_ONE, "columns in each factor")
     warmup_steps: int = option(0, COUNT, "steps to send dense first")
+    memory: str | None = option(None, MEMORIES, "residual (error feedback) or none")
 
     def _exchange(self, site: Site) -> Exchange:
-        return LowRank(site, rank=self.rank, warmup_steps=self.warmup_steps)
-
-
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Dense, FP16, BF16, Int8, Int4, Sign, TopK, DGC, PowerSGD)
-}
+        memory = NoMemory() if self.memory == "none" else Memory()
+        return LowRank(site, rank=self.rank, warmup_steps=self.warmup_steps, memory=memory)

@@ -1,0 +1,79 @@
+"""Feedback, overflow and the sum over ranks, for codecs that are composed of small kernels."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from thinwire.basics.randomness import derive_seed
+from thinwire.codecs.base import Codec, Occasion
+from thinwire.kernels import Feed, Kernels
+from thinwire.kernels.interface import Factor
+
+ALARM = 4
+"""A payload starts with a float32 that is NaN after an overflow, and otherwise 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Composed(Codec):
+    """Subclasses see only finite values, and one rank's message at a time."""
+
+    seed: int = 0
+    occasion: Occasion = dataclasses.field(default=Occasion(), compare=False)
+
+    takes: ClassVar[bool] = False
+    """Whether `write` itself removes from the values what it sends."""
+
+    @abstractmethod
+    def room(self, numel: int) -> int:
+        """Bytes in a message, or the most."""
+
+    @abstractmethod
+    def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int | None:
+        """Return how many bytes were used, if that varies."""
+
+    @abstractmethod
+    def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
+        """Add what the message stands for to `out`. It may have been padded."""
+
+    @property
+    def shared_seed(self) -> int:
+        return derive_seed(self.seed, self.occasion.name, self.occasion.step)
+
+    @property
+    def own_seed(self) -> int:
+        return derive_seed(self.shared_seed, self.occasion.rank)
+
+    def on(self, occasion: Occasion) -> Self:
+        return dataclasses.replace(self, occasion=occasion)
+
+    def size(self, numel: int) -> int:
+        return ALARM + self.room(numel)
+
+    def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> Tensor | None:
+        alarm, message = split(payload, 1)
+        alarm.zero_().masked_fill_(~kernels.accumulate(feed), math.nan)
+        used = self.write(kernels, feed.residual, message)
+        if feed.subtracts and not self.takes:
+            self.add(kernels, message[:used], feed.residual, -1.0)
+        return None if used is None else payload[: ALARM + used]
+
+    def decode(self, kernels: Kernels, payloads: Tensor, grad: Tensor, weight: Factor) -> None:
+        alarms, messages = split(payloads, 1)
+        self.combine(kernels, messages, grad, weight)
+        grad[:1] += alarms.sum()
+
+    def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
+        out.zero_()
+        for message in messages:
+            self.add(kernels, message, out, weight)
+
+
+def split(message: Tensor, count: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """The `count` numbers at the start, and the bytes after them."""
+    end = count * dtype.itemsize
+    return message[..., :end].view(dtype), message[..., end:]

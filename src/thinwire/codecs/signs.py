@@ -1,0 +1,66 @@
+"""Codecs that send a sign for each entry, and what the two signs stand for."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thinwire.codecs.composed import Composed, split
+from thinwire.kernels import Kernels, layout
+from thinwire.kernels.interface import Factor
+from thinwire.kernels.parts import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Signs(Composed):
+    @abstractmethod
+    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
+        """For entries from zero up, and for negative ones."""
+
+    def room(self, numel: int) -> int:
+        return 8 + layout.packed_size(numel, 1)
+
+    def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
+        levels, negatives = split(message, 2)
+        levels.copy_(torch.stack(self.levels(kernels.survey(values, 0.0, 0.0), len(values))))
+        kernels.mark(values, 0.0, math.inf, negatives)
+
+    def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
+        levels, negatives = split(message, 2)
+        kernels.add_by_mark(negatives, levels * weight, out)
+
+
+class ScaledSigns(_Signs):
+    """Times the tensor's mean magnitude."""
+
+    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
+        scale = (survey.high_sum - survey.low_sum) / numel
+        return scale, -scale
+
+
+class SignMeans(_Signs):
+    """Each sign stands for the mean of the entries that have it."""
+
+    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
+        return survey.means()
+
+
+class Vote(_Signs):
+    """The result is the sign that most ranks sent, and 1 on a tie."""
+
+    votes = True
+
+    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
+        # A rank that has run out of data, or did not use the parameter, abstains.
+        ballot = survey.peak.sign()
+        return ballot, -ballot
+
+    def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
+        out.fill_(1)  # Votes count twice, so this decides only a tie.
+        for message in messages:
+            self.add(kernels, message, out, 2.0)
+        out.clamp_(-1, 1)
+        if isinstance(weight, Tensor) or weight != 1:
+            out.mul_(weight)

@@ -1,0 +1,132 @@
+"""Codecs that send only some of the entries."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinwire.codecs import positions
+from thinwire.codecs.base import Codec
+from thinwire.codecs.composed import Composed, split
+from thinwire.codecs.sampling import sample
+from thinwire.kernels import Feed, Kernels, layout
+from thinwire.kernels.interface import Factor
+
+_SAMPLED_WINNERS = 1024
+"""A sample that holds so many of the entries to send gets their number right to about 3%."""
+
+
+def share_of(numel: int, density: float) -> int:
+    # Rounding first keeps 0.07 * 100, which is 7.000000000000001, from becoming 8.
+    return max(1, math.ceil(round(density * numel, 6)))
+
+
+@dataclass(frozen=True)
+class Largest(Codec):
+    """The largest magnitudes, as 16-bit values at 16-bit offsets."""
+
+    density: float
+
+    def size(self, numel: int) -> int:
+        return layout.sparse_size(numel, share_of(numel, self.density))
+
+    def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> None:
+        kernels.encode_sparse(feed, payload, share_of(len(feed.grad), self.density))
+
+    def decode(self, kernels: Kernels, payloads: Tensor, grad: Tensor, weight: Factor) -> None:
+        kernels.decode_sparse(payloads, grad, weight, share_of(len(grad), self.density))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtRandom(Composed):
+    """Entries at positions that all ranks draw alike, so that none are sent."""
+
+    density: float
+    scaled: bool = False
+    """By the inverse of the share that is sent, which makes it right on average."""
+
+    shares_randomness = True
+    takes = True
+
+    @property
+    def summable_as(self) -> torch.dtype:
+        return torch.float32
+
+    def variance(self, numel: int) -> float | None:
+        return self._scale(numel) - 1 if self.scaled else None
+
+    def room(self, numel: int) -> int:
+        return 4 * share_of(numel, self.density)
+
+    def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
+        taken = message.view(torch.float32)
+        kernels.take_random(values, taken, self.shared_seed)
+        if self.scaled:
+            kernels.add_random(taken, values, 1 - self._scale(len(values)), self.shared_seed)
+
+    def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
+        weight = weight * torch.tensor(self._scale(len(out)), dtype=torch.float32, device="cpu")
+        kernels.add_random(message.view(torch.float32), out, weight, self.shared_seed)
+
+    def _scale(self, numel: int) -> float:
+        return numel / share_of(numel, self.density) if self.scaled else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reaching(Composed):
+    """Every entry whose magnitude reaches the threshold, exactly."""
+
+    threshold: float
+
+    varies = True
+    takes = True
+
+    def room(self, numel: int) -> int:
+        return positions.room(numel) + 4 * numel
+
+    def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
+        low = float(np.nextafter(np.float32(-self.threshold), np.float32(0)))
+        marks, count, rest = positions.write(kernels, values, low, self.threshold, message)
+        taken, unused = split(rest, count)
+        kernels.take_marked(marks, values, taken)
+        return len(message) - len(unused)
+
+    def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
+        marks, count, rest = positions.read(kernels, message, len(out))
+        kernels.add_marked(marks, split(rest, count)[0], out, weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TailMeans(Composed):
+    """The largest of the positive entries as their mean, and likewise the negative ones."""
+
+    density: float
+
+    varies = True
+
+    def room(self, numel: int) -> int:
+        return 8 + 2 * positions.room(numel)
+
+    def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
+        means, rest = split(message, 2)
+        few = sample(values, math.ceil(_SAMPLED_WINNERS / self.density), self.own_seed)
+        high, low = self._least_to_send(few), -self._least_to_send(-few)
+        low = low.nextafter(torch.zeros_like(low))
+        means.copy_(torch.stack(kernels.survey(values, low, high).means()))
+        *_, rest = positions.write(kernels, values, -math.inf, high, rest)
+        *_, rest = positions.write(kernels, values, low, math.inf, rest)
+        return len(message) - len(rest)
+
+    def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
+        means, rest = split(message, 2)
+        for levels in torch.stack([torch.zeros_like(means), means * weight], dim=1):
+            marks, _, rest = positions.read(kernels, rest, len(out))
+            kernels.add_by_mark(marks, levels, out)
+
+    def _least_to_send(self, few: Tensor) -> Tensor:
+        positive = int((few > 0).count_nonzero())
+        if not positive:  # Those that the sample missed are few, so all of them go.
+            return few.new_tensor(torch.finfo(torch.float32).tiny)
+        return few.topk(share_of(positive, self.density), sorted=False).values.min()

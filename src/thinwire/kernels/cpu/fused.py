@@ -1,0 +1,71 @@
+"""Hands tensors to the loops that do feedback and encoding in one pass."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinwire.kernels import layout
+from thinwire.kernels.cpu import dense, sparse
+from thinwire.kernels.cpu.floats import Array
+from thinwire.kernels.interface import Factor, Feed
+
+_NO_VELOCITY = np.empty(0, np.float32)
+
+
+def accumulate(feed: Feed) -> Tensor:
+    return torch.tensor(dense.accumulate(*_inputs(feed)))
+
+
+def encode_halves(feed: Feed, payload: Tensor, dtype: torch.dtype) -> None:
+    codes = layout.halves_field(payload, feed.grad.numel(), torch.int16).numpy()
+    dense.encode_halves(*_inputs(feed), codes, dtype == torch.bfloat16)
+
+
+def decode_halves(payloads: Tensor, out: Tensor, weight: Factor, dtype: torch.dtype) -> None:
+    codes = layout.halves_field(payloads, out.numel(), torch.int16).numpy()
+    dense.decode_halves(codes, out.numpy(), _scalar(weight), dtype == torch.bfloat16)
+
+
+def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:
+    scales, codes = map(_array, layout.blocks_fields(payload, feed.grad.numel(), bits))
+    if bits == 1:
+        dense.encode_signs(*_inputs(feed), scales, codes.view(np.uint64))
+    else:
+        dense.encode_integers(*_inputs(feed), scales, codes, bits)
+
+
+def decode_blocks(payloads: Tensor, out: Tensor, weight: Factor, bits: int) -> None:
+    scales, codes = map(_array, layout.blocks_fields(payloads, out.numel(), bits))
+    if bits == 1:
+        dense.decode_signs(scales, codes.view(np.uint64), out.numpy(), _scalar(weight))
+    else:
+        dense.decode_integers(scales, codes, out.numpy(), _scalar(weight), bits)
+
+
+def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
+    grad, residual, gain = _inputs(feed)
+    velocity, masking = _NO_VELOCITY, False
+    rates: tuple[Factor, ...] = (0.0, 0.0, 1.0)
+    if momentum := feed.momentum:
+        velocity, masking = momentum.velocity.numpy(), momentum.masking
+        rates = (momentum.decay, momentum.carry, momentum.boost)
+    fields = map(_array, layout.sparse_fields(payload, grad.size, count))
+    sparse.encode(grad, residual, velocity, (gain, *map(_scalar, rates)), masking, *fields)
+
+
+def decode_sparse(payloads: Tensor, out: Tensor, weight: Factor, count: int) -> None:
+    fields = map(_array, layout.sparse_fields(payloads, out.numel(), count))
+    sparse.decode(*fields, out.numpy(), _scalar(weight))
+
+
+def _inputs(feed: Feed) -> tuple[Array, Array, np.float32]:
+    return feed.grad.numpy(), feed.residual.numpy(), _scalar(feed.gain)
+
+
+def _scalar(factor: Factor) -> np.float32:
+    return np.float32(float(factor))
+
+
+def _array(field: Tensor) -> Array:
+    # NumPy has no bfloat16, so the loops see its bits.
+    return (field.view(torch.int16) if field.dtype == torch.bfloat16 else field).numpy()

@@ -1,0 +1,164 @@
+"""Published methods, as GRACE catalogues them. They treat vectors as they do matrices."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from thinwire import codecs
+from thinwire.codecs import Codec
+from thinwire.kernels.layout import GROUP
+from thinwire.sync.memory import Memory, RunningMean
+from thinwire.sync.methods.coded import Coded
+from thinwire.sync.options import COUNT, FRACTION, SWITCH, Range, between, option
+
+_MAGNITUDE = between(1e-30, 1e30)
+_MOMENTUM = Range(float, "a number in [0, 1)", lambda value: 0 <= value < 1)
+_BLOCK = Range(int, f"a multiple of {GROUP}, or 0", lambda value: value >= 0 and not value % GROUP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Random(Coded):
+    seed: int | None = option(None, COUNT, "varies its random choices")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomK(_Random):
+    """Entries at random positions, the same on every rank (Stich et al., 2018)."""
+
+    name = "randomk"
+    density: float = option(0.3, FRACTION, "fraction of entries to send")
+    unbiased: bool = option(False, SWITCH, "divide them by the density, in place of a residual")
+
+    def _codec(self) -> Codec:
+        return codecs.AtRandom(density=self.density, scaled=self.unbiased, seed=self.seed or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Threshold(Coded):
+    """Every entry that reaches a fixed magnitude (Strom, 2015)."""
+
+    name = "threshold"
+    threshold: float = option(0.01, _MAGNITUDE, "the least magnitude to send")
+
+    def _codec(self) -> Codec:
+        return codecs.Reaching(threshold=self.threshold)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignSGD(Coded):
+    """A majority vote on signs (Bernstein et al., 2018). Every entry of the result is 1 or -1."""
+
+    name = "signsgd"
+
+    def _codec(self) -> Codec:
+        return codecs.Vote()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signum(SignSGD):
+    """The same vote, on the signs of each rank's momentum (Bernstein et al., 2018)."""
+
+    name = "signum"
+    momentum: float = option(0.9, _MOMENTUM, "the running mean's decay in each step")
+
+    def _memory(self) -> Memory:
+        return RunningMean(decay=self.momentum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EFSignSGD(Coded):
+    """Signs times the tensor's mean magnitude (Karimireddy et al., 2019)."""
+
+    name = "efsignsgd"
+    lr: float = option(0.1, between(1e-12, 1e12), "the residual is kept in steps of this rate")
+
+    def _codec(self) -> Codec:
+        return codecs.ScaledSigns()
+
+    def _memory(self) -> Memory:
+        memory = super()._memory()
+        return dataclasses.replace(memory, rate=self.lr) if self._feeds_back() else memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneBit(Coded):
+    """Signs, each standing for the mean of its entries (Seide et al., 2014)."""
+
+    name = "onebit"
+
+    def _codec(self) -> Codec:
+        return codecs.SignMeans()
+
+
+@dataclass(frozen=True, kw_only=True)
+class QSGD(_Random):
+    """Random rounding to even steps of a block's norm (Alistarh et al., 2017)."""
+
+    name = "qsgd"
+    levels: int = option(127, between(1, 32767), "steps on each side of zero: 127 take 8 bits")
+    block: int = option(128, _BLOCK, "entries that share a norm, or 0 for the whole tensor")
+
+    def _codec(self) -> Codec:
+        return codecs.NormLevels(top=self.levels, block=self.block, seed=self.seed or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TernGrad(_Random):
+    """Random rounding to -1, 0 or 1 times the clipped peak (Wen et al., 2017)."""
+
+    name = "terngrad"
+
+    def _codec(self) -> Codec:
+        return codecs.Ternary(seed=self.seed or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Natural(_Random):
+    """Random rounding to a power of two, in 8 bits (Horváth et al., 2019)."""
+
+    name = "natural"
+
+    def _codec(self) -> Codec:
+        return codecs.Powers(seed=self.seed or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adaq(Coded):
+    """The largest entries of each sign, as their mean (Dryden et al., 2016)."""
+
+    name = "adaq"
+    density: float = option(0.3, FRACTION, "fraction of each sign's entries to send")
+
+    def _codec(self) -> Codec:
+        return codecs.TailMeans(density=self.density)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sketch(Coded):
+    """Each entry as the mean of its quantile (Jiang et al., 2018)."""
+
+    name = "sketch"
+    quantiles: int = option(64, between(2, 65536), "bins: 64 take 6 bits")
+
+    def _codec(self) -> Codec:
+        return codecs.Quantiles(bins=self.quantiles)
+
+
+@dataclass(frozen=True, kw_only=True)
+class U8bit(Coded):
+    """An 8-bit code that spans six decades below the tensor's peak (Dettmers, 2015)."""
+
+    name = "u8bit"
+
+    def _codec(self) -> Codec:
+        return codecs.Decades()
+
+
+@dataclass(frozen=True, kw_only=True)
+class INCEPTIONN(Coded):
+    """0, 8, 16 or 32 bits an entry, by its magnitude (Li et al., 2018)."""
+
+    name = "inceptionn"
+    error_bound: float = option(2**-10, _MAGNITUDE, "no entry is off by as much as this")
+
+    def _codec(self) -> Codec:
+        return codecs.Tiers(bound=self.error_bound)

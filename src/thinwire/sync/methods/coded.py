@@ -1,0 +1,90 @@
+"""Methods that are a codec, a memory and a collective, and which of those go together."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import NoReturn
+
+from thinwire.codecs import Codec
+from thinwire.errors import UsageError
+from thinwire.sync.encoded import Encoded
+from thinwire.sync.exchange import Collective, Exchange, Site
+from thinwire.sync.memory import Memory, NoMemory
+from thinwire.sync.options import POSITIVE, Method, between, one_of, option
+from thinwire.sync.sliced import Sliced
+
+COLLECTIVES: dict[str | None, Collective | None] = {
+    None: None,
+    "allreduce": "all-reduce",
+    "allgather": "all-gather",
+    "broadcast": "broadcast",
+    "alltoall": "all-to-all",
+}
+MEMORIES = one_of("residual", "none")
+_EXCHANGES = one_of(*filter(None, COLLECTIVES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coded(Method):
+    memory: str | None = option(None, MEMORIES, "residual (error feedback) or none")
+    beta: float | None = option(None, between(0.0, 1.0), "the residual's decay in each step")
+    gamma: float | None = option(None, POSITIVE, "the gradient's weight in the residual")
+    exchange: str | None = option(None, _EXCHANGES, _EXCHANGES.wording)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        codec = self._codec()
+        if not self._feeds_back() and (self.beta, self.gamma) != (None, None):
+            self._refuse("beta and gamma belong to the residual, so they need memory=residual")
+        if self._feeds_back() and codec.votes:
+            self._refuse(
+                "a vote has no scale and is not the sum of what ranks sent, so a residual cannot "
+                "correct it. For signs with error feedback use efsignsgd, onebit or sign"
+            )
+        if self.exchange == "allreduce" and not codec.summable_as:
+            self._refuse(
+                "the sum of its payloads is not the payload of the sum, so they cannot be "
+                "all-reduced; use allgather"
+            )
+        if self.exchange == "alltoall" and (codec.summable_as or codec.varies):
+            instead = "allreduce, for the same bytes" if codec.summable_as else "allgather"
+            self._refuse(f"alltoall does not suit these payloads; use {instead}")
+        if self.exchange == "alltoall" and codec.variance(1) is None and not codec.votes:
+            self._refuse(
+                "alltoall encodes the sum a second time, and no memory would catch that bias. "
+                "Use allgather; alltoall suits qsgd, terngrad, natural, signsgd and signum"
+            )
+
+    @abstractmethod
+    def _codec(self) -> Codec: ...
+
+    def _vectors(self) -> Codec | None:
+        """For tensors with fewer than two dimensions, if they are treated apart."""
+        return None
+
+    def _needs_feedback(self) -> bool:
+        codec = self._codec()
+        return codec.variance(1) is None and not codec.votes
+
+    def _feeds_back(self) -> bool:
+        return self.memory == "residual" if self.memory else self._needs_feedback()
+
+    def _memory(self) -> Memory:
+        if not self._feeds_back():
+            return NoMemory()
+        return Memory(decay=1.0 if self.beta is None else self.beta, gain=self.gamma or 1.0)
+
+    def _exchange(self, site: Site) -> Exchange:
+        codec, memory, collective = self._codec(), self._memory(), COLLECTIVES[self.exchange]
+        for slot in site.slots if self._feeds_back() else ():
+            if (variance := codec.variance(slot.numel) or 0) * memory.decay**2 >= 1:
+                self._refuse(
+                    f"on {slot.name} its squared error can be {variance:.2g} times the input's, so "
+                    "a residual could grow without bound. It is right on average, and needs none"
+                )
+        # A vote comes out the same either way, and from three ranks up this sends less.
+        if collective == "all-to-all" or (not collective and codec.votes and site.channel.size > 2):
+            return Sliced(site, codec, memory=memory)
+        return Encoded(site, codec, vectors=self._vectors(), memory=memory, collective=collective)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise UsageError(f"{self.name}: {reason}")

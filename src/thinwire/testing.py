@@ -1,0 +1,145 @@
+"""The contract that a codec must keep, as checks that anyone can run on their own."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thinwire.codecs import Occasion
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.kernels import Feed, kernels_for
+from thinwire.sync.methods.coded import Coded
+from thinwire.sync.spec import Spec, parse_method
+
+__all__ = ["Measures", "check_codec"]
+
+_SHAPES = [(), (1,), (3,), (129,), (1, 1), (129, 3), (8, 4, 3, 3), (300, 240)]
+_TYPICAL = (300, 240)
+_GRADIENTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Gaussian": torch.clone,
+    "all zero": torch.zeros_like,
+    "constant": torch.ones_like,
+    "all negative": lambda noise: -noise.abs(),
+    "tied": torch.sign,
+    "mostly zero": lambda noise: noise * (noise > 2),
+    "heavy-tailed": lambda noise: noise**5,
+    "tiny": lambda noise: noise * 1e-12,
+    "large": lambda noise: noise * 1e4,
+}
+_DRAWS = 200
+_STEPS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measures:
+    """Of a Gaussian matrix."""
+
+    bits: float
+    """Sent for each entry."""
+    error: float
+    """The squared error, over the gradient's squared norm."""
+
+
+def check_codec(codec: Spec) -> Measures:
+    """Check a `thinwire.Codec`, or a spec that names one, on the CPU and in this process.
+
+    Raises:
+        ThinwireError: With the first promise that it breaks, and the gradient that shows it.
+    """
+    method = parse_method(codec)
+    if not isinstance(method, Coded):
+        raise UsageError(f"{method.name} is not a codec alone, so these checks do not apply to it")
+    trial = _Trial(method)
+    for shape, (kind, make) in itertools.product(_SHAPES, _GRADIENTS.items()):
+        trial.subject = f"a gradient of shape {list(shape)} that is {kind}"
+        trial.check_round_trip(make(_noise(shape)))
+    trial.subject = "Gaussian gradients"
+    trial.check_overflow()
+    if method._feeds_back():
+        trial.check_feedback()
+    if not method._needs_feedback() and not method._codec().votes:
+        trial.subject = "a uniform gradient"
+        trial.check_unbiased()
+    grad = _noise(_TYPICAL)
+    payload, sent, _ = trial.send(grad)
+    return Measures(bits=8 * len(payload) / grad.numel(), error=_energy(sent - grad) / _energy(grad))
+
+
+class _Trial:
+    def __init__(self, method: Coded) -> None:
+        self._method = method
+        self._kernels = kernels_for(torch.device("cpu"))
+        self._sender, self._peer = method._codec(), copy.deepcopy(method._codec())
+        self.subject = ""
+
+    def send(self, grad: Tensor, step: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """The payload, what another rank makes of it, and the residual."""
+        occasion = Occasion("the gradient", step, 1, grad.shape, grad.stride())
+        residual, sent = torch.zeros(2, grad.numel())
+        payload = torch.zeros(self._sender.size(grad.numel()), dtype=torch.uint8)
+        stage = "encoding"
+        try:
+            feed = Feed(grad=grad.flatten().clone(), residual=residual)
+            used = self._sender.on(occasion).encode(self._kernels, feed, payload)
+            payload = payload if used is None else used
+            stage = "decoding on another rank, which has only the message,"
+            self._peer.on(occasion._replace(rank=0)).decode(self._kernels, payload[None], sent, 1.0)
+        except Exception as error:
+            said = error if isinstance(error, ThinwireError) else repr(error)
+            raise self._failure(f"{stage} fails: {said}") from error
+        return payload, sent.view(grad.shape), residual.view(grad.shape)
+
+    def check_round_trip(self, grad: Tensor) -> None:
+        payload, sent, residual = self.send(grad)
+        if not sent.isfinite().all():
+            raise self._failure("it decodes to inf or NaN")
+        slack = 2**-21 * torch.maximum(sent.abs(), grad.abs())
+        if not self._sender.votes and ((sent.double() + residual - grad).abs() > slack).any():
+            raise self._failure("ranks decode one message differently; a codec may keep no state")
+        if not torch.equal(self.send(grad)[0], payload):
+            raise self._failure(
+                "the same step gives another message, so a resume would not be exact. Keep no "
+                "state, and take random numbers from torch's global generator"
+            )
+
+    def check_overflow(self) -> None:
+        for poison in (math.inf, math.nan):
+            grad = _noise((40, 50))
+            grad[7, 7] = poison
+            _, sent, residual = self.send(grad)
+            if sent.isfinite().all() or not residual.isfinite().all():
+                raise self._failure(f"an entry of {poison} is hidden, or stays in the residual")
+
+    def check_feedback(self) -> None:
+        """Even a codec that sends nothing leaves only a random walk."""
+        residual = torch.zeros(40, 50)
+        for step in range(_STEPS):
+            residual = self.send(residual + _noise(residual.shape, step), step)[2]
+            if _energy(residual) > 4 * _STEPS * residual.numel():
+                raise self._failure(
+                    "the residual grows without bound, because the error is larger than the "
+                    "input. Scale the result down; or, if it is right on average, set "
+                    "`unbiased = True`"
+                )
+
+    def check_unbiased(self) -> None:
+        grad = torch.rand(40, 50, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        errors = torch.stack([self.send(grad, step)[1] - grad for step in range(_DRAWS)])
+        # Errors that cancel leave a mean whose energy is 1 / _DRAWS of theirs.
+        if _energy(errors.mean(dim=0)) > 2 * _energy(errors) / _DRAWS**2 + 1e-12 * _energy(grad):
+            raise self._failure(f"it claims to be unbiased, but the mean of {_DRAWS} draws is off")
+
+    def _failure(self, problem: str) -> ThinwireError:
+        return ThinwireError(f"{self._method.name}, on {self.subject}: {problem}")
+
+
+def _noise(shape: tuple[int, ...], seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _energy(tensor: Tensor) -> float:
+    return float(tensor.double().square().sum())
