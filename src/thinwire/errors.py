@@ -11,6 +11,10 @@ class UsageError(ThinwireError, ValueError):
     """A wrong call: a bad spec, option or argument. Commands exit with status 2."""
 
 
+class NotProvided(ThinwireError, ModuleNotFoundError):
+    """A part of another library that `thinwire run --compat` does not stand in for."""
+
+
 class ThinwireWarning(UserWarning):
     """Training goes on, but not as its author probably expects."""
 

@@ -13,6 +13,18 @@ from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
 from thinwire.launch.script import command_for, run_script
 
+_HOSTS = (
+    "thinwire starts nothing over ssh: on each machine, run `thinwire run --compat --nnodes "
+    "MACHINES --master-addr FIRST_HOST -n RANKS_PER_MACHINE SCRIPT`"
+)
+_RANKS = "write `thinwire run --compat -n RANKS SCRIPT`, where -n counts this machine's ranks"
+_BACKEND = "drop it: thinwire uses NCCL where each rank has a GPU, and gloo otherwise"
+_HOROVODRUN_FLAGS = {
+    **dict.fromkeys(["-np", "--np", "--num-proc"], _RANKS),
+    **dict.fromkeys(["-H", "--hosts", "-hostfile", "--hostfile"], _HOSTS),
+    **dict.fromkeys(["--gloo", "--mpi"], _BACKEND),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Launch):
@@ -24,13 +36,15 @@ class Run(Launch):
     """SCRIPT is a module, as for `python -m`."""
     no_python: bool = False
     """SCRIPT is a program, to be run as it is."""
+    compat: bool = False
+    """Give the script thinwire's horovod.torch, grace_dl and dgc, in place of those packages."""
 
 
 def main(arguments: list[str]) -> int:
     ours, theirs = split_at_script(arguments)
     run = parse(Run, "run", ours)
     command = command_for(run.script, module=run.module, no_python=run.no_python)
-    return run_script(run, [*command, *theirs], Path(run.script).stem)
+    return run_script(run, [*command, *theirs], Path(run.script).stem, compat=run.compat)
 
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -52,6 +66,7 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
             break
         flag, equals, _ = word.replace("_", "-").partition("=")
         if flag not in takes_value:
+            _refuse_horovodrun_flag(flag)
             longer = [known for known in takes_value if known.startswith(flag)]
             close = longer or get_close_matches(flag, takes_value)
             guesses = f"did you mean {close[0]}? " if close else ""
@@ -59,3 +74,8 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
         if takes_value[flag] and not equals and rest:
             ours.append(rest.pop(0))
     return ours, rest
+
+
+def _refuse_horovodrun_flag(flag: str) -> None:
+    if advice := _HOROVODRUN_FLAGS.get(flag.rstrip("0123456789")):
+        raise UsageError(f"{flag} is horovodrun's flag; {advice}. See docs/migration.md")

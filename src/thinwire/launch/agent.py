@@ -28,11 +28,16 @@ from thinwire.terminal import say, takes_colour
 
 
 def run_ranks(
-    launch: Launch, command: Sequence[str], folder: RunFolder, *, compress_script: bool = False
+    launch: Launch,
+    command: Sequence[str],
+    folder: RunFolder,
+    *,
+    compress_script: bool = False,
+    compat: bool = False,
 ) -> int:
     """Run `command` once for each local rank. Return the job's exit status."""
     ranks, spec = local_ranks(launch), launch.compress if compress_script else None
-    os.environ.update(bootstrap.environment_for_ranks(spec))
+    os.environ.update(bootstrap.environment_for_ranks(spec, compat=compat))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     try:

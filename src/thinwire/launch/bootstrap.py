@@ -21,15 +21,17 @@ ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
 """0 at first. Unlike torch's restart count, it also rises when another machine restarts."""
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
+_COMPAT_VARIABLE = "THINWIRE_COMPAT"
 _AGENT_VARIABLE = "THINWIRE_AGENT"
 
 
-def environment_for_ranks(spec: str | None) -> dict[str, str]:
+def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str, str]:
     """Variables under which Python calls `prepare`. With a spec, it compresses every DDP model."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         _SPEC_VARIABLE: spec or "",
+        _COMPAT_VARIABLE: "1" if compat else "",
         _AGENT_VARIABLE: str(os.getpid()),
         RANK_PROCESS_VARIABLE: "",
         # Torch 2.9 leaves its flight recorder off for gloo.
@@ -49,6 +51,11 @@ def prepare() -> None:
         # Under a shell script, the exception might not end the rank, and must then be seen.
         if os.environ.get(_AGENT_VARIABLE) == str(os.getppid()):
             last_words.hand_over_tracebacks(scratch)
+    if os.environ.get(_COMPAT_VARIABLE):
+        from thinwire.launch.compat import Aliases
+
+        is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid())
+        sys.meta_path.insert(0, Aliases(speaks=is_a_rank and os.environ.get("LOCAL_RANK") == "0"))
 
     def after_torch() -> None:
         last_words.watch_loader_workers(scratch)

@@ -18,10 +18,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from thinwire.adapters import imposed
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
 from thinwire.sync.exchange import Training
+from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.setup import attach_alone
 from thinwire.sync.sgd import Arguments, is_sgd, run_closure
 from thinwire.sync.stats import Stats
@@ -48,7 +50,7 @@ class Discovery:
         show_warnings_as_messages()
         _call_after(Optimizer, "__init__", self._optimizers.__setitem__)
         _call_after(Optimizer, "__setstate__", self._optimizers.__setitem__)
-        _call_after(torch.amp.GradScaler, "scale", self._note_scaler)
+        follow_scalers()
         # A rank with no batches joins the others' exchanges without ever running forward.
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
@@ -56,18 +58,8 @@ class Discovery:
         if self._spec.strip().startswith("dgc"):
             register_optimizer_step_pre_hook(_run_sgds_closure_early)
         self._refuse_later_hooks()
+        imposed.compression = imposed.Compression(self._spec, self._note_optimizer)
         atexit.register(self._summarise)
-
-    def _note_scaler(self, scaler: torch.amp.GradScaler, scaled: object) -> None:
-        """A scaler counts only in a backward pass that starts from what it scaled."""
-
-        def enter(_: object) -> None:
-            self._training.scaler = scaler
-            torch_internals.after_backward(lambda: setattr(self._training, "scaler", None))
-
-        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
-            if isinstance(loss, torch.Tensor) and loss.requires_grad:
-                loss.register_hook(enter)
 
     def _refuse_later_hooks(self) -> None:
         register = DistributedDataParallel.register_comm_hook
@@ -89,9 +81,7 @@ class Discovery:
         if ddp in self._seen:
             return
         self._seen.add(ddp)
-        self._has_spoken = True
-        with contextlib.suppress(OSError):
-            self._receipt.touch()
+        self._acknowledge()
         name, leads = type(ddp.module).__name__, ddp.process_group.rank() == 0
         if hook := torch_internals.existing_hook(ddp):
             say(
@@ -112,10 +102,32 @@ class Discovery:
             place = len(self._totals)
             self._totals.append((name, wire.stats()))
             if leads:
-                _announce(name, wire)
+                keep = "call thinwire.compress() in the script, and save wire.state_dict()"
+                _announce(name, wire, keep=keep)
         self._wires[ddp.module] = place, wire
         if leads:
             wire._on_step = functools.partial(self._note_totals, place, name)
+
+    def _note_optimizer(self, name: str, wire: Wire, is_scripts_choice: bool) -> None:
+        """A front end has wrapped an optimizer."""
+        self._acknowledge()
+        if torch.distributed.get_rank() != 0:
+            return
+        if is_scripts_choice:
+            say(
+                f"the script chooses {wire.stats().spec} for {name}, and that wins over "
+                f"--compress {self._spec}",
+                "warning",
+            )
+        else:
+            _announce(name, wire, keep="save optimizer.wire.state_dict()")
+        wire._on_step = functools.partial(self._note_totals, len(self._totals), name)
+        self._totals.append((name, wire.stats()))
+
+    def _acknowledge(self) -> None:
+        self._has_spoken = True
+        with contextlib.suppress(OSError):
+            self._receipt.touch()
 
     def _note_totals(self, place: int, name: str, stats: Stats) -> None:
         self._totals[place] = name, stats
@@ -138,14 +150,13 @@ class Discovery:
                 )
 
 
-def _announce(name: str, wire: Wire) -> None:
+def _announce(name: str, wire: Wire, *, keep: str) -> None:
     stats = wire.stats()
     say(f"compressing {name} with {stats.spec}, on {stats.kernels} kernels")
     if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and wire.state_dict()["tensors"]:
         say(
             f"the restart DROPPED the residuals of {name}: gradients that had not been sent yet. "
-            "To keep them, call thinwire.compress() in the script, and save wire.state_dict() "
-            "with each rank's checkpoint.",
+            f"To keep them, {keep} with each rank's checkpoint.",
             "warning",
         )
 

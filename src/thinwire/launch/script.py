@@ -24,7 +24,7 @@ def command_for(script: str, *, module: bool, no_python: bool) -> list[str]:
     return [os.environ.get("PYTHON_EXEC", sys.executable), "-u", "-m" if module else "--", script]
 
 
-def run_script(launch: Launch, command: Sequence[str], name: str) -> int:
+def run_script(launch: Launch, command: Sequence[str], name: str, *, compat: bool) -> int:
     launch.check()
     folder = RunFolder(launch.run_dir, name)
     # Torch takes seconds to import, so wrong flags are refused first.
@@ -35,4 +35,4 @@ def run_script(launch: Launch, command: Sequence[str], name: str) -> int:
         local_ranks(launch)
     if launch.compress is not None:
         parse_method(launch.compress)
-    return run_ranks(launch, command, folder, compress_script=True)
+    return run_ranks(launch, command, folder, compress_script=True, compat=compat)

@@ -16,9 +16,10 @@ class Carryover:
     All ranks have it already, so it can be taken out before the exchange and put back after.
     """
 
-    def __init__(self, site: Site, *, sets_aside: bool) -> None:
+    def __init__(self, site: Site, *, sets_aside: bool, advice: str) -> None:
         self._slots = site.slots
         self._sets_aside = sets_aside
+        self._advice = advice
         self._modified: list[int] | None = None
         self._used = self._discarded = 0
         for slot in site.slots:
@@ -52,7 +53,7 @@ class Carryover:
                 warn(
                     "gradients are often exchanged and then cleared without an optimizer step, as "
                     "a GAN's discriminator's are. Their unsent part stays in the residual and "
-                    "leaks into later steps. Run such backward passes under model.no_sync()."
+                    f"leaks into later steps. {self._advice}"
                 )
         for slot in unstepped if self._sets_aside else ():
             grad = slot.flat_grad()

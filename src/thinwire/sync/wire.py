@@ -12,11 +12,13 @@ from thinwire.errors import warn
 from thinwire.kernels import kernels_for
 from thinwire.sync import limits, torch_internals
 from thinwire.sync.agreement import require_agreement
+from thinwire.sync.carryover import Carryover
 from thinwire.sync.channel import Channel
+from thinwire.sync.driver import Driver
 from thinwire.sync.exchange import Site, Training
 from thinwire.sync.hook import Hook
+from thinwire.sync.host import DdpHost, Host
 from thinwire.sync.options import Method
-from thinwire.sync.slots import Slot
 from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
 
@@ -25,17 +27,14 @@ FIRST_STEP_PATIENCE_SECONDS = 1800.0
 
 
 class Wire:
-    """The compressed exchange of one DDP model, as returned by `thinwire.compress()`."""
+    """The compressed exchange of one model, as returned by `thinwire.compress()`."""
 
-    def __init__(self, ddp: DistributedDataParallel, method: Method, training: Training) -> None:
-        # The reducer owns the hook from C++, where the collector could not see a cycle.
-        self._ddp: Any = weakref.proxy(ddp)
-        reduced = torch_internals.reduced_parameters(ddp)
-        named = dict(ddp.module.named_parameters())
-        slots = [Slot(name, p) for name, p in named.items() if p in reduced and p.numel()]
-        managed = reduced | {named[name] for name in ddp.parameters_to_ignore & named.keys()}
-        self._frozen = {name: p for name, p in named.items() if p not in managed}
-        self._site = Site(slots, Channel(ddp.process_group), kernels_for(ddp.device), training)
+    def __init__(
+        self, host: DistributedDataParallel | Host, method: Method, training: Training
+    ) -> None:
+        self._host = host = host if isinstance(host, Host) else DdpHost(host)
+        slots = host.slots
+        self._site = Site(slots, Channel(host.group), kernels_for(host.device), training)
         self._exchange = method._exchange(self._site)
         self._stats = Stats(
             method=method.name,
@@ -58,7 +57,7 @@ class Wire:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict()` returned on this rank. A refused state changes nothing."""
-        self._stats = import_state(self._site, self._stats, state, self._frozen)
+        self._stats = import_state(self._site, self._stats, state, self._host.frozen)
 
     @contextmanager
     def synced(self) -> Iterator[None]:
@@ -76,13 +75,21 @@ class Wire:
 
     def _install(self, ddp: DistributedDataParallel) -> None:
         partial = ddp.find_unused_parameters or ddp.static_graph
-        hook = Hook(
-            self._exchange, self._begin_step, self._end_step, may_leave_parameters_out=partial
-        )
+        driver = self._driver(may_leave_parameters_out=partial)
+        hook = Hook(driver, may_leave_parameters_out=partial)
         if ddp.static_graph:
             ddp.register_forward_pre_hook(limits.refuse_early_no_sync)
         torch_internals.register_hook(ddp, hook.compress_bucket)
         weakref.finalize(ddp, self._close)
+
+    def _driver(self, *, may_leave_parameters_out: bool = False, **scales: float) -> Driver:
+        carryover = None
+        if any(slot.state for slot in self._site.slots):
+            # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
+            sets_aside = self._exchange.delivers_momentum or may_leave_parameters_out
+            advice = self._host.for_discarded_passes
+            carryover = Carryover(self._site, sets_aside=sets_aside, advice=advice)
+        return Driver(self._exchange, self._begin_step, self._end_step, carryover, **scales)
 
     def _inherit(self, earlier: "Wire") -> None:
         """Take over the counters, and the state of the parameters that both wires have."""
@@ -100,7 +107,7 @@ class Wire:
         self._site.cleanup.close()
 
     def _begin_step(self) -> int:
-        limits.refuse_shrinking_join(self._ddp)
+        self._host.check_step()
         if self._exchange.warmup_steps and not self._has_stepped:
             require_agreement(
                 self._site.channel.group,
@@ -115,9 +122,7 @@ class Wire:
 
     def _end_step(self) -> None:
         stats, payload = self._stats, self._site.channel.bytes_sent
-        # DDP broadcasts in the forward pass that follows each synchronised one.
-        broadcasts = self._ddp.will_sync_module_buffers()
-        buffers = sum(buffer.nbytes for buffer in self._ddp.modules_buffers) if broadcasts else 0
+        buffers = self._host.buffer_bytes()
         self._stats = dataclasses.replace(
             stats,
             collective=self._exchange.collective,
@@ -135,12 +140,12 @@ class Wire:
                 f"{payload:,} bytes of gradients. If they are constants or batch-norm statistics, "
                 f"wrap the model with {torch_internals.BUFFER_SYNC_ARGUMENT}=False.",
             )
-        if thawed := [name for name, param in self._frozen.items() if param.requires_grad]:
+        if thawed := [name for name, param in self._host.frozen.items() if param.requires_grad]:
             self._warn_once(
                 "thawed",
-                f"{thawed[0]} was frozen when DDP wrapped the model, so its gradient is never "
-                "exchanged and ranks will drift apart. After unfreezing, wrap the model again and "
-                "call compress() on the new wrapper.",
+                f"{thawed[0]} was frozen when {self._host.wrapping}, so its gradient is never "
+                "exchanged and ranks will drift apart. After unfreezing, "
+                f"{self._host.after_unfreezing}.",
             )
 
     def _warn_once(self, topic: str, message: str) -> None:

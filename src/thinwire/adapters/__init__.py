@@ -1,0 +1,1 @@
+"""Front ends for scripts that were written for other libraries."""

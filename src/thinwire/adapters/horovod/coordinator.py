@@ -1,0 +1,224 @@
+"""Match collectives by name, as Horovod does, on a back end that matches them by order.
+
+A thread on each rank tells the others what its rank has asked for, in a round of all-gather. All
+then know which names are complete, and run those in the same order. There is no clock: a round
+happens only when some rank has news. So an idle job costs nothing, and a hung one stands still.
+"""
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.adapters.horovod import transfers
+from thinwire.adapters.horovod.requests import Ledger, Match, Request, as_data, by_rank
+from thinwire.adapters.horovod.transfers import Outcome
+from thinwire.errors import UsageError
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.25
+"""Seconds between looks at the bell. The longest is too slow for supervision to take for work."""
+
+
+class _Submitted(NamedTuple):
+    tensor: Tensor | None
+    future: Future[Outcome]
+
+
+class _Naming(threading.local):
+    """How one thread's collectives are named."""
+
+    def __init__(self) -> None:
+        self.prefix = ""
+        self.unnamed: Counter[str] = Counter()
+
+
+class Coordinator:
+    def __init__(self, group: dist.ProcessGroup, stand_in: Callable[[str], None]) -> None:
+        """Once this rank has joined, `stand_in` starts the named optimizer's step on zeros."""
+        self._stand_in = stand_in
+        self._group = group
+        self._ledger = Ledger(group.size())
+        self._naming = _Naming()
+        self._changed = threading.Condition()
+        self._unannounced: list[Request] = []
+        self._unmatched: dict[str, deque[_Submitted]] = defaultdict(deque)
+        self._joining: Future[int] | None = None
+        self._ticket = 0
+        """While this rank has joined, its place in the order of joining."""
+        self._awaited: tuple[Future[Any], str] | None = None
+        self._announced: tuple[int, str | None] = (0, None)
+        self._failure: BaseException | None = None
+        self._rounds = 0
+        self._thread = threading.Thread(target=self._run, name="thinwire-hvd", daemon=True)
+        self._thread.start()
+
+    def name_for(self, kind: str, name: str | None) -> str:
+        """Collectives without a name are numbered, and so match by their order."""
+        if name is None:
+            self._naming.unnamed[kind] += 1
+            name = f"{kind}.noname.{self._naming.unnamed[kind]}"
+        return str(name)
+
+    @contextmanager
+    def within_step(self, step: str) -> Iterator[None]:
+        """Keep this thread's collectives apart from the script's, which run at the same time."""
+        self._naming.prefix, self._naming.unnamed = f"{step}: ", Counter()
+        try:
+            yield
+        finally:
+            self._naming.prefix = ""
+
+    def submit(self, request: Request, tensor: Tensor | None = None) -> Future[Outcome]:
+        """`tensor` is contiguous, on the CPU, and no longer the caller's."""
+        if prefix := self._naming.prefix:
+            # A rank that has joined runs the same step on zeros, and so makes this call itself.
+            changes = {"name": prefix + request.name, "awaits_joined": True}
+            request = Request(**vars(request) | changes)
+        future: Future[Outcome] = Future()
+        with self._changed:
+            if self._failure:
+                raise self._failure
+            self._unannounced.append(request)
+            self._unmatched[request.name].append(_Submitted(tensor, future))
+            self._changed.notify()
+        return future
+
+    def wait(self, future: Future[T], what: str) -> T:
+        """`what` names the call, in case it turns out that no other rank will make it."""
+        if future.done() or threading.current_thread() is not threading.main_thread():
+            return future.result()
+        with self._changed:
+            self._awaited = future, what
+            self._changed.notify()
+        try:
+            return future.result()
+        finally:
+            self._awaited = None
+
+    def join(self) -> int:
+        joining: Future[int] = Future()
+        # Rounds cannot give the order, since one waits for the last rank and then hears of all.
+        ticket = self._group.get_group_store().add("thinwire/joins", 1)
+        with self._changed:
+            if self._failure:
+                raise self._failure
+            self._joining, self._ticket = joining, ticket
+            self._changed.notify()
+        last = self.wait(joining, "join")
+        self._naming.unnamed.clear()  # Ranks that joined early have counted fewer.
+        return last
+
+    def stop(self, patience: float) -> bool:
+        """Return whether the thread has ended, which it cannot while it waits for another rank."""
+        self._fail(UsageError("hvd.shutdown() was called before this collective finished"))
+        self._thread.join(patience)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while self._await_reason_for_round():
+                self._negotiate()
+        except BaseException as error:  # As a rule, a lost peer. Whoever waits must hear of it.
+            self._fail(error)
+
+    def _await_reason_for_round(self) -> bool:
+        """Return False to stop."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or self._unmatched or self._joining)
+        # An idle rank enters the round only once it has news, and so holds it up until then.
+        if self._ledger.has_an_idle_rank():
+            return not self._failure
+        # Every rank expects something else. The first with news rings a bell in the store.
+        store, bell = self._group.get_group_store(), f"thinwire/bell/{self._rounds}"
+        pause = _FIRST_PAUSE
+        while not self._failure and not store.check([bell]):
+            with self._changed:
+                has_news = self._changed.wait_for(self._has_news, pause)
+            if has_news and not self._failure:
+                store.set(bell, "")
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return not self._failure
+
+    def _has_news(self) -> bool:
+        return bool(self._failure or self._unannounced or self._state() != self._announced)
+
+    def _state(self) -> tuple[int, str | None]:
+        """This rank's ticket, and the call that blocks its script, if one does."""
+        awaited = self._awaited
+        return self._ticket, awaited[1] if awaited and not awaited[0].done() else None
+
+    def _negotiate(self) -> None:
+        with self._changed:
+            requests, self._unannounced = self._unannounced, []
+            self._announced = self._state()
+        news = [[as_data(request) for request in requests], *self._announced]
+        everyone = transfers.gather_json(news, self._group)
+        self._rounds += 1
+        ledger = self._ledger
+        for rank, (asked, ticket, _) in enumerate(everyone):
+            ledger.enter(rank, (Request(*fields) for fields in asked))
+            if ticket:
+                ledger.joined[rank] = ticket
+        matches = ledger.take_matches()
+        self._carry_out(matches)
+        blocked_in = {rank: call for rank, (_, _, call) in enumerate(everyone)}
+        if len(ledger.joined) == self._group.size():
+            last, ledger.joined = max(ledger.joined, key=ledger.joined.__getitem__), {}
+            with self._changed:
+                joining, self._joining, self._ticket = self._joining, None, 0
+                if joining:
+                    joining.set_result(last)
+        elif not matches and all(blocked_in.values()):
+            raise UsageError(
+                f"every rank waits for a collective that another has not started:\n"
+                f"{by_rank(blocked_in)}\nAll ranks must make the same calls, under the same names. "
+                "If some run out of data first, call hvd.join() after the loop."
+            )
+
+    def _carry_out(self, matches: list[Match]) -> None:
+        started: list[tuple[str | None, transfers.Finish | str]] = []
+        taken: Counter[str] = Counter()
+        for match in matches:
+            name = match.first.name if match.requests[self._group.rank()] else None
+            own = None
+            if name is not None:
+                with self._changed:
+                    own = self._unmatched[name][taken[name]].tensor
+                taken[name] += 1
+            elif match.first.kind == "step":
+                self._stand_in(match.first.name)
+            started.append((name, match.problem or transfers.start(match, own, self._group)))
+        for name, finish in started:
+            result = UsageError(finish) if isinstance(finish, str) else finish()
+            if name is not None:
+                self._settle(name, result)
+
+    def _settle(self, name: str, result: Outcome | UsageError) -> None:
+        with self._changed:
+            if self._failure:
+                return
+            future = self._unmatched[name].popleft().future
+            if not self._unmatched[name]:
+                del self._unmatched[name]
+            if isinstance(result, UsageError):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            if self._failure:
+                return
+            self._failure = error
+            waiting = [each.future for queue in self._unmatched.values() for each in queue]
+            for future in [*waiting, *filter(None, [self._joining])]:
+                future.set_exception(error)
+            self._joining = None
+            self._changed.notify()

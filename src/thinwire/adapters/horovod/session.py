@@ -1,0 +1,114 @@
+"""What exists between `hvd.init()` and `hvd.shutdown()`."""
+
+import atexit
+import itertools
+import os
+import socket
+from datetime import timedelta
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+import torch.distributed as dist
+
+from thinwire.adapters.horovod.coordinator import Coordinator
+from thinwire.adapters.horovod.lane import Lane
+from thinwire.adapters.horovod.transfers import gather_json
+from thinwire.errors import UsageError
+from thinwire.worker import job
+
+_TIMEOUT = timedelta(days=7)
+"""Horovod waits for ever, and its scripts count on that while one rank evaluates or downloads."""
+_SECONDS_TO_STOP = 2.0
+
+
+class Stepper(Protocol):
+    """An optimizer, as `join()` sees it."""
+
+    def settle(self) -> None:
+        """Finish any exchange that is under way."""
+
+    def stand_in(self) -> None:
+        """Start a step on zeros, without waiting for it."""
+
+
+class Session:
+    def __init__(self) -> None:
+        place = job.init()
+        self.rank, self.size, self.local_rank = place.rank, place.world_size, place.local_rank
+        self._pid = os.getpid()
+        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        host = socket.gethostname()
+        hosts, local_ranks = zip(*gather_json([host, self.local_rank], self._group), strict=True)
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(host))
+        self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
+        self.cross_size = local_ranks.count(self.local_rank)
+        self.is_homogeneous = len(set(map(local_ranks.count, local_ranks))) == 1
+        self.coordinator = Coordinator(self._group, self._stand_in)
+        self._optimizers: WeakValueDictionary[str, Stepper] = WeakValueDictionary()
+        self.optimizer_numbers = itertools.count(1)
+        self._lanes: list[Lane] = []
+
+    def free_lanes(self) -> list[int]:
+        return [number for number, lane in enumerate(self._lanes) if lane.is_free]
+
+    def take_lane(self, free_everywhere: set[int]) -> Lane:
+        """Call it on every rank. Reuse keeps a sweep over many models from piling up sockets."""
+        if not free_everywhere:
+            self._lanes.append(Lane(dist.new_group(timeout=_TIMEOUT)))
+        lane = self._lanes[min(free_everywhere, default=-1)]
+        lane.is_free = False
+        return lane
+
+    def add_optimizer(self, name: str, optimizer: Stepper) -> None:
+        self._optimizers[name] = optimizer
+
+    def _stand_in(self, name: str) -> None:
+        if (optimizer := self._optimizers.get(name)) is None:
+            raise UsageError(f"other ranks still step {name}; keep it until hvd.join() returns")
+        optimizer.stand_in()
+
+    def join(self) -> int:
+        optimizers = list(self._optimizers.values())
+        for optimizer in optimizers:
+            optimizer.settle()
+        last = self.coordinator.join()
+        for optimizer in optimizers:
+            optimizer.settle()
+        return last
+
+    def close(self) -> None:
+        """A thread that is inside torch while Python shuts down would abort the process."""
+        if os.getpid() != self._pid:
+            return
+        ended = [self._group] if self.coordinator.stop(_SECONDS_TO_STOP) else []
+        ended += [lane.group for lane in self._lanes if lane.stop(_SECONDS_TO_STOP)]
+        for group in ended if dist.is_initialized() else ():
+            dist.destroy_process_group(group)
+
+
+_current: Session | None = None
+
+
+def current() -> Session:
+    if _current is None:
+        raise UsageError("hvd.init() has not been called, or hvd.shutdown() has been since")
+    return _current
+
+
+def is_open() -> bool:
+    return _current is not None
+
+
+def begin() -> None:
+    global _current
+    if _current is None:
+        _current = Session()
+        atexit.register(end)
+
+
+def end() -> None:
+    global _current
+    closing, _current = _current, None
+    if closing:
+        atexit.unregister(end)
+        closing.close()

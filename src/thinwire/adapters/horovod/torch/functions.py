@@ -1,0 +1,65 @@
+"""Share parameters, optimizer state and Python objects between ranks."""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from thinwire.adapters.horovod import named
+from thinwire.adapters.horovod.named import Handle
+from thinwire.adapters.horovod.torch.basics import global_process_set as _ALL
+from thinwire.adapters.horovod.torch.basics import rank, require_all_ranks
+from thinwire.adapters.horovod.torch.mpi_ops import broadcast_async_
+from thinwire.errors import UsageError
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any], root_rank: int, process_set: object = _ALL
+) -> None:
+    """Overwrite a `state_dict()`, `named_parameters()` or `parameters()` with the root's."""
+    require_all_ranks(process_set)
+    if not isinstance(params, Iterable):
+        raise UsageError(
+            f"broadcast_parameters takes model.state_dict(), not a {type(params).__name__}"
+        )
+    entries = params.items() if isinstance(params, Mapping) else params
+    pairs = [each if isinstance(each, tuple) else (None, each) for each in entries]
+    # A state dict may also hold a module's extra state, which cannot be changed in place.
+    tensors = [(name, value) for name, value in pairs if isinstance(value, Tensor)]
+    if pairs and not tensors:
+        raise UsageError("broadcast_parameters was given no tensors; pass model.state_dict()")
+    Handle.of_all([broadcast_async_(tensor, root_rank, name) for name, tensor in tensors]).wait()
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int, model: object = None, process_set: object = _ALL
+) -> None:
+    """Give every rank the root's state and settings, also where it has none yet."""
+    require_all_ranks(process_set)
+    saved = io.BytesIO()
+    if rank() == root_rank:
+        torch.save(optimizer.state_dict(), saved)
+    data = named.broadcast_bytes(saved.getvalue(), root_rank, "optimizer state")
+    if rank() != root_rank:
+        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+        optimizer.load_state_dict(state)
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: object = _ALL
+) -> Any:
+    """The root's object, by pickle."""
+    require_all_ranks(process_set)
+    is_root = rank() == root_rank
+    data = named.broadcast_bytes(pickle.dumps(obj) if is_root else b"", root_rank, name)
+    return obj if is_root else pickle.loads(data)
+
+
+def allgather_object(obj: Any, name: str | None = None, process_set: object = _ALL) -> list[Any]:
+    """Every rank's object, by pickle."""
+    require_all_ranks(process_set)
+    return named.gather_objects(obj, name)

@@ -1,0 +1,185 @@
+"""`hvd.DistributedOptimizer`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire.adapters.horovod.buckets import parameters_of
+from thinwire.adapters.horovod.named import ReduceOp
+from thinwire.adapters.horovod.reducer import Reducer
+from thinwire.adapters.horovod.torch.basics import global_process_set, require_all_ranks
+from thinwire.adapters.horovod.torch.compression import Compression, is_compression, method_for
+from thinwire.adapters.horovod.torch.mpi_ops import allreduce
+from thinwire.adapters.horovod.wrapping import Settings, attach, require_passes
+from thinwire.errors import UsageError, warn
+from thinwire.sync.wire import Wire
+
+
+def DistributedOptimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """Make `optimizer` exchange its gradients, and return it. Call this on every rank.
+
+    The arguments are Horovod's, as `_settings` lists them. GRACE's order works too, in which the
+    compression comes second, or as `grace=`.
+    """
+    reducer = attach(optimizer, lambda: _settings_in_either_order(list(args), kwargs))
+    if isinstance(optimizer, _Distributed):  # Wrapped again, as after unfreezing layers.
+        if optimizer.wire.stats().method == reducer.wire.stats().method:
+            reducer.wire._inherit(optimizer.wire)
+        optimizer.wire._close()
+    else:
+        optimizer.__class__ = _distributed_class(type(optimizer))
+        if patched := vars(optimizer).get("step"):  # By a scheduler, around the class's old step.
+            step = functools.partial(_Distributed._exchange_and_step, optimizer, patched)
+            vars(optimizer)["step"] = functools.wraps(patched)(step)
+    vars(optimizer).update(_reducer=reducer, _known_groups=len(optimizer.param_groups))
+    return optimizer
+
+
+def _settings_in_either_order(args: list[Any], kwargs: dict[str, Any]) -> Settings:
+    is_graces_order = bool(args) and (
+        is_compression(args[0])
+        # GRACE's own default, with the names after it.
+        or (args[0] is None and "named_parameters" in kwargs)
+        or (args[0] is None and len(args) > 1 and not is_compression(args[1]))
+    )
+    if is_graces_order:
+        kwargs = {"grace": args.pop(0)} | kwargs
+    return _settings(*args, **kwargs)
+
+
+def _settings(
+    named_parameters: Any = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: ReduceOp = ReduceOp.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    sparse_as_dense: bool = False,
+    process_set: object = global_process_set,
+    *,
+    grace: Any = None,
+    **unknown: object,
+) -> Settings:
+    """`num_groups` and `groups` tune Horovod's fusion of tensors, whose place buckets take."""
+    if unknown:
+        raise UsageError(f"DistributedOptimizer has no argument {next(iter(unknown))!r}")
+    require_all_ranks(process_set)
+    methods = [method for each in (grace, compression) if (method := method_for(each))]
+    if len(methods) > 1:
+        raise UsageError(f"both {methods[0]} and {methods[1]} are given as compression; keep one")
+    return Settings(
+        named_parameters=named_parameters,
+        method=methods[0] if methods else None,
+        passes=backward_passes_per_step,
+        op=op,
+        predivide=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
+    )
+
+
+class _Distributed(Optimizer):
+    """What a wrapped optimizer gains. It goes ahead of the optimizer's own class."""
+
+    _reducer: Reducer
+    _known_groups: int
+    _should_synchronize = True
+
+    @property
+    def wire(self) -> Wire:
+        """For `stats()`, and for `thinwire.Checkpoints` to save the residuals."""
+        return self._reducer.wire
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._reducer.passes
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        require_passes(passes)
+        self._reducer.passes = passes
+
+    def synchronize(self) -> None:
+        """Wait for the exchange, and put its result in `.grad`."""
+        if len(self.param_groups) > self._known_groups:
+            self._refuse_added_parameters()
+        self._reducer.synchronize()
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Step without an exchange, after `synchronize()` and whatever edits the gradients."""
+        before, self._should_synchronize = self._should_synchronize, False
+        try:
+            yield
+        finally:
+            self._should_synchronize = before
+            self._reducer.is_synchronized = False
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._reducer.is_pending:
+            raise UsageError(
+                "optimizer.zero_grad() was called after backward() but before step() or "
+                "synchronize(), while gradients are being exchanged. To discard them, call "
+                "optimizer.synchronize() first"
+            )
+        self._reducer.is_synchronized = False
+        super().zero_grad(*args, **kwargs)
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        """Copies and pickles are of the plain optimizer."""
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def _exchange_and_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._should_synchronize:
+            pass
+        elif args and callable(args[0]):
+            args = (self._synchronizing(args[0]), *args[1:])
+        elif kwargs.get("closure"):
+            kwargs["closure"] = self._synchronizing(kwargs["closure"])
+        elif self._reducer.is_synchronized:
+            warn(
+                "optimizer.step() follows optimizer.synchronize(), so it exchanges nothing more. "
+                "Step inside `with optimizer.skip_synchronize():` to say that this is meant."
+            )
+        else:
+            self.synchronize()
+        with self.skip_synchronize():
+            return step(*args, **kwargs)
+
+    def _synchronizing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            loss = closure()
+            if not self._reducer.is_synchronized:
+                self.synchronize()
+            self._reducer.is_synchronized = False
+            if isinstance(self, torch.optim.LBFGS):  # It decides by the loss how often to call.
+                return allreduce(torch.as_tensor(loss).detach(), name="the loss for LBFGS")
+            return loss
+
+        return run
+
+    def _refuse_added_parameters(self) -> None:
+        host = self.wire._host
+        known = {*(slot.param for slot in host.slots), *host.frozen.values()}
+        if any(param.numel() and param not in known for param in parameters_of(self)):
+            raise UsageError(
+                "parameters were added to the optimizer after it was wrapped, so their gradients "
+                "would never be exchanged; pass it to hvd.DistributedOptimizer again"
+            )
+
+
+@functools.cache
+def _distributed_class(plain: type[Optimizer]) -> type[Optimizer]:
+    # With `wraps`, torch does not add its step hooks a second time, and dgc recognises SGD.
+    @functools.wraps(plain.step)
+    def step(self: _Distributed, /, *args: Any, **kwargs: Any) -> Any:
+        return self._exchange_and_step(functools.partial(plain.step, self), *args, **kwargs)
+
+    return type(plain.__name__, (_Distributed, plain), {"step": step})
+
+
+def _blank(kind: type[Optimizer]) -> Optimizer:
+    return kind.__new__(kind)

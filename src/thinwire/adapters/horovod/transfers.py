@@ -1,0 +1,118 @@
+"""Move the data of a matched collective, between CPU tensors over gloo."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.adapters.horovod.requests import Match, Request
+from thinwire.sync.torch_internals import all_gather_single
+
+_REDUCTIONS = {
+    "Average": dist.ReduceOp.SUM,
+    "Sum": dist.ReduceOp.SUM,
+    "Min": dist.ReduceOp.MIN,
+    "Max": dist.ReduceOp.MAX,
+    "Product": dist.ReduceOp.PRODUCT,
+}
+_FRAME_BYTES = 512
+"""Enough for a few requests, so that most rounds of negotiation are one collective."""
+_LENGTH_BYTES = 8
+
+
+class Outcome(NamedTuple):
+    tensor: Tensor
+    rows: list[int]
+    """How many came from each rank, for allgather and alltoall."""
+
+
+Finish = Callable[[], Outcome]
+
+
+def start(match: Match, own: Tensor | None, group: dist.ProcessGroup) -> Finish:
+    """Launch the collective, which may overwrite `own`. A rank that has joined passes None."""
+    first = match.first
+    if first.kind in ("barrier", "step"):  # That every rank has asked is all there is to these.
+        return lambda: Outcome(torch.empty(0, device="cpu"), [])
+    if own is None:
+        shape = first.shape if first.kind in ("allreduce", "broadcast") else [0, *first.shape[1:]]
+        own = torch.zeros(shape, dtype=getattr(torch, first.dtype), device="cpu")
+    if first.kind == "allreduce":
+        return _allreduce(first, own, group)
+    if first.kind == "broadcast":
+        work = dist.broadcast(_bytes_of(own), first.root, group, async_op=True)
+        return _after(work, lambda: Outcome(own, []))
+    return (_allgather if first.kind == "allgather" else _alltoall)(match, own, group)
+
+
+def gather_json(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    """Every rank's value. Only a long one takes a second collective."""
+    text = json.dumps(value, separators=(",", ":")).encode()
+    framed = len(text).to_bytes(_LENGTH_BYTES) + text
+    frames = _gather_bytes(framed, _FRAME_BYTES, group)
+    ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames]
+    if max(ends) > _FRAME_BYTES:
+        frames = _gather_bytes(framed, max(ends), group)
+    return [json.loads(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
+
+
+def _gather_bytes(own: bytes, length: int, group: dist.ProcessGroup) -> list[bytes]:
+    sent = torch.frombuffer(bytearray(own[:length].ljust(length)), dtype=torch.uint8)
+    rows = sent.new_empty(group.size(), length)
+    all_gather_single(rows.view(-1), sent, group=group)
+    return [row.tobytes() for row in rows.numpy()]
+
+
+def _allreduce(request: Request, own: Tensor, group: dist.ProcessGroup) -> Finish:
+    is_whole = not (own.is_floating_point() or own.is_complex())
+    # Gloo lacks some of the narrow integers, and their mean must survive a sum that would wrap.
+    total = own.long() if is_whole else own
+    work = dist.all_reduce(total, _REDUCTIONS[request.op], group, async_op=True)
+
+    def outcome() -> Outcome:
+        if request.op == "Average":
+            total.div_(group.size(), rounding_mode="floor" if is_whole else None)
+        return Outcome(total.to(own.dtype), [])
+
+    return _after(work, outcome)
+
+
+def _allgather(match: Match, own: Tensor, group: dist.ProcessGroup) -> Finish:
+    rows = [request.shape[0] if request else 0 for request in match.requests]
+    padded = own.new_zeros(max(rows), *own.shape[1:])  # Gloo gathers only equal sizes.
+    padded[: len(own)] = own
+    every = own.new_empty(len(rows), *padded.shape)
+    if not every.numel():
+        return lambda: Outcome(own.new_empty(sum(rows), *own.shape[1:]), rows)
+    work = all_gather_single(_bytes_of(every), _bytes_of(padded), group=group, async_op=True)
+    parts = [part[:count] for part, count in zip(every, rows, strict=True)]
+    return _after(work, lambda: Outcome(torch.cat(parts), rows))
+
+
+def _alltoall(match: Match, own: Tensor, group: dist.ProcessGroup) -> Finish:
+    splits = [request.splits if request else [0] * group.size() for request in match.requests]
+    rows = [each[group.rank()] for each in splits]
+    received = own.new_empty(sum(rows), *own.shape[1:])
+    row_bytes = math.prod(own.shape[1:]) * own.element_size()
+    sizes = ([row_bytes * count for count in counts] for counts in (rows, splits[group.rank()]))
+    work = dist.all_to_all_single(
+        _bytes_of(received), _bytes_of(own), *sizes, group=group, async_op=True
+    )
+    return _after(work, lambda: Outcome(received, rows))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """Gloo refuses some dtypes even where it only copies them."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _after(work: dist.Work, outcome: Finish) -> Finish:
+    def finish() -> Outcome:
+        work.wait()
+        return outcome()
+
+    return finish
