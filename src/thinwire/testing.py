@@ -66,7 +66,9 @@ def check_codec(codec: Spec) -> Measures:
         trial.check_unbiased()
     grad = _noise(_TYPICAL)
     payload, sent, _ = trial.send(grad)
-    return Measures(bits=8 * len(payload) / grad.numel(), error=_energy(sent - grad) / _energy(grad))
+    return Measures(
+        bits=8 * len(payload) / grad.numel(), error=_energy(sent - grad) / _energy(grad)
+    )
 
 
 class _Trial:

@@ -182,7 +182,10 @@ def _kernels(arguments: list[str]) -> int:
     kernels = kernels_for(torch.device("cpu"))
     say(f"timing {options.rounds} rounds: {options.floats:,} floats, {kernels.NAME} kernels")
     results = time_kernels(kernels, options.methods, options.floats, options.rounds)
-    rows = [[r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×", f"{r.bits:.3g}"] for r in results]
+    rows = [
+        [r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×", f"{r.bits:.3g}"]
+        for r in results
+    ]
     return _show(options, results, table(["", "time", "memory copies", "bits an entry"], rows))
 
 

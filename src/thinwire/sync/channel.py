@@ -25,35 +25,36 @@ class Channel:
     def average_cost(self, nbytes: int) -> int:
         return 2 * nbytes * self._peers // (self._peers + 1)
 
-    def gather(self, rows: Tensor) -> Stages:
+    def gather(self, rows: Tensor, *, by_broadcast: bool = False) -> Stages:
         """Given this rank's row, fill in every other rank's."""
         own = rows[self.rank]
         self.bytes_sent += self.gather_cost(own.nbytes)
-        if self.size == 2 and rows.is_cpu:
+        if by_broadcast:
+            yield from self._broadcast_each(rows)
+        elif self.size == 2 and rows.is_cpu:
             yield from self._swap(own.view(torch.int32), rows[1 - self.rank].view(torch.int32))
         elif self.size > 1:
             work = all_gather_single(rows.view(-1), own, group=self.group, async_op=True)
             yield from _pause(work, Until.LAST_BUCKET)
 
-    def broadcast_each(self, rows: Tensor) -> Stages:
-        """As `gather`, by a broadcast from each rank in turn."""
-        self.bytes_sent += self.gather_cost(rows[self.rank].nbytes)
-        roots = dist.get_process_group_ranks(self.group)
-        works = [
-            dist.broadcast(row, root, self.group, async_op=True)
-            for row, root in zip(rows, roots, strict=True)
-        ]
-        yield Until.LAST_BUCKET
-        for work in works:
-            work.wait()
+    def gather_messages(
+        self, messages: list[Tensor], *, by_broadcast: bool = False
+    ) -> Generator[Until, None, list[Tensor]]:
+        """For each message, a row from each rank, padded with zeros to the longest.
 
-    def greatest(self, sizes: list[int], device: torch.device) -> Generator[Until, None, list[int]]:
-        """The largest of each size over all ranks. Reading them waits on the device."""
-        flat = torch.tensor(sizes, dtype=torch.int64, device=device)
-        self.bytes_sent += self.average_cost(flat.nbytes)
-        work = dist.all_reduce(flat, dist.ReduceOp.MAX, self.group, async_op=True)
+        Lengths go first, and reading them waits on the device. `messages` is emptied.
+        """
+        longest = messages[0].new_tensor([*map(len, messages)], dtype=torch.int64)
+        self.bytes_sent += self.average_cost(longest.nbytes)
+        work = dist.all_reduce(longest, dist.ReduceOp.MAX, self.group, async_op=True)
         yield from _pause(work, Until.NEXT_BUCKET)
-        return flat.tolist()
+        sizes = longest.tolist()
+        rows = messages[0].new_empty(self.size, sum(sizes))
+        for place in rows[self.rank].zero_().split(sizes):
+            place[: len(messages[0])] = messages[0]
+            del messages[0]
+        yield from self.gather(rows, by_broadcast=by_broadcast)
+        return list(rows.split(sizes, dim=1))
 
     def deal(self, sent: Tensor, sizes: list[int]) -> Generator[Until, None, Tensor]:
         """Send each rank its share of the bytes. Return this rank's share from each, a row each."""
@@ -78,6 +79,16 @@ class Channel:
             yield from _pause(work, until)
         elif self.size > 2:
             yield from self._average_in_rank_order(flat)
+
+    def _broadcast_each(self, rows: Tensor) -> Stages:
+        roots = dist.get_process_group_ranks(self.group)
+        works = [
+            dist.broadcast(row, root, self.group, async_op=True)
+            for row, root in zip(rows, roots, strict=True)
+        ]
+        yield Until.LAST_BUCKET
+        for work in works:
+            work.wait()
 
     def _swap(self, own: Tensor, other: Tensor) -> Stages:
         """A gather between two, as an all-reduce of the same bytes: (own ^ other) ^ own is other.

@@ -54,23 +54,26 @@ class MomentumCorrected(Encoded):
             self.use(Largest(density))
 
     def momentum(self, slot: Slot) -> Momentum | None:
-        """With u ← m u + g, the residual gains the new u; under Nesterov, g + m × the new u."""
-        group = self._sgd.groups.get(slot)
-        if group is None or slot.idle:
+        if (group := self._sgd.groups.get(slot)) is None:
             return None
-        rate = float(group["momentum"])
-        decay: Factor = rate
-        carry: Factor = rate * rate if group["nesterov"] else rate
-        boost = 1 + rate if group["nesterov"] else 1.0
-        if slot.carried is not None:
-            # Momentum advances once for each optimizer step, however many passes feed it. Zeros
-            # mean that a step was skipped and the gradients cleared, so a new one has begun.
-            same_step = slot.carried.any()
-            decay, carry = torch.where(same_step, 1.0, decay), torch.where(same_step, 0.0, carry)
-        velocity = slot.flat("velocity")
-        return Momentum(
-            velocity=velocity, decay=decay, carry=carry, boost=boost, masking=self._masking
-        )
+        rate, nesterov = float(group["momentum"]), group["nesterov"]
+        return momentum_of(slot, rate, nesterov=nesterov, masking=self._masking)
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
         self._sgd.expect(bucket, step)
+
+
+def momentum_of(slot: Slot, rate: float, *, nesterov: bool, masking: bool) -> Momentum | None:
+    """With u ← m u + g, the residual gains the new u; under Nesterov, g + m × the new u."""
+    if slot.idle:
+        return None
+    decay: Factor = rate
+    carry: Factor = rate * rate if nesterov else rate
+    boost = 1 + rate if nesterov else 1.0
+    if slot.carried is not None:
+        # Momentum advances once for each optimizer step, however many passes feed it. Zeros
+        # mean that a step was skipped and the gradients cleared, so a new one has begun.
+        same_step = slot.carried.any()
+        decay, carry = torch.where(same_step, 1.0, decay), torch.where(same_step, 0.0, carry)
+    velocity = slot.flat("velocity")
+    return Momentum(velocity=velocity, decay=decay, carry=carry, boost=boost, masking=masking)

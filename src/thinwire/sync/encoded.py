@@ -1,7 +1,7 @@
 """A memory around a codec: encode, gather, decode."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -66,35 +66,30 @@ class Encoded(Exchange):
         return step.loss_scale / (1 if self.codec.votes else rows * self.memory.rate)
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
-        channel = self.site.channel
+        channel, by_broadcast = self.site.channel, self.collective == "broadcast"
         parts = [self._part(slot, grad, step) for slot, grad in bucket.grads.items()]
+        sizes = [part.codec.size(part.slot.numel) for part in parts]
         if self.codec.varies:
-            messages = [self._encode(part, step) for part in parts]
-            sizes = yield from channel.greatest([*map(len, messages)], bucket.buffer.device)
-        else:
-            sizes = [part.codec.size(part.slot.numel) for part in parts]
+            rooms = (bucket.buffer.new_empty(size, dtype=torch.uint8) for size in sizes)
+            messages = self._encode(parts, rooms, step)
+            gathered = yield from channel.gather_messages(messages, by_broadcast=by_broadcast)
+            self._decode(parts, gathered, step)
+            return
+
         gathering = self.collective != "all-reduce"
         shape = (channel.size if gathering else 1, sum(sizes))
         payloads = bucket.buffer.new_empty(shape, dtype=torch.uint8)
         own = payloads[channel.rank if gathering else 0].zero_()
-        for part, span in zip(parts, spans(sizes), strict=True):
-            if self.codec.varies:
-                own[span][: len(messages[0])] = messages[0]
-                del messages[0]
-            else:
-                self._encode(part, step, own[span])
-
-        if self.collective == "broadcast":
-            yield from channel.broadcast_each(payloads)
-        elif gathering:
-            yield from channel.gather(payloads)
+        self._encode(parts, own.split(sizes), step)
+        if gathering:
+            yield from channel.gather(payloads, by_broadcast=by_broadcast)
         elif dtype := self.codec.summable_as:
             yield from channel.average(own.view(dtype))
-        for part, span in zip(parts, spans(sizes), strict=True):
-            self._decode(part, step, payloads[:, span])
+        self._decode(parts, payloads.split(sizes, dim=1), step)
         if not gathering and not self.codec.summable_as:
             del payloads, own  # They would outlive their use by the length of the pause.
-            yield from channel.average(bucket.buffer)
+            with bucket.joined() as flat:
+                yield from channel.average(flat)
 
     def _part(self, slot: Slot, grad: Tensor, step: Step) -> _Part:
         occasion = Occasion(
@@ -102,16 +97,18 @@ class Encoded(Exchange):
         )
         return _Part(slot, grad, self._codec_for(slot).on(occasion))
 
-    def _encode(self, part: _Part, step: Step, payload: Tensor | None = None) -> Tensor:
-        if payload is None:
-            payload = part.grad.new_empty(part.codec.size(part.slot.numel), dtype=torch.uint8)
-        with self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot)) as feed:
-            used = part.codec.encode(self.site.kernels, feed, payload)
-        return payload if used is None else used
+    def _encode(self, parts: list[_Part], rooms: Iterable[Tensor], step: Step) -> list[Tensor]:
+        payloads = []
+        for part, room in zip(parts, rooms, strict=True):
+            with self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot)) as feed:
+                used = part.codec.encode(self.site.kernels, feed, room)
+            payloads.append(room if used is None else used)
+        return payloads
 
-    def _decode(self, part: _Part, step: Step, payloads: Tensor) -> None:
-        with as_float32(part.grad) as out:
-            part.codec.decode(self.site.kernels, payloads, out, self.weight(step, len(payloads)))
+    def _decode(self, parts: list[_Part], gathered: Iterable[Tensor], step: Step) -> None:
+        for part, rows in zip(parts, gathered, strict=True):
+            with as_float32(part.grad) as out:
+                part.codec.decode(self.site.kernels, rows, out, self.weight(step, len(rows)))
 
     def _codec_for(self, slot: Slot) -> Codec:
         return self._vector_codec if self._vector_codec and slot.is_vector else self.codec

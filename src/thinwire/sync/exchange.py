@@ -83,6 +83,5 @@ class Exchange(ABC):
 
 class Uncompressed(Exchange):
     def run(self, bucket: Bucket, step: Step) -> Stages:
-        if self.clip:
-            bucket.buffer.mul_(step.shrink)
-        yield from self.site.channel.average(bucket.buffer)
+        with bucket.joined() as flat:
+            yield from self.site.channel.average(flat.mul_(step.shrink) if self.clip else flat)

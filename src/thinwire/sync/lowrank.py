@@ -38,9 +38,10 @@ class LowRank(Exchange):
         factored = {slot: grad for slot, grad in bucket.grads.items() if slot in self._rows}
         if step.index < self.warmup_steps or not factored:
             # Whole tensors go as float32 wherever they are, or results would depend on buckets.
-            whole = bucket.buffer if step.index < self.warmup_steps else bucket.buffer.float()
-            yield from self.site.channel.average(whole)
-            bucket.buffer.copy_(whole)
+            with bucket.joined() as flat:
+                whole = flat if step.index < self.warmup_steps else flat.float()
+                yield from self.site.channel.average(whole)
+                flat.copy_(whole)
             return
 
         with ExitStack() as residuals:

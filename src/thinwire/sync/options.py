@@ -105,7 +105,7 @@ class Method(ABC):
     def _exchange(self, site: Site) -> Exchange: ...
 
 
-def options_of(method: type[Method]) -> list[dataclasses.Field[Any]]:
+def options_of(method: type) -> list[dataclasses.Field[Any]]:
     """Its own, then those that it inherits."""
     fields = [field for field in dataclasses.fields(method) if "range" in field.metadata]
     return sorted(fields, key=lambda field: field.name not in inspect.get_annotations(method))

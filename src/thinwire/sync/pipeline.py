@@ -9,6 +9,9 @@ buckets alone, and on a GPU everything runs on the stream that made the gradient
 
 import enum
 from collections.abc import Generator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Until(enum.Enum):
@@ -33,6 +36,15 @@ class Pipeline:
             if until is Until.NEXT_BUCKET:
                 self._resume(earlier)
         self._resume(stages)
+
+    @staticmethod
+    def finish(stages: Generator[Until, None, T]) -> T:
+        """Run one exchange to its end, with nothing to overlap."""
+        while True:
+            try:
+                next(stages)
+            except StopIteration as end:
+                return end.value
 
     def as_one(self) -> Stages:
         """All that were added, advancing together, as one exchange for another pipeline."""

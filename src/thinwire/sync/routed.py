@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from thinwire.errors import UsageError
 from thinwire.sync.exchange import Collective, Exchange, Site, Step
 from thinwire.sync.pipeline import Pipeline, Stages
@@ -30,12 +28,12 @@ class Routed(Exchange):
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
         if self.clip:  # Not every exchange would apply it.
-            bucket.buffer.mul_(step.shrink)
+            for grad in bucket.grads.values():
+                grad.mul_(step.shrink)
             step = dataclasses.replace(step, shrink=1.0)
         together = Pipeline()
         for route, share in self._shares(bucket):
-            whole = len(share.grads) == len(bucket.grads)
-            together.add(route.run(bucket, step) if whole else _on_a_copy(route, share, step))
+            together.add(route.run(share, step))
         yield from together.as_one()
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
@@ -51,12 +49,3 @@ class Routed(Exchange):
     def _note_collective(self) -> None:
         used: set[Collective] = {route.collective for route in self._routes}
         self.collective = used.pop() if len(used) == 1 else "mixed"
-
-
-def _on_a_copy(route: Exchange, share: Bucket, step: Step) -> Stages:
-    """An exchange may treat its bucket as one tensor, and these gradients lie apart."""
-    buffer = torch.cat(list(share.grads.values()))
-    views = buffer.split([slot.numel for slot in share.grads])
-    yield from route.run(Bucket(buffer, dict(zip(share.grads, views, strict=True))), step)
-    for grad, view in zip(share.grads.values(), views, strict=True):
-        grad.copy_(view)

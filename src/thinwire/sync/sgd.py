@@ -126,7 +126,7 @@ class MomentumTakeover:
                 self._unstepped.remove(slot)
                 if param.grad is not None:
                     self._tamper.compare(slot)
-                    _descend(param, group, optimizer.state[param])
+                    descend(param, group, optimizer.state[param])
                     self._hidden[param], param.grad = param.grad, None
         return args, kwargs
 
@@ -151,7 +151,7 @@ def _add_missing_buffers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _descend(param: Tensor, group: Group, state: dict[str, Tensor]) -> None:
+def descend(param: Tensor, group: Group, state: dict[str, Tensor]) -> None:
     """SGD's step when the gradient already holds its momentum.
 
     Momentum is linear, so SGD's buffer goes on carrying the rest: weight decay, and whatever an

@@ -24,8 +24,15 @@ class Slot:
         self.carried: Tensor | None = None
         """An earlier result that was still in `.grad` when the current step began."""
 
+    @staticmethod
+    def like(name: str, grad: Tensor) -> "Slot":
+        """For contiguous gradients that have no parameter."""
+        return Slot(name, grad.new_empty(()).expand(grad.shape))
+
     def keep(self, key: str) -> None:
         """Add zeroed state with the parameter's shape, and its gradient's order in memory."""
+        if key in self.state:
+            return
         zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.param.device)
         self.state[key] = zeros.as_strided(self.param.shape, self.strides)
 
@@ -60,7 +67,19 @@ class Slot:
 class Bucket:
     buffer: Tensor
     grads: dict[Slot, Tensor]
-    """Flat views of the buffer. Empty parameters are left out."""
+    """Flat views of the buffer. Empty parameters are left out, as are those of other methods."""
+
+    @contextmanager
+    def joined(self) -> Iterator[Tensor]:
+        """The gradients as one tensor, to be changed in place."""
+        sizes = [slot.numel for slot in self.grads]
+        if sum(sizes) == self.buffer.numel():
+            yield self.buffer
+            return
+        flat = torch.cat(list(self.grads.values()))
+        yield flat
+        for grad, part in zip(self.grads.values(), flat.split(sizes), strict=True):
+            grad.copy_(part)
 
     @staticmethod
     def of(bucket: dist.GradBucket, slots: Mapping[Tensor, Slot]) -> "Bucket":

@@ -84,7 +84,7 @@ class Wire:
 
     def _driver(self, *, may_leave_parameters_out: bool = False, **scales: float) -> Driver:
         carryover = None
-        if any(slot.state for slot in self._site.slots):
+        if self._exchange.delivers_momentum or any(slot.state for slot in self._site.slots):
             # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
             sets_aside = self._exchange.delivers_momentum or may_leave_parameters_out
             advice = self._host.for_discarded_passes
@@ -108,10 +108,10 @@ class Wire:
 
     def _begin_step(self) -> int:
         self._host.check_step()
-        if self._exchange.warmup_steps and not self._has_stepped:
+        if self._exchange.follows_steps and not self._has_stepped:
             require_agreement(
                 self._site.channel.group,
-                "how far the warm-up has come",
+                "the step, which the method follows",
                 f"at step {self._stats.steps}",
                 remedy="Call wire.load_state_dict() on every rank or on none.",
                 patience=FIRST_STEP_PATIENCE_SECONDS,

@@ -1,0 +1,27 @@
+"""`dgc.optim.DGCSGD`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thinwire.errors import UsageError
+from thinwire.sync.sgd import descend
+
+
+class DGCSGD(torch.optim.SGD):
+    """SGD for gradients that hold their momentum already. Only weight decay gets more."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("dampening", self.defaults["dampening"]):
+            raise UsageError("DGCSGD does not support dampening; set it to 0")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    descend(param, group, self.state[param])
+        return loss

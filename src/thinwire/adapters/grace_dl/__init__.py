@@ -1,0 +1,1 @@
+"""GRACE's PyTorch interfaces, `.dist` and `.torch`, over thinwire's methods."""

@@ -1,0 +1,186 @@
+"""GRACE's communicators: whole buckets under Horovod's optimizer, or a tensor at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from thinwire.adapters.following import Followed
+from thinwire.adapters.grace_dl import compressors, memories
+from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory, overrides
+from thinwire.adapters.grace_dl.foreign import OwnParts, carry, world
+from thinwire.adapters.horovod import named
+from thinwire.errors import UsageError
+from thinwire.kernels import kernels_for
+from thinwire.sync.channel import Channel
+from thinwire.sync.exchange import Collective, Exchange, Site, Step, Training
+from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.options import Method
+from thinwire.sync.pipeline import Pipeline, Stages
+from thinwire.sync.slots import Bucket, Slot
+
+_TRANSPORT = ("send_receive", "async_send", "wait_receive")
+
+
+@dataclass
+class _Stream:
+    """The gradients that a script gives under one name."""
+
+    exchange: Exchange
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class _Sent:
+    name: str
+    result: Tensor
+
+
+class _Builtin(Communicator):
+    _exchange: ClassVar[str]
+
+    def __init__(
+        self, compressor: Compressor, memory: Memory, world_size: int | None = None
+    ) -> None:
+        super().__init__(compressor, memory, world_size)
+        self._streams: dict[str, _Stream] = {}
+        self._waiting: dict[str, Stages] = {}
+        str(self._with_our_collectives())  # Refuses a wrong combination now.
+
+    @property
+    def _collective(self) -> Collective:
+        return COLLECTIVES[self._exchange] or "all-gather"
+
+    @torch.no_grad()
+    def step(self, tensor: Tensor, name: str) -> Tensor:
+        if overrides(self, _Builtin, *_TRANSPORT):
+            return super().step(tensor, name)
+        result = tensor.clone(memory_format=torch.contiguous_format)
+        Pipeline.finish(self._exchanging(result, name))
+        return result
+
+    def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
+        """Ranks may send in different orders, so nothing leaves before one of them receives."""
+        if overrides(self, _Builtin, *_TRANSPORT):
+            return super().send_step(tensor, name)
+        if name in self._waiting:
+            raise UsageError(f"{name} was sent twice; call receive_step() after each send_step()")
+        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self._waiting[name] = self._exchanging(result, name)
+        return _Sent(name, result), None
+
+    @torch.no_grad()
+    def receive_step(self, handles: Any, ctx: Any) -> Tensor:
+        if not isinstance(handles, _Sent):
+            return super().receive_step(handles, ctx)
+        if handles.name in self._waiting:
+            everyone = named.gather_objects(set(self._waiting), "GRACE's receive_step")
+            lacking = [
+                rank for rank, names in enumerate(everyone) if handles.name not in (names or ())
+            ]
+            if lacking:
+                raise UsageError(
+                    f"receive_step() waits for {handles.name}, which rank {lacking[0]} has not "
+                    "sent. All ranks must send the same names before they receive"
+                )
+            pipeline = Pipeline()
+            for name in sorted(set.intersection(*everyone), key=str):
+                pipeline.start(self._waiting.pop(name))
+            pipeline.drain()
+        return handles.result
+
+    def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
+        route = self._channel(), self._collective, self.compressor
+        return Pipeline.finish(carry(*route, [(tensors, ctx)], tensors[0].device))[0]
+
+    def _as_method(self) -> Method:
+        self._channel()
+        if overrides(self, _Builtin, "send_step", "receive_step", *_TRANSPORT):
+            return super()._as_method()
+        return self._with_our_collectives()
+
+    def _with_our_collectives(self) -> Method:
+        compressor, memory = self.compressor, self.memory
+        ours = _is_unchanged(compressor, "compress", "decompress", "aggregate")
+        if ours and isinstance(compressor, compressors.Builtin):
+            if _is_unchanged(memory, "compensate", "update") and isinstance(
+                memory, memories.Builtin
+            ):
+                return Followed(
+                    current=lambda: memory._method(compressor, self._exchange),
+                    stores=memory._stores,
+                )
+            compressor._method(exchange=self._exchange)  # Refuses a collective that does not suit.
+        if self._exchange == "alltoall":
+            raise UsageError(
+                "AllToAll takes only GRACE's own compressors and memories; use Allgather"
+            )
+        if self._exchange == "allreduce" and not getattr(compressor, "tensors_size_are_same", True):
+            raise UsageError(
+                f"{type(compressor).__name__}'s tensors differ in size between ranks, so they "
+                "cannot be summed; use Allgather"
+            )
+        return OwnParts(communicator=self)
+
+    def _exchanging(self, grad: Tensor, name: str) -> Stages:
+        if not grad.numel():
+            return
+        if name not in self._streams:
+            site = Site(
+                [Slot.like(name, grad)], self._channel(), kernels_for(grad.device), Training()
+            )
+            self._streams[name] = _Stream(self._with_our_collectives()._exchange(site))
+        stream = self._streams[name]
+        slot = stream.exchange.site.slots[0]
+        if slot.param.shape != grad.shape:
+            raise UsageError(
+                f"{name!r} had shape {list(slot.param.shape)}, and now has {list(grad.shape)}; "
+                "give each tensor a name of its own"
+            )
+        step, flat = Step(stream.steps, 1.0), grad.view(-1)
+        stream.steps += 1
+        stream.exchange.begin(step)
+        yield from stream.exchange.run(Bucket(flat, {slot: flat}), step)
+
+    def _channel(self) -> Channel:
+        channel = world()
+        if self.world_size not in (None, channel.size):
+            raise UsageError(
+                f"world_size is {self.world_size}, but the job has {channel.size} ranks"
+            )
+        return channel
+
+
+class Allreduce(_Builtin):
+    _exchange = "allreduce"
+
+
+class Allgather(_Builtin):
+    _exchange = "allgather"
+
+
+class AllToAll(_Builtin):
+    _exchange = "alltoall"
+
+
+class Broadcast(_Builtin):
+    _exchange = "broadcast"
+
+    def __init__(
+        self,
+        compressor: Compressor,
+        memory: Memory,
+        world_size: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(compressor, memory, world_size)
+        self.rank = rank
+
+
+def _is_unchanged(part: object, *names: str) -> bool:
+    """Whether it is one of our classes, or a subclass that leaves these methods alone."""
+    ours = (kind for kind in type(part).__mro__ if kind.__module__.startswith(f"{__package__}."))
+    base = next(ours, None)
+    return base is not None and not overrides(part, base, *names)

@@ -1,0 +1,240 @@
+"""GRACE's compressors. Each names a thinwire method, and keeps GRACE's attributes as settings."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinwire import methods
+from thinwire.adapters.grace_dl.base import Compressor
+from thinwire.basics import peers
+from thinwire.codecs import Occasion
+from thinwire.codecs.sparse import share_of
+from thinwire.errors import UsageError, warn
+from thinwire.kernels import kernels_for, layout
+from thinwire.kernels.reference.fused import read_positions
+from thinwire.sync.exchange import Step
+from thinwire.sync.methods.coded import Coded
+from thinwire.sync.options import Method
+from thinwire.sync.slots import Slot
+
+
+class Builtin(Compressor):
+    """`compress` and `decompress` run only beside a script's own classes."""
+
+    @abstractmethod
+    def _method(self, **options: Any) -> Method: ...
+
+    @cached_property
+    def _slots(self) -> dict[str, Slot]:
+        return {}
+
+    @cached_property
+    def _steps(self) -> Counter[str]:
+        return Counter()
+
+    def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
+        method = self._method(memory="none")
+        if not isinstance(method, Coded):
+            raise UsageError(
+                f"{type(self).__name__} communicates as it compresses, so it works only with "
+                "GRACE's own memories and communicators"
+            )
+        step, memory = Step(self._steps[name], 1.0), method._memory()
+        self._steps[name] += 1
+        slot = self._slots.setdefault(name, Slot.like(name, tensor))
+        memory.keep_for(slot)
+        codec = method._codec().on(Occasion(name, step.index, peers.place()[0]))
+        payload = tensor.new_zeros(codec.size(slot.numel), dtype=torch.uint8)
+        with memory.feed(slot, tensor.detach().flatten().clone(), step) as feed:
+            used = codec.encode(kernels_for(tensor.device), feed, payload)
+        payload = payload if used is None else used
+        return [payload.view(codec.summable_as or torch.uint8)], (codec, slot.param)
+
+    def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
+        codec, like = ctx
+        out = like.new_zeros(like.numel(), dtype=torch.float32)
+        codec.decode(kernels_for(like.device), tensors[0].view(torch.uint8)[None], out, 1.0)
+        return out.view(like.shape).to(like.dtype)
+
+
+class NoneCompressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.Dense()
+
+    def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
+        return [tensor], None
+
+    def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
+        return tensors[0]
+
+
+class FP16Compressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.FP16(**options)
+
+    def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
+        return [tensor.half() if tensor.is_floating_point() else tensor], tensor.dtype
+
+    def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
+        return tensors[0].to(ctx)
+
+
+class Sparsifier(Builtin):
+    def __init__(self, compress_ratio: float = 0.3) -> None:
+        super().__init__()
+        self.compress_ratio = compress_ratio
+
+
+class TopKCompressor(Sparsifier):
+    """Subclasses count on its tensors being values and their positions."""
+
+    def __init__(self, compress_ratio: float = 0.3, kernel: str = "torch") -> None:
+        super().__init__(compress_ratio)
+        self.kernel = kernel
+
+    def _method(self, **options: Any) -> Method:
+        return methods.TopK(density=self.compress_ratio, scope="tensor", **options)
+
+    def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
+        (payload,), _ = super().compress(tensor, name)
+        count = share_of(tensor.numel(), self.compress_ratio)
+        ends, offsets, rounded = layout.sparse_fields(payload, tensor.numel(), count)
+        positions = read_positions(ends, offsets)
+        values = torch.where(rounded.isnan(), rounded, tensor.flatten()[positions])
+        return (values.to(tensor.dtype), positions.int()), tensor.shape
+
+    def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
+        values, positions = tensors
+        return values.new_zeros(ctx.numel()).index_copy_(0, positions.long(), values).view(ctx)
+
+
+class DgcCompressor(TopKCompressor):
+    """Exact top-k costs no more here than the sampled threshold that stands in for it."""
+
+    def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
+        tensors, shape = super().compress(tensor, name)
+        mask = tensor.new_zeros(tensor.numel(), dtype=torch.bool)
+        return tensors, (shape, mask.index_fill_(0, tensors[1].long(), True), tensor.numel())
+
+    def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
+        return super().decompress(tensors, ctx[0])
+
+
+class RandomKCompressor(Sparsifier):
+    def _method(self, **options: Any) -> Method:
+        return methods.RandomK(density=self.compress_ratio, **options)
+
+
+class AdaqCompressor(Sparsifier):
+    def _method(self, **options: Any) -> Method:
+        return methods.Adaq(density=self.compress_ratio, **options)
+
+
+class ThresholdCompressor(Builtin):
+    def __init__(self, threshold: float = 0.01) -> None:
+        super().__init__(tensors_size_are_same=False)
+        self.threshold = threshold
+
+    def _method(self, **options: Any) -> Method:
+        return methods.Threshold(threshold=self.threshold, **options)
+
+
+class SignSGDCompressor(Builtin):
+    def __init__(self) -> None:
+        super().__init__(average=False)
+
+    def _method(self, **options: Any) -> Method:
+        return methods.SignSGD(**options)
+
+    def aggregate(self, tensors: Sequence[Tensor]) -> Tensor:
+        return (2 * super().aggregate(tensors) + 1).clamp_(-1, 1)
+
+
+class SignumCompressor(SignSGDCompressor):
+    def __init__(self, momentum: float = 0.9) -> None:
+        super().__init__()
+        self.momentum = momentum
+
+    def _method(self, **options: Any) -> Method:
+        return methods.Signum(momentum=self.momentum, **options)
+
+
+class EFSignSGDCompressor(Builtin):
+    def __init__(self, lr: float = 0.1) -> None:
+        super().__init__()
+        self.learning_rate = lr
+
+    def _method(self, **options: Any) -> Method:
+        return methods.EFSignSGD(lr=options.pop("lr", 1.0), **options)
+
+    def aggregate(self, tensors: Sequence[Tensor]) -> Tensor:
+        return super().aggregate(tensors) / self.learning_rate
+
+
+class OneBitCompressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.OneBit(**options)
+
+
+class QSGDCompressor(Builtin):
+    def __init__(self, quantum_num: int = 127, bucket_size: int = 128) -> None:
+        super().__init__()
+        self.quantum_num = quantum_num
+        self.bucket_size = layout.ceil_div(bucket_size, layout.GROUP) * layout.GROUP
+        if self.bucket_size != bucket_size:
+            warn(f"bucket_size must be a multiple of {layout.GROUP}; using {self.bucket_size}")
+
+    def _method(self, **options: Any) -> Method:
+        return methods.QSGD(levels=self.quantum_num, block=self.bucket_size, **options)
+
+
+class TernGradCompressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.TernGrad(**options)
+
+
+class NaturalCompressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.Natural(**options)
+
+
+class PowerSGDCompressor(Builtin):
+    """Q is always kept from step to step, as the paper has it."""
+
+    def __init__(self, rank: int = 1, use_memory: bool = False, world_size: int = 1) -> None:
+        super().__init__()
+        self.rank, self.use_memory, self.world_size = rank, use_memory, world_size
+        self.q_memory: dict[str, Tensor] = {}
+
+    def _method(self, **options: Any) -> Method:
+        rank = max(self.rank, options.pop("rank", 1))
+        options.pop("exchange", None)  # Its factors are all-reduced, whatever the communicator.
+        return methods.PowerSGD(rank=rank, **options)
+
+
+class SketchCompressor(Builtin):
+    def __init__(self, quantiles: int = 64) -> None:
+        super().__init__()
+        self.quantiles = quantiles
+
+    def _method(self, **options: Any) -> Method:
+        return methods.Sketch(quantiles=self.quantiles, **options)
+
+
+class U8bitCompressor(Builtin):
+    def _method(self, **options: Any) -> Method:
+        return methods.U8bit(**options)
+
+
+class INCEPTIONNCompressor(Builtin):
+    def __init__(self, error_bound: float = 2**-10) -> None:
+        super().__init__(tensors_size_are_same=False)
+        self.error_bound = error_bound
+
+    def _method(self, **options: Any) -> Method:
+        return methods.INCEPTIONN(error_bound=self.error_bound, **options)

@@ -1,0 +1,140 @@
+"""GRACE's memories. With GRACE's compressors they are options of a thinwire method.
+
+`compensate` and `update` run only beside a script's own classes.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinwire.adapters.corrected import Corrected
+from thinwire.adapters.following import Stores
+from thinwire.adapters.grace_dl import compressors
+from thinwire.adapters.grace_dl.base import Compressor, Memory
+from thinwire.adapters.grace_dl.foreign import world
+from thinwire.errors import UsageError
+from thinwire.sync.channel import Channel
+from thinwire.sync.exchange import Step
+from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.options import Method
+from thinwire.sync.pipeline import Pipeline, Stages, Until
+from thinwire.sync.slots import Bucket, Slot
+
+
+class Builtin(Memory):
+    @abstractmethod
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method: ...
+
+    def _stores(self) -> Stores:
+        return {}
+
+
+class NoneMemory(Builtin):
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
+        return compressor._method(memory="none", exchange=exchange)
+
+    def compensate(self, tensor: Tensor, name: str) -> Tensor:
+        return tensor
+
+
+class ResidualMemory(Builtin):
+    def __init__(self, beta: float = 1.0, gamma: float = 1.0) -> None:
+        self.beta, self.gamma = beta, gamma
+        self.residuals: dict[str, Tensor] = {}
+
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
+        weights = {key: v for key, v in (("beta", self.beta), ("gamma", self.gamma)) if v != 1}
+        return compressor._method(memory="residual", exchange=exchange, **weights)
+
+    def _stores(self) -> Stores:
+        return {"residual": self.residuals}
+
+    def compensate(self, tensor: Tensor, name: str) -> Tensor:
+        return self.beta * self.residuals.get(name, 0) + self.gamma * tensor
+
+    def update(
+        self, tensor: Tensor, name: str, compressor: Compressor, tensor_compressed: Any, ctx: Any
+    ) -> None:
+        unsent = tensor - compressor.decompress(tensor_compressed, ctx)
+        self.residuals[name] = unsent.nan_to_num_(0, 0, 0)
+
+
+class EFSignSGDMemory(ResidualMemory):
+    def __init__(self, lr: float = 0.1) -> None:
+        super().__init__()
+        self.learning_rate = lr
+
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
+        if not isinstance(compressor, compressors.EFSignSGDCompressor):
+            raise _mismatch(self, compressor, "nothing would divide by its rate again")
+        return compressor._method(lr=self.learning_rate, exchange=exchange)
+
+    def compensate(self, tensor: Tensor, name: str) -> Tensor:
+        return super().compensate(self.learning_rate * tensor, name)
+
+
+class PowerSGDMemory(ResidualMemory):
+    def __init__(self, q_memory: object = None, compress_rank: int = 1) -> None:
+        super().__init__()
+        self.q_memory, self.compress_rank = q_memory, compress_rank
+
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
+        if not isinstance(compressor, compressors.PowerSGDCompressor):
+            raise _mismatch(self, compressor, "it keeps nothing for vectors")
+        return compressor._method(rank=self.compress_rank)
+
+
+class DgcMemory(Builtin):
+    def __init__(
+        self, momentum: float = 0.9, gradient_clipping: bool = False, world_size: int | None = None
+    ) -> None:
+        self.momentum, self.gradient_clipping = momentum, gradient_clipping
+        self.world_size = world_size
+        self.residuals: dict[str, Tensor] = {}
+        """Despite the name, the momentum."""
+        self.gradients: dict[str, Tensor] = {}
+
+    def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
+        if not isinstance(compressor, compressors.TopKCompressor):
+            raise _mismatch(self, compressor, "it clears the entries that top-k has sent")
+        compressor._method(exchange=exchange)  # Refuses a collective that does not suit top-k.
+        return Corrected(
+            density=compressor.compress_ratio,
+            momentum=self.momentum,
+            clip=_clip_at_mean_norm if self.gradient_clipping else None,
+            collective=COLLECTIVES[exchange],
+        )
+
+    def _stores(self) -> Stores:
+        return {"velocity": self.residuals, "residual": self.gradients}
+
+    def compensate(self, tensor: Tensor, name: str) -> Tensor:
+        if self.gradient_clipping:
+            tensor = tensor.clone()
+            bucket = Bucket(tensor, {Slot.like(name, tensor): tensor})
+            Pipeline.finish(_clip_at_mean_norm(bucket, Step(0, 1.0), world()))
+        self.residuals[name] = self.momentum * self.residuals.get(name, 0) + tensor
+        return self.residuals[name] + self.gradients.get(name, 0)
+
+    def update(
+        self, tensor: Tensor, name: str, compressor: Compressor, tensor_compressed: Any, ctx: Any
+    ) -> None:
+        sent = compressor.decompress(tensor_compressed, ctx)
+        self.residuals[name].masked_fill_(sent != 0, 0).nan_to_num_(0, 0, 0)
+        self.gradients[name] = (tensor - sent).nan_to_num_(0, 0, 0)
+
+
+def _clip_at_mean_norm(bucket: Bucket, step: Step, channel: Channel) -> Stages:
+    squares = torch.stack([grad.double().square().sum() for grad in bucket.grads.values()])
+    yield from channel.average(squares, Until.NEXT_BUCKET)
+    for grad, limit in zip(bucket.grads.values(), squares.sqrt(), strict=True):
+        grad.clamp_(-limit, limit)
+
+
+def _mismatch(memory: Memory, compressor: Compressor, reason: str) -> UsageError:
+    return UsageError(
+        f"{type(memory).__name__} does not go with {type(compressor).__name__}: {reason}. "
+        "Use ResidualMemory"
+    )
