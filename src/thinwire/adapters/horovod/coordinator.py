@@ -5,6 +5,7 @@ then know which names are complete, and run those in the same order. There is no
 happens only when some rank has news. So an idle job costs nothing, and a hung one stands still.
 """
 
+import dataclasses
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -69,7 +70,7 @@ class Coordinator:
     @contextmanager
     def within_step(self, step: str) -> Iterator[None]:
         """Keep this thread's collectives apart from the script's, which run at the same time."""
-        self._naming.prefix, self._naming.unnamed = f"{step}: ", Counter()
+        self._naming.prefix = f"{step}: "
         try:
             yield
         finally:
@@ -79,8 +80,7 @@ class Coordinator:
         """`tensor` is contiguous, on the CPU, and no longer the caller's."""
         if prefix := self._naming.prefix:
             # A rank that has joined runs the same step on zeros, and so makes this call itself.
-            changes = {"name": prefix + request.name, "awaits_joined": True}
-            request = Request(**vars(request) | changes)
+            request = dataclasses.replace(request, name=prefix + request.name, awaits_joined=True)
         future: Future[Outcome] = Future()
         with self._changed:
             if self._failure:
@@ -147,7 +147,9 @@ class Coordinator:
         return not self._failure
 
     def _has_news(self) -> bool:
-        return bool(self._failure or self._unannounced or self._state() != self._announced)
+        state = self._state()
+        has_begun_to_wait = any(state) and state != self._announced
+        return bool(self._failure or self._unannounced or has_begun_to_wait)
 
     def _state(self) -> tuple[int, str | None]:
         """This rank's ticket, and the call that blocks its script, if one does."""
@@ -217,8 +219,10 @@ class Coordinator:
             if self._failure:
                 return
             self._failure = error
-            waiting = [each.future for queue in self._unmatched.values() for each in queue]
-            for future in [*waiting, *filter(None, [self._joining])]:
-                future.set_exception(error)
+            for queue in self._unmatched.values():
+                for each in queue:
+                    each.future.set_exception(error)
+            if self._joining:
+                self._joining.set_exception(error)
             self._joining = None
             self._changed.notify()

@@ -75,11 +75,18 @@ class Reducer:
         """Put the agreed gradients in `.grad`."""
         if self.is_synchronized and self._left == self._marks():
             return  # A second exchange would feed the result into the residuals.
+        edited = [slot for slot, mark in self._taken.items() if mark != _mark(slot)]
         try:
             self._finish()
         finally:
             self._reset()
         self.is_synchronized, self._left = True, self._marks()
+        if edited:
+            self._warn_of_edits(
+                f"the gradient of {edited[0].name} was changed after it had been sent, and the "
+                "change is lost. Call optimizer.synchronize() before clipping or unscaling, then "
+                "step inside `with optimizer.skip_synchronize():`."
+            )
 
     def settle(self) -> None:
         if self.is_pending:
@@ -199,12 +206,6 @@ class Reducer:
 
     @torch.no_grad()
     def _finish(self) -> None:
-        if edited := [slot for slot, mark in self._taken.items() if mark != _mark(slot)]:
-            self._warn_of_edits(
-                f"the gradient of {edited[0].name} was changed after it had been sent, and the "
-                "change is lost. Call optimizer.synchronize() before clipping or unscaling, then "
-                "step inside `with optimizer.skip_synchronize():`."
-            )
         for slot in self._places:
             if slot not in self._taken:
                 self._take(slot)

@@ -98,9 +98,10 @@ def _alltoall(match: Match, own: Tensor, group: dist.ProcessGroup) -> Finish:
     rows = [each[group.rank()] for each in splits]
     received = own.new_empty(sum(rows), *own.shape[1:])
     row_bytes = math.prod(own.shape[1:]) * own.element_size()
-    sizes = ([row_bytes * count for count in counts] for counts in (rows, splits[group.rank()]))
+    incoming = [row_bytes * count for count in rows]
+    outgoing = [row_bytes * count for count in splits[group.rank()]]
     work = dist.all_to_all_single(
-        _bytes_of(received), _bytes_of(own), *sizes, group=group, async_op=True
+        _bytes_of(received), _bytes_of(own), incoming, outgoing, group=group, async_op=True
     )
     return _after(work, lambda: Outcome(received, rows))
 

@@ -31,10 +31,7 @@ def DistributedOptimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any
             reducer.wire._inherit(optimizer.wire)
         optimizer.wire._close()
     else:
-        optimizer.__class__ = _distributed_class(type(optimizer))
-        if patched := vars(optimizer).get("step"):  # By a scheduler, around the class's old step.
-            step = functools.partial(_Distributed._exchange_and_step, optimizer, patched)
-            vars(optimizer)["step"] = functools.wraps(patched)(step)
+        _make_distributed(optimizer)
     vars(optimizer).update(_reducer=reducer, _known_groups=len(optimizer.param_groups))
     return optimizer
 
@@ -171,14 +168,19 @@ class _Distributed(Optimizer):
             )
 
 
-@functools.cache
-def _distributed_class(plain: type[Optimizer]) -> type[Optimizer]:
+def _make_distributed(optimizer: Any) -> None:
+    """In place, so that whatever holds the optimizer already, such as a scheduler, stays right."""
+    plain = type(optimizer)
+
     # With `wraps`, torch does not add its step hooks a second time, and dgc recognises SGD.
     @functools.wraps(plain.step)
     def step(self: _Distributed, /, *args: Any, **kwargs: Any) -> Any:
         return self._exchange_and_step(functools.partial(plain.step, self), *args, **kwargs)
 
-    return type(plain.__name__, (_Distributed, plain), {"step": step})
+    optimizer.__class__ = type(plain.__name__, (_Distributed, plain), {"step": step})
+    if patched := vars(optimizer).get("step"):  # By a scheduler, around the plain class's step.
+        exchanging = functools.partial(optimizer._exchange_and_step, patched)
+        optimizer.step = functools.wraps(patched)(exchanging)
 
 
 def _blank(kind: type[Optimizer]) -> Optimizer:
