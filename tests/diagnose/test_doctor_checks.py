@@ -234,6 +234,27 @@ def test_story_4_both_faults_at_once(workdir):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("source", "packages", "helps"),
+    [
+        ("import horovod.torch as hvd", {}, True),
+        ("from grace_dl.dist.helper import grace_from_params", {}, True),
+        (
+            "import horovod.torch",
+            {"horovod/__init__.py": "", "horovod/torch/__init__.py": ""},
+            True,
+        ),
+        ("import horovod.tensorflow as hvd", {}, False),
+        ("import horovod.keras", {"horovod/__init__.py": "", "horovod/keras.py": ""}, False),
+        ("import detectron2", {"detectron2/__init__.py": ""}, False),
+    ],
+)
+def test_compat_is_suggested_only_where_it_helps(source, packages, helps):
+    diagnosis, shown = check(project={"train.py": source}, packages=packages)
+    assert diagnosis.cause in ("missing-module", "extension-not-built")
+    assert ("--compat" in shown) == helps
+
+
 HEALTHY = """
     import os.path, torch, helpers.io
     from helpers import io, anything

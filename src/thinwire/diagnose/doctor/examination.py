@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from thinwire.diagnose.causes import CAUSES, NO_FAILURE
+from thinwire.diagnose.compat import with_compat_advice
 from thinwire.diagnose.doctor import hardware_checks, trials
 from thinwire.diagnose.doctor.children import Outcome
 from thinwire.diagnose.doctor.environment import Environment, examine_environment
@@ -75,6 +76,8 @@ def judge(
         ],
         [finding for finding in tried if finding.id != "import-hang"],
     )
+    imported = [f"{each.module} {each.line.text}" for each in project.imports] if project else []
+    findings = [with_compat_advice(finding, imported) for finding in findings]
     build = environment.builds.get("torch")
     unseen = (
         build

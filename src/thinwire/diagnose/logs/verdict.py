@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from thinwire.diagnose.causes import CAUSES, NO_FAILURE, NO_KNOWN_CAUSE, Strength
+from thinwire.diagnose.compat import with_compat_advice
 from thinwire.diagnose.finding import Diagnosis, Finding, Severity, name_ranks
 from thinwire.diagnose.frames import describe_stack
 from thinwire.diagnose.installing import advice_on_missing
@@ -87,12 +88,15 @@ def finding_for(clue: Clue, severity: Severity, *, where: str | None = None) -> 
     fix = None
     if clue.cause == "missing-module" and (match := _MISSING.search(event.text)):
         title, fix = f"the module {match[1]} is missing", advice_on_missing(match[1])
+    elif clue.cause == "collective-mismatch" and event.text.startswith("thinwire.errors."):
+        fix = "make the same Horovod calls on every rank, with the same names, shapes and dtypes"
     elif clue.cause == NO_KNOWN_CAUSE and event.text.startswith("thinwire.errors."):
         title, fix = "thinwire stopped with an error", "do as its message says"
     elif clue.cause == NO_KNOWN_CAUSE and clue.strength == Strength.ECHO:
         title = "a process failed, but its own error is not here"
         fix = "run it under `thinwire run`, which shows how each rank and loader worker ended"
-    return Finding.of(clue.cause, evidence, severity=severity, headline=title, fix=fix)
+    finding = Finding.of(clue.cause, evidence, severity=severity, headline=title, fix=fix)
+    return with_compat_advice(finding, (f"{frame.path} {frame.code}" for frame in event.stack))
 
 
 def with_sequel(finding: Finding, root: Clue, scan: Scan) -> Finding:
