@@ -39,11 +39,13 @@ def test_links_are_shaped_and_vanish():
 
 def test_steps_count_bytes_at_the_interface():
     with hosts_or_skip(2):
-        rows = results("--link", "1gbit", *SMALL, "--rounds", "2", "--methods", "int4", "dgc")
+        methods = ["--horovod", "--methods", "int4", "dgc"]
+        rows = results("--link", "1gbit", *SMALL, "--rounds", "2", *methods)
     assert list(rows)[:2] == ["no communication", "stock DDP"]
     assert 1 < rows["stock DDP"]["bytes"] / (4 * Encoder(layers=1, width=128).parameters) < 1.1
     assert rows["torch fp16 hook"]["fewer_bytes"] == pytest.approx(2, rel=0.05)
     assert rows["int4"]["fewer_bytes"] == pytest.approx(7.6, rel=0.05)
+    assert rows["int4 through Horovod"]["bytes"] == pytest.approx(rows["int4"]["bytes"], rel=0.05)
     assert rows["dgc"]["fewer_bytes"] > 5 * rows["torch PowerSGD hook"]["fewer_bytes"]
 
 

@@ -9,12 +9,15 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
+import thinwire.adapters.horovod.torch as hvd
 
 ALONE = "no communication"
 STOCK = "stock DDP"
 TORCH_FP16 = "torch fp16 hook"
 TORCH_POWERSGD = "torch PowerSGD hook"
 PEERS = (ALONE, STOCK, TORCH_FP16, TORCH_POWERSGD)
+THROUGH_HOROVOD = " through Horovod"
+"""After a spec: exchange through `hvd.DistributedOptimizer`, and not DDP."""
 
 SETTLING_STEPS = 3
 """DDP regroups its buckets in the second step, and torch's PowerSGD starts in the third."""
@@ -69,6 +72,11 @@ class Contender:
         self._shape = (2, encoder.tokens // _SEQUENCE, _SEQUENCE, encoder.width)
         self._random = torch.Generator().manual_seed(dist.get_rank())
         if name == ALONE:
+            return
+        if name.endswith(THROUGH_HOROVOD):
+            hvd.init()
+            spec, names = name.removesuffix(THROUGH_HOROVOD), self._model.named_parameters()
+            self._optimizer = hvd.DistributedOptimizer(self._optimizer, names, spec)
             return
         # On gloo, torch's PowerSGD hook can hang with several buckets.
         one_bucket = 4 * encoder.parameters // 2**20 + 1 if name == TORCH_POWERSGD else None

@@ -19,7 +19,7 @@ from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
 from thinwire.bench.steps import time_steps
 from thinwire.bench.supervision import time_supervision
-from thinwire.bench.workload import PEERS, Encoder
+from thinwire.bench.workload import PEERS, THROUGH_HOROVOD, Encoder
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import kernels_for
@@ -69,6 +69,8 @@ class Steps(_Training):
     """The speed of the link to emulate, such as 100mbit or 1gbit. By default it has no limit."""
     rounds: int = 10
     """Timed steps of each contender."""
+    horovod: bool = False
+    """Also time each method through the Horovod adapter's DistributedOptimizer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +146,9 @@ def main(arguments: list[str]) -> int:
 
 def _steps(arguments: list[str]) -> int:
     options = parse(Steps, "bench", arguments)
-    options.check(len(PEERS) + len(options.methods))
+    routes = ("", THROUGH_HOROVOD) if options.horovod else ("",)
+    contenders = [spec + route for spec in options.methods for route in routes]
+    options.check(len(PEERS) + len(contenders))
     require_positive(options, "rounds")
     rate = None if options.link is None else links.parse_rate(options.link)
     with ExitStack() as stack:
@@ -158,7 +162,7 @@ def _steps(arguments: list[str]) -> int:
             hosts = links.on_loopback(options.ranks)
         title = f"{options.describe()}, link {options.link or 'unlimited'}"
         say(f"timing {options.rounds} rounds: {title}")
-        results = time_steps(hosts, options.methods, options.encoder, options.rounds)
+        results = time_steps(hosts, contenders, options.encoder, options.rounds)
     rows = [
         [
             each.name,
