@@ -299,6 +299,16 @@ def test_a_scripts_own_compressor():
     assert_close(flat(run.exchange(grads())), flat(total_of([0, 1])) / 2, atol=0.02, rtol=0)
     assert (run.wire.stats().spec, run.wire.stats().ratio) == ("compressor:Transposed", 2)
 
+    class Rounded:
+        def compress(self, tensor):
+            return tensor.to(torch.int8), None
+
+        def decompress(self, tensor, ctx):
+            return tensor.float()
+
+    (grad,) = Wrapped(Probe((3,)), Rounded()).exchange([torch.tensor([100, -100, hvd.rank()])])
+    assert grad.tolist() == [100, -100, 0]
+
 
 @in_horovod(2)
 def test_a_communicator_goes_wherever_grace_or_horovod_would_take_it():

@@ -24,10 +24,10 @@ def name_parameters(
 ) -> dict[str, Tensor]:
     """The optimizer's parameters, in the model's order where that is known."""
     own = dict.fromkeys(parameters_of(optimizer))
-    if named is None:
-        return {f"parameter.{number}": param for number, param in enumerate(own)}
-    listed = named.items() if isinstance(named, Mapping) else named
+    listed = named.items() if isinstance(named, Mapping) else () if named is None else named
     pairs = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not pairs:
+        return {f"parameter.{number}": param for number, param in enumerate(own)}
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise UsageError("named_parameters takes pairs, as from model.named_parameters()")
     names = {param: str(name) for name, param in pairs if param in own}

@@ -45,16 +45,21 @@ class _Averaged(Exchange):
             payload, contexts[slot] = self._compress(slot, shaped(slot, flat))
             payloads[payload.dtype][slot] = payload
         for dtype, members in payloads.items():
-            joined = torch.cat([payload.flatten() for payload in members.values()])
-            mean = joined if dtype.is_floating_point else joined.double()
-            yield from self.site.channel.average(mean)
-            if not dtype.is_floating_point:
-                ranks = self.site.channel.size
-                mean = (mean * ranks).round().div(ranks, rounding_mode="floor").to(dtype)
+            mean = torch.cat([payload.flatten() for payload in members.values()])
+            average = self.site.channel.average if dtype.is_floating_point else self._average_whole
+            yield from average(mean)
             parts = mean.split([payload.numel() for payload in members.values()])
             for (slot, payload), part in zip(members.items(), parts, strict=True):
                 result = self._compressor.decompress(part.view(payload.shape), contexts[slot])
                 shaped(slot, bucket.grads[slot]).copy_(result.reshape(slot.param.shape))
+
+    def _average_whole(self, flat: Tensor) -> Stages:
+        """Rounds down, as Horovod does. Integers are gathered, since their sum could wrap."""
+        channel, length = self.site.channel, len(flat)
+        rows = flat.new_zeros(channel.size, length + -length % 4)  # The channel moves words.
+        rows[channel.rank, :length] = flat
+        yield from channel.gather(rows.view(torch.uint8))
+        flat.copy_(rows[:, :length].sum(dim=0) // channel.size)
 
     def _compress(self, slot: Slot, grad: Tensor) -> tuple[Tensor, Any]:
         result = self._compressor.compress(grad)

@@ -195,7 +195,8 @@ def _describe_wait(status: Status) -> str:
             if count
             else "has entered no collective"
         )
-    shapes = f" ({status.pending[0].shapes})" if status.pending and status.pending[0].shapes else ""
+    is_torchs = status.pending and not status.waits_in.startswith("hvd.")
+    shapes = f" ({status.pending[0].shapes})" if is_torchs and status.pending[0].shapes else ""
     line = "".join(
         f", at {frame.path.rpartition('/')[2]}:{frame.line}"
         for frame in own_frames(status.stack)[-1:]

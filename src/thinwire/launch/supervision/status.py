@@ -1,6 +1,7 @@
 """What an agent knows of one rank. It travels between machines as JSON."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Status:
     """Seconds since it last did any work."""
     stack: list[Frame] = field(default_factory=list)
     collectives: int = 0
-    """How many it has started in the default group."""
+    """How many it has started in the default group, or else in its busiest, as under Horovod."""
     pending: list[Collective] = field(default_factory=list)
     condition: str = ""
     """A remark on how it is stuck, such as that it holds the GIL."""
@@ -63,6 +64,11 @@ class Status:
     @property
     def waits_in(self) -> str | None:
         """The collective or call in which it waits for other ranks, if it does."""
+        # Horovod's calls wait for a thread, whose own collectives would mean nothing to a user.
+        for frame in self.stack if self._awaits_a_thread else ():
+            if "thinwire/adapters/horovod/torch/" in frame.path:
+                is_a_step = frame.path.endswith("/optimizer.py")
+                return "hvd.DistributedOptimizer" if is_a_step else f"hvd.{frame.function}"
         if self.pending:
             first = self.pending[0]
             return f"{first.operation} #{first.number}" + f" of group {first.group}" * (
@@ -74,6 +80,13 @@ class Status:
         if calls or any("thinwire/sync/agreement.py" in frame.path for frame in self.stack):
             return calls[0] if calls else "thinwire.compress"
         return None
+
+    @property
+    def _awaits_a_thread(self) -> bool:
+        return any(
+            "thinwire/adapters/" in caller.path and frame.path.endswith("/futures/_base.py")
+            for caller, frame in itertools.pairwise(self.stack)
+        )
 
     def to_data(self) -> dict[str, Any]:
         data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}

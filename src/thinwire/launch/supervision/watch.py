@@ -96,11 +96,12 @@ class Watch:
         worked_at = self._activity.worked_at
         self._activity.observe(beat, stack, is_silent=is_silent, output=self._log.size)
 
+        started = beat.get("started", {})
         news: dict[str, Any] = {
             "idle": time.monotonic() - self._activity.worked_at,
             "exiting": "exiting" in beat,
             "is_silent": is_silent,
-            "collectives": beat.get("started", {}).get("0", self.status.collectives),
+            "collectives": started.get("0", max(started.values(), default=self.status.collectives)),
             "pending": [] if is_silent else [Collective(*each) for each in beat.get("pending", ())],
         }
         if afresh or not self.status.examined or self._activity.worked_at != worked_at:

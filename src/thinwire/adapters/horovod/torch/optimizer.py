@@ -62,7 +62,7 @@ def _settings(
     grace: Any = None,
     **unknown: object,
 ) -> Settings:
-    """`num_groups` and `groups` tune Horovod's fusion of tensors, whose place buckets take."""
+    """`num_groups` and `groups` tune Horovod's fusion. Buckets do that job here."""
     if unknown:
         raise UsageError(f"DistributedOptimizer has no argument {next(iter(unknown))!r}")
     require_all_ranks(process_set)
