@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from support.forked import Job
-from support.models import METHODS
+from support.models import CORE
 from support.training import Training
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -22,7 +22,12 @@ pytestmark = pytest.mark.usefixtures("workdir")
 RANKS, EVERY, LONGEST_LIFE = 3, 3, 9
 WAYS = ["at a file operation", "by the clock", "within a write"]
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
-SPECS = {"dgc": "dgc:density=0.02,warmup_steps=5", "powersgd": "powersgd:rank=2,warmup_steps=2"}
+METHODS = [*CORE, "catalogue"]
+SPECS = {
+    "catalogue": "signum;*.bias=randomk;0.weight=qsgd:memory=residual",
+    "dgc": "dgc:density=0.02,warmup_steps=5",
+    "powersgd": "powersgd:rank=2,warmup_steps=2",
+}
 
 
 def die(*_):

@@ -1,4 +1,4 @@
-"""What every codec promises, on every back end."""
+"""What the codecs with fused kernels promise, on every back end."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from support.gradients import decode, encode, gradient, gradients, round_trip
 from thinwire.codecs import Blocks, Halves, Largest
 from thinwire.kernels import Feed, Momentum, cpu, reference
 
@@ -21,48 +22,6 @@ CODECS = {
 }
 every_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
 every_back_end = pytest.mark.parametrize("kernels", [reference, cpu], ids=["reference", "numba"])
-
-PATTERNS = {
-    "normal": lambda x: x,
-    "zero": torch.zeros_like,
-    "tied": torch.sign,
-    "constant": torch.ones_like,
-    "negative": lambda x: -x.abs(),
-    "heavy-tailed": lambda x: x**7,
-    "rising": lambda x: x.abs().sort().values,
-    "mostly zero": lambda x: x * (x > 3),
-    "periodic": lambda x: x * (1 + 100 * (torch.arange(len(x)) % 256 == 0)),
-}
-
-
-def gradient(numel, pattern="normal", scale=1.0, seed=0):
-    values = torch.randn(numel, generator=torch.Generator().manual_seed(seed))
-    return PATTERNS[pattern](values) * scale
-
-
-gradients = st.builds(
-    gradient,
-    st.sampled_from([1, 2, 63, 64, 65, 127, 128, 129, 65_536, 65_537]) | st.integers(1, 150_000),
-    st.sampled_from(list(PATTERNS)),
-    st.sampled_from([1e-30, 1e-6, 1.0, 1e6, 1e20]),
-    st.integers(0, 99),
-)
-
-
-def encode(codec, kernels, grad, residual, **feed):
-    payload = torch.zeros(codec.size(len(grad)), dtype=torch.uint8)
-    codec.encode(kernels, Feed(grad=grad.clone(), residual=residual, **feed), payload)
-    return payload
-
-
-def decode(codec, kernels, payloads, numel, weight=1.0):
-    out = torch.zeros(numel)
-    codec.decode(kernels, torch.stack(payloads), out, weight)
-    return out
-
-
-def round_trip(codec, kernels, grad, residual):
-    return decode(codec, kernels, [encode(codec, kernels, grad, residual)], len(grad))
 
 
 def in_blocks(values):

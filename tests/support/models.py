@@ -1,5 +1,7 @@
 """Small models, and checks across ranks."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -7,8 +9,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
 
-LOSSY = ["fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd"]
-METHODS = ["dense", *LOSSY]
+CORE = ["dense", "fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd"]
+BASELINES = [
+    *("randomk", "threshold", "signsgd", "signum", "efsignsgd", "onebit", "qsgd"),
+    *("terngrad", "natural", "adaq", "sketch", "u8bit", "inceptionn"),
+]
+METHODS = [*CORE, *BASELINES]
+COMPOSED = [
+    "topk:scope=global,density=0.05",
+    "qsgd:exchange=alltoall,memory=residual",
+    "onebit:exchange=broadcast",
+    "support.own_codecs:Peaks",
+    "dgc:density=0.05;*[1s]=threshold;*2*=powersgd",
+]
+"""Some of the ways in which methods are put together."""
+FORGETFUL = ["signsgd", "signum", "qsgd", "terngrad", "natural"]
+"""Those without a residual."""
 SMALL_BUCKETS = {"bucket_cap_mb": 0.002}
 
 
@@ -50,7 +66,11 @@ class Run:
         self.optimizer = torch.optim.SGD(
             net.parameters(), **{"lr": 0.1, "momentum": 0.9} | (sgd or {})
         )
-        if spec is not None:
+        if spec is None:
+            return
+        with warnings.catch_warnings():
+            if spec in COMPOSED:  # Not every model has a parameter for each of its patterns.
+                warnings.filterwarnings("ignore", "no trainable parameter is left")
             self.wire = thinwire.compress(self.model, spec, optimizer=self.optimizer, scaler=scaler)
 
     def step(self, step, loss=loss_of):

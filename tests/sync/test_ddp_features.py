@@ -12,6 +12,8 @@ from torch import nn
 
 import thinwire
 from support.models import (
+    COMPOSED,
+    FORGETFUL,
     METHODS,
     SMALL_BUCKETS,
     Probe,
@@ -88,7 +90,7 @@ def test_unused_parameters_lose_nothing(spec):
     assert_ranks_agree(run.weights)
 
 
-@pytest.mark.parametrize("spec", [*METHODS, "dgc:warmup_steps=4,clip=1"])
+@pytest.mark.parametrize("spec", [*METHODS, *COMPOSED, "dgc:warmup_steps=4,clip=1"])
 @on_ranks(3)
 def test_join_with_uneven_inputs(spec):
     run = Run(mlp(), spec, **SMALL_BUCKETS)
@@ -109,7 +111,7 @@ def test_join_with_a_shrinking_divisor_is_refused():
         run.train(1)
 
 
-@pytest.mark.parametrize("spec", ["int8", "topk", "dgc", "powersgd"])
+@pytest.mark.parametrize("spec", ["int8", "topk", "dgc", "powersgd", "adaq", *COMPOSED[::3]])
 @on_ranks(2)
 def test_channels_last(spec):
     size, net = (32, 16, 3, 3), Probe((32, 16, 3, 3)).to(memory_format=torch.channels_last)
@@ -137,8 +139,12 @@ def test_mixed_dtypes(spec):
     for index, agreed in enumerate(run.exchange(grads)):
         held = run.state.get(f"residual/weights.{index}", 0)
         assert agreed.dtype == grads[index].dtype
+        held = held / 0.1 if spec == "efsignsgd" else held
         expected = from_every_rank(grads[index].float() - held).mean(0)
-        torch.testing.assert_close(agreed.float(), expected, atol=0.02, rtol=0)
+        if spec in FORGETFUL:
+            assert torch.cosine_similarity(agreed.float().flatten(), expected.flatten(), 0) > 0.4
+        else:
+            torch.testing.assert_close(agreed.float(), expected, atol=0.02, rtol=0)
     assert all(tensor.dtype == torch.float32 for tensor in run.state.values())
     regrouped.exchange(grads)
     for _ in range(2):

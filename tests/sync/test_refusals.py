@@ -25,7 +25,31 @@ CHOICES = "choose from: " + ", ".join(METHODS)
         ("auto", f"unknown method 'auto'; {CHOICES}"),
         (thinwire.methods.DGC, "an instance from thinwire.methods"),
         ("dgc:ratio=0.1", "unknown option 'ratio'; choose from: density, warmup_steps, clip, mask"),
-        ("int8:density=0.1", "it takes no options"),
+        ("dense:density=0.1", "it takes no options"),
+        ("int8:density=0.1", "unknown option 'density'; choose from: memory, beta, gamma, exch"),
+        ("int8:memory=dgc", "memory must be residual or none"),
+        ("qsgd:block=100", "a multiple of 64, or 0"),
+        ("qsgd:levels=0", "a whole number from 1 to 32767"),
+        ("threshold:threshold=0", "a number from 1e-30"),
+        ("signum:momentum=1", r"in \[0, 1\)"),
+        *[(f"{name}:exchange=allreduce", "cannot be all-reduced") for name in ("topk", "signsgd")],
+        ("onebit:exchange=alltoall", "no memory would catch that bias"),
+        ("randomk:exchange=alltoall", "use allreduce"),
+        ("threshold:exchange=alltoall", "use allgather"),
+        ("dgc:exchange=allreduce", "allgather or broadcast"),
+        ("signum:memory=residual", "a vote has no scale"),
+        ("qsgd:beta=0.5", "need memory=residual"),
+        ("int4;int8", "two methods are given for all other parameters"),
+        ("a=int4;a=int8", "two methods are given for 'a'"),
+        ("int4;*.bias=int5", "unknown method 'int5'"),
+        ("int4;*.bias=", "unknown method ''"),
+        (";", "methods by name look like"),
+        ({3: "int4"}, "methods by name look like"),
+        ("nowhere:Codec", "cannot load the codec nowhere:Codec: ModuleNotFoundError"),
+        ("math:pi", "not a subclass of thinwire.Codec"),
+        ("thinwire:Codec", "abstract"),
+        ("support.own_codecs:Peaks:shear=1", r"Peaks\(shear=1\) fails with TypeError"),
+        ("support.own_codecs:Peaks:exchange=allreduce", "cannot be all-reduced"),
         ("dgc:0.1", "expected key=value"),
         ("dgc:density=0.1,density=0.2", "given twice"),
         *[(f"topk:density={bad}", r"in \(0, 1\]") for bad in (0, 1.5, -1, "nan", "1%", "")],
@@ -91,9 +115,10 @@ def test_a_rank_that_never_calls_compress_is_named():
                 thinwire.compress(model, "int4")
 
 
+@pytest.mark.parametrize("spec", ["dgc:warmup_steps=5", "randomk", "int4;*.bias=randomk"])
 @on_ranks(2)
-def test_ranks_at_different_points_of_the_warm_up():
-    earlier, run = Run(mlp(), "dgc:warmup_steps=5").train(3), Run(mlp(), "dgc:warmup_steps=5")
+def test_ranks_at_different_steps_of_a_method_that_follows_them(spec):
+    earlier, run = Run(mlp(), spec).train(3), Run(mlp(), spec)
     if dist.get_rank() == 0:
         run.wire.load_state_dict(earlier.wire.state_dict())
     with pytest.raises(thinwire.UsageError, match="rank 0: at step 3\n  rank 1: at step 0"):
