@@ -79,9 +79,15 @@ def test_aliases_cover_modules_without_files_and_refuse_the_rest():
                 importlib.import_module(f"horovod.{name}")
             except ModuleNotFoundError as error:
                 print(error)
+        try:
+            from horovod import keras
+        except ImportError as error:
+            print(error)
     """
-    refused = re.findall(r"does not provide (\S+):", run(sys.executable, script(source)).stdout)
-    assert refused == ["horovod.mxnet", "horovod.spark", "horovod.ray", "horovod.common"]
+    refused = re.findall(
+        r"does not provide horovod\.(\w+)", run(sys.executable, script(source)).stdout
+    )
+    assert refused == ["mxnet", "spark", "ray", "common", "keras"]
 
 
 def test_the_wheel_has_nothing_under_their_names():

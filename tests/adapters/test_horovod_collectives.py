@@ -15,6 +15,7 @@ from support.forked import Job
 from support.horovod import in_horovod
 from support.models import assert_ranks_agree, flat, loss_of, mlp, noise
 from thinwire import UsageError
+from thinwire.adapters.horovod import session
 from thinwire.worker.collectives import collectives_started
 
 
@@ -131,7 +132,7 @@ def test_join_gives_zeros_and_returns_the_last_rank():
     assert hvd.join() == 1
     assert hvd.allreduce(own()).tolist() == [2, 4]  # Unnamed calls are in step again.
     if hvd.rank() == 0:  # Last, though no collective shows it.
-        store = hvd.mpi_ops.session.current()._group.get_group_store()
+        store = session.current()._group.get_group_store()
         eventually(lambda: store.add("thinwire/joins", 0) == 5)
     assert hvd.join() == 0
 

@@ -36,12 +36,17 @@ class Aliases(Loader):
         self._speaker = os.getpid() if speaks else None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in _PACKAGES:
+        # `from horovod import keras` asks under the adapter's own name.
+        alias = name.removeprefix(_HOME)
+        if alias.partition(".")[0] not in _PACKAGES:
+            return None
+        if advice := _ADVICE.get(alias.rpartition(".")[2]):
+            raise NotProvided(f"--compat does not provide {alias}: {advice}")
+        if name != alias:
             return None
         # The adapter's parent is loaded by now, and may have registered modules that have no file.
         if _HOME + name not in sys.modules and not importlib.util.find_spec(_HOME + name):
-            advice = _ADVICE.get(name.rpartition(".")[2], "docs/migration.md lists what it does")
-            raise NotProvided(f"--compat does not provide {name}: {advice}")
+            raise NotProvided(f"--compat does not provide {name}; see docs/migration.md")
         return ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
