@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from support import images
-from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started, thinwire
+from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started
+from support.models import METHODS
 from thinwire.bench import links
 from thinwire.bench.workload import Encoder
 
@@ -63,9 +64,13 @@ def test_a_killed_benchmark_leaves_nothing_behind():
 
 
 def test_kernels():
-    done = thinwire("bench", "kernels", "--floats", "100000", "--rounds", "2")
-    names = [line[:11].strip() for line in done.stdout.splitlines()[1:]]
-    assert names == ["memory copy", "dgc 0.1%", "topk 1%", "sign", "int8", "int4", "fp16", "bf16"]
+    flags = ["bench", "kernels", "--floats", "100000", "--rounds", "2"]
+    names = [line.split()[0] for line in in_process(*flags).stdout.splitlines()[1:]]
+    assert names == ["memory", *(name for name in METHODS if name not in ("dense", "powersgd"))]
+    done = in_process(*flags, "--json", "--methods", "terngrad", "support.own_codecs:CoinFlips")
+    bits = [row["bits"] for row in json.loads(done.stdout)["results"]]
+    assert bits == pytest.approx([32, 2, 16], rel=0.02)
+    assert "no kernel of its own" in in_process(*flags, "--methods", "powersgd", status=2).stderr
 
 
 def test_supervision():

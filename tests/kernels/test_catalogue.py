@@ -175,7 +175,7 @@ def test_terngrad_is_unbiased_for_the_clipped_gradient():
     grad = gradient(2048)
     limit = 2.5 * grad.std(correction=0)
     clipped, sent = grad.clamp(-limit, limit), draws("terngrad", grad)
-    assert sent.unique().tolist() == pytest.approx([-limit, 0, limit])
+    assert sent.unique().tolist() == pytest.approx([-limit.item(), 0, limit.item()])
     assert_right_on_average(sent, clipped)
     variance = (limit * clipped.abs().sum() - energy(clipped)).item()
     assert energy(sent - clipped) / len(sent) == pytest.approx(variance, rel=0.01)

@@ -81,8 +81,10 @@ def check_votes():
 
 
 @on_ranks(2)
-def test_a_tied_vote_is_positive():
+def test_a_tied_vote_is_positive_unless_ties_alternate():
     check_votes()
+    run, opposed = Run(Probe(()), "signum:ties=alternate"), torch.tensor(dist.get_rank() - 0.5)
+    assert [run.exchange([opposed])[0].item() for _ in range(3)] == [1, -1, 1]
 
 
 @on_ranks(3)

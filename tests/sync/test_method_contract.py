@@ -84,7 +84,8 @@ def test_empty_tiny_odd_and_tied_tensors_on_three_ranks(spec):
 @on_ranks(2)
 def test_it_learns(spec):
     spec = {"topk": "topk:density=0.05", "dgc": "dgc:density=0.05"}.get(spec, spec)
-    sgd = {"lr": 0.01, "momentum": 0} if spec in ("signsgd", "signum") else {"lr": 0.5}
+    spec = "signsgd:ties=alternate" if spec == "signsgd" else spec
+    sgd = {"lr": 0.01, "momentum": 0} if spec.startswith(("signsgd", "signum")) else {"lr": 0.5}
     run = Run(mlp(depth=1), spec, sgd=sgd)
     losses = [run.step(step) for step in range(120)]
     assert losses[-1] < losses[0] / 10, losses[-1] / losses[0]

@@ -28,8 +28,8 @@ class Codec(ABC):
     """Whether a payload's length depends on the values. Finding it out waits on the device."""
     votes: ClassVar[bool] = False
     """Whether ranks' payloads decode to their majority, and not to their sum."""
-    shares_randomness: ClassVar[bool] = False
-    """Whether one rank decodes with random choices that another made."""
+    follows_steps: ClassVar[bool] = False
+    """Whether decoding depends on the step, as when it repeats the sender's random choices."""
 
     @property
     def summable_as(self) -> torch.dtype | None:

@@ -43,7 +43,7 @@ class Plugged(Composed):
     codec: Codec
 
     varies = True
-    shares_randomness = True
+    follows_steps = True
     takes = True
 
     def room(self, numel: int) -> int:

@@ -47,9 +47,14 @@ class SignMeans(_Signs):
         return survey.means()
 
 
+@dataclass(frozen=True, kw_only=True)
 class Vote(_Signs):
     """The result is the sign that most ranks sent, and 1 on a tie."""
 
+    alternates: bool = False
+    """Whether a tie gives -1 in every other step, so that ties do not add up to a drift."""
+
+    follows_steps = True
     votes = True
 
     def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
@@ -58,7 +63,8 @@ class Vote(_Signs):
         return ballot, -ballot
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
-        out.fill_(1)  # Votes count twice, so this decides only a tie.
+        # Votes count twice, so this decides only a tie.
+        out.fill_(-1 if self.alternates and self.occasion.step % 2 else 1)
         for message in messages:
             self.add(kernels, message, out, 2.0)
         out.clamp_(-1, 1)

@@ -47,7 +47,7 @@ class AtRandom(Composed):
     scaled: bool = False
     """By the inverse of the share that is sent, which makes it right on average."""
 
-    shares_randomness = True
+    follows_steps = True
     takes = True
 
     @property

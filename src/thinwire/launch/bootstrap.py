@@ -57,12 +57,14 @@ def prepare() -> None:
         is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid())
         sys.meta_path.insert(0, Aliases(speaks=is_a_rank and os.environ.get("LOCAL_RANK") == "0"))
 
+    started_in = Path.cwd()
+
     def after_torch() -> None:
         last_words.watch_loader_workers(scratch)
         if spec := os.environ.get(_SPEC_VARIABLE):
             from thinwire.launch.discovery import Discovery
 
-            Discovery(spec, scratch.receipt).install()
+            Discovery(spec, scratch.receipt).install(started_in)
 
     sys.meta_path.insert(0, _AfterImport("torch", after_torch))
 

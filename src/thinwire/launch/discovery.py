@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from thinwire.adapters import imposed
-from thinwire.basics.factories import search_current_folder
+from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
@@ -49,10 +49,10 @@ class Discovery:
         self._totals: list[tuple[str, Stats]] = []
         self._has_spoken = False
 
-    def install(self) -> None:
+    def install(self, started_in: Path) -> None:
         show_warnings_as_messages()
         if any(family(spec) not in METHODS for _, spec in rules_in(self._spec)):
-            search_current_folder()  # The script may have left it when its codec is needed.
+            also_import_from(started_in)  # The script may have left it when its codec is needed.
         _call_after(Optimizer, "__init__", self._optimizers.__setitem__)
         _call_after(Optimizer, "__setstate__", self._optimizers.__setitem__)
         follow_scalers()

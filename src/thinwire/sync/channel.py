@@ -1,6 +1,7 @@
 """The collectives that exchanges use, and what each costs."""
 
 from collections.abc import Generator
+from fractions import Fraction
 
 import torch
 import torch.distributed as dist
@@ -15,15 +16,20 @@ class Channel:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
-        self.bytes_sent = 0
+        self.bytes_sent = Fraction(0)  # Rounding each bucket would make totals depend on them.
         # A lone rank counts as if it had one peer, so that a trial run shows a useful ratio.
         self._peers = max(self.size - 1, 1)
+
+    def take_count(self) -> int:
+        """The bytes that this rank has sent since the last call."""
+        count, self.bytes_sent = int(self.bytes_sent), Fraction(0)
+        return count
 
     def gather_cost(self, nbytes: int) -> int:
         return nbytes * self._peers
 
-    def average_cost(self, nbytes: int) -> int:
-        return 2 * nbytes * self._peers // (self._peers + 1)
+    def average_cost(self, nbytes: int) -> Fraction:
+        return Fraction(2 * nbytes * self._peers, self._peers + 1)
 
     def gather(self, rows: Tensor, *, by_broadcast: bool = False) -> Stages:
         """Given this rank's row, fill in every other rank's."""

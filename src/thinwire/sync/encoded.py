@@ -40,7 +40,7 @@ class Encoded(Exchange):
         super().__init__(site, clip=clip, warmup_steps=warmup_steps)
         self.memory = memory or Memory()
         self.delivers_momentum |= codec.votes
-        self.follows_steps |= codec.shares_randomness
+        self.follows_steps |= codec.follows_steps
         self._vector_codec = vectors
         self._chosen = collective
         self.use(codec)

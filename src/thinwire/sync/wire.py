@@ -42,7 +42,7 @@ class Wire:
             kernels=self._site.kernels.NAME,
             collective=self._exchange.collective,
         )
-        self._dense_cost = self._site.channel.average_cost(sum(s.param.nbytes for s in slots))
+        self._dense_cost = int(self._site.channel.average_cost(sum(s.param.nbytes for s in slots)))
         self._has_stepped = False
         self._warned: set[str] = set()
         self._on_step: Callable[[Stats], None] = lambda _: None
@@ -117,11 +117,10 @@ class Wire:
                 patience=FIRST_STEP_PATIENCE_SECONDS,
             )
         self._has_stepped = True
-        self._site.channel.bytes_sent = 0
         return self._stats.steps
 
     def _end_step(self) -> None:
-        stats, payload = self._stats, self._site.channel.bytes_sent
+        stats, payload = self._stats, self._site.channel.take_count()
         buffers = self._host.buffer_bytes()
         self._stats = dataclasses.replace(
             stats,

@@ -140,9 +140,10 @@ def add_random(taken: Array, out: Array, weight: np.float32, key: int, shift: in
 
 @inline
 def _random_positions(numel: int, count: int, at: int, key: int, shift: int) -> Any:
-    run, longer_runs = divmod(numel, count)
-    picks = lane_numbers() + at
-    lengths = where(picks < longer_runs, (picks & 0) + 1, 0) + run
+    run = (numel << 24) // count  # In fixed point, whose two parts each fit a lane.
+    fractions = lane_numbers() * (run & 0xFFFFFF) + ((at * run) & 0xFFFFFF)
+    starts = lane_numbers() * (run >> 24) + (fractions >> 24) + ((at * run) >> 24)
+    lengths = (((fractions & 0xFFFFFF) + (run & 0xFFFFFF)) >> 24) + (run >> 24)
     offsets = to_ints(to_floats(random_bits(at, key, 24)) * 2.0**-24 * to_floats(lengths))
-    positions = picks * run + at_most(picks, longer_runs) + at_most(offsets, lengths - 1) - shift
+    positions = starts + at_most(offsets, lengths - 1) - shift
     return where(positions < 0, positions + numel, positions)

@@ -50,16 +50,14 @@ def add_marked(marks: Tensor, taken: Tensor, out: Tensor, weight: Factor) -> Non
 
 
 def random_positions(numel: int, count: int, seed: int, device: torch.device) -> Tensor:
-    """One position from each of `count` runs of entries, which start from a random entry.
+    """One position from each of `count` even runs of entries, which start from a random entry.
 
     So they are distinct without a shuffle, and each entry's chance is exactly count / numel.
     """
-    run, longer_runs = divmod(numel, count)
-    picks = torch.arange(count, device=device)
-    lengths = run + (picks < longer_runs)
+    starts = (torch.arange(count + 1, device=device) * ((numel << 24) // count)) >> 24
+    lengths = starts.diff()
     offsets = (random_bits(count, seed, 24, device).float() * 2.0**-24 * lengths.float()).long()
-    positions = picks * run + picks.clamp(max=longer_runs) + offsets.minimum(lengths - 1)
-    return (positions - seed % numel) % numel
+    return (starts[:-1] + offsets.minimum(lengths - 1) - seed % numel) % numel
 
 
 def take_random(values: Tensor, taken: Tensor, seed: int) -> None:

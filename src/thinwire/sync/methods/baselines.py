@@ -8,10 +8,11 @@ from thinwire.codecs import Codec
 from thinwire.kernels.layout import GROUP
 from thinwire.sync.memory import Memory, RunningMean
 from thinwire.sync.methods.coded import Coded
-from thinwire.sync.options import COUNT, FRACTION, SWITCH, Range, between, option
+from thinwire.sync.options import COUNT, FRACTION, SWITCH, Range, between, one_of, option
 
 _MAGNITUDE = between(1e-30, 1e30)
 _MOMENTUM = Range(float, "a number in [0, 1)", lambda value: 0 <= value < 1)
+_TIES = one_of("positive", "alternate")
 _BLOCK = Range(int, f"a multiple of {GROUP}, or 0", lambda value: value >= 0 and not value % GROUP)
 
 
@@ -48,9 +49,12 @@ class SignSGD(Coded):
     """A majority vote on signs (Bernstein et al., 2018). Every entry of the result is 1 or -1."""
 
     name = "signsgd"
+    ties: str = option(
+        "positive", _TIES, "positive, or alternate: better on an even number of ranks"
+    )
 
     def _codec(self) -> Codec:
-        return codecs.Vote()
+        return codecs.Vote(alternates=self.ties == "alternate")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """`hvd.Compression`, and the thinwire method behind whatever a script passes as `compression=`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinwire.adapters.horovod.own_compressor import OwnCompressor
+from thinwire.codecs.custom import Codec
 from thinwire.errors import UsageError
 from thinwire.sync.options import Method
 from thinwire.sync.spec import parse_method
@@ -49,7 +51,11 @@ class Compression:
 
 
 def is_compression(thing: object) -> bool:
-    return isinstance(thing, str | Method) or hasattr(thing, "_as_method") or is_compressor(thing)
+    return (
+        isinstance(thing, str | Method | Codec)
+        or hasattr(thing, "_as_method")
+        or is_compressor(thing)
+    )
 
 
 def is_compressor(thing: object) -> bool:
@@ -67,7 +73,7 @@ def method_for(compression: Any) -> Method | None:
         return parse_method(compression._as_method())
     if is_compressor(compression):
         return OwnCompressor(compressor=compression)
-    if not isinstance(compression, str | Method):
+    if not isinstance(compression, str | Method | Codec | Mapping):
         raise UsageError(
             "compression takes hvd.Compression.none or .fp16, an object with compress() and "
             "decompress(), a GRACE communicator, or a thinwire spec such as 'int4'; got "
