@@ -6,6 +6,8 @@ from typing import TypeVar
 import tyro
 
 from thinwire.errors import UsageError
+from thinwire.launch.defaults import flags_from_environment
+from thinwire.launch.options import Launch
 from thinwire.terminal import plain
 
 T = TypeVar("T")
@@ -14,6 +16,8 @@ _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
 
 
 def parse(options: type[T], command: str, arguments: list[str]) -> T:
+    if issubclass(options, Launch):
+        arguments = [*flags_from_environment(), *arguments]
     # The parser quotes what it refuses, and would pass escape sequences on to the terminal.
     for argument in arguments:
         if "\x1b" in argument:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from thinwire.errors import UsageError
+from thinwire.worker.schedulers import is_kubeflow_pod, scheduled_place
 
 STATIC_PORT = 29500
 C10D_PORT = 29400
@@ -143,8 +144,13 @@ class Launch:
         return int(seconds)
 
 
-def inside_a_job() -> bool:
-    """Whether a launcher has started this process as one of its ranks."""
+def inside_a_job(launch: Launch) -> bool:
+    """Whether a launcher or a scheduler has started this process as one of its ranks."""
+    if is_kubeflow_pod():
+        return False
+    if place := scheduled_place():
+        # With --nnodes, each task is one machine's launcher.
+        return place.world_size > 1 and launch.machines[1] == 1
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 

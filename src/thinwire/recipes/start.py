@@ -40,7 +40,7 @@ def start(
     data = load()
     flags = [field for field in dataclasses.fields(Launch) if field.name not in _FOR_RANKS]
     alone = all(getattr(options, flag.name) == flag.default for flag in flags)
-    if not (alone or inside_a_job()):
+    if not (alone or inside_a_job(options)):
         del data
         # -P keeps a user's own `random.py` in this folder from standing in for Python's.
         command = [sys.executable, "-P", "-u", "-m", "thinwire", *arguments]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from thinwire.errors import UsageError, warn
+from thinwire.errors import ThinwireError, UsageError, warn
+from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -25,15 +26,20 @@ class Job:
 def init() -> Job:
     """Start the default process group, unless there is one, and pick this rank's device.
 
-    Works under `thinwire run`, `torchrun`, and plain `python`, which makes a job of one rank.
+    Works under `thinwire run`, `torchrun`, `srun`, Open MPI's `mpirun` and Kubeflow, and under
+    plain `python`, which makes a job of one rank.
     """
-    local_rank = _whole_number("LOCAL_RANK", 0)
+    is_new = not dist.is_initialized()
+    # A script that started its own group has its own idea of the job, but still needs its device.
+    place = adopt_place() if is_new else scheduled_place()
+    local_rank = whole_number("LOCAL_RANK", place.local_rank if place else 0)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        _start_group(choose_backend(gpus, _whole_number("LOCAL_WORLD_SIZE", 1)))
+    if is_new:
+        sharing = 1 if place and place.has_own_gpus else whole_number("LOCAL_WORLD_SIZE", 1)
+        _start_group(choose_backend(gpus, sharing))
         atexit.register(_leave_group)
     return Job(
         rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=local_rank, device=device
@@ -51,7 +57,7 @@ def choose_backend(gpus: int, local_ranks: int) -> str:
 
 
 def _start_group(backend: str) -> None:
-    world_size, rank = _whole_number("WORLD_SIZE", 1), _whole_number("RANK", 0)
+    world_size, rank = whole_number("WORLD_SIZE", 1), whole_number("RANK", 0)
     if rank >= world_size:
         raise UsageError(f"RANK is {rank}, so WORLD_SIZE must be larger than {world_size}")
     if world_size == 1:
@@ -62,17 +68,20 @@ def _start_group(backend: str) -> None:
             f"WORLD_SIZE is {world_size}, but the environment lacks {', '.join(missing)}. Start "
             f"the script with `thinwire run -n {world_size} SCRIPT`, or unset WORLD_SIZE"
         )
-    dist.init_process_group(backend)
+    if not 0 < (port := whole_number("MASTER_PORT")) < 2**16:
+        raise UsageError(f"MASTER_PORT must be from 1 to 65535, but it is {port}")
+    try:
+        dist.init_process_group(backend)
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" not in str(error):
+            raise
+        raise ThinwireError(
+            f"rank 0 cannot listen on port {port}: address already in use. Export a free one as "
+            "MASTER_PORT, the same for every rank"
+        ) from None
 
 
 def _leave_group() -> None:
     # Gloo's threads can abort the interpreter if they are still alive when it shuts down.
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _whole_number(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "").strip()
-    if text and not text.isdecimal():
-        raise UsageError(f"{variable} must be a whole number, but it is {text!r}")
-    return int(text) if text else default

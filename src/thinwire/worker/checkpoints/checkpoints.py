@@ -26,6 +26,7 @@ from thinwire.worker.checkpoints.objects import Objects
 from thinwire.worker.checkpoints.shelf import Entry, Shelf
 from thinwire.worker.checkpoints.signals import Listener
 from thinwire.worker.checkpoints.weights import write_weights
+from thinwire.worker.schedulers import expected_ranks
 
 SECONDS_BETWEEN_SAVES = 600
 
@@ -60,7 +61,7 @@ class Checkpoints:
             )
         self._sign = 1 if best == "min" else -1
         self._objects = Objects(objects)
-        if peers.place()[1] == 1 and os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1"):
+        if peers.place()[1] == 1 and expected_ranks() > 1:
             raise UsageError(
                 "call thinwire.init() before Checkpoints, since this job has several ranks"
             )
