@@ -1,0 +1,114 @@
+"""Lightning: `Trainer(strategy="ddp", callbacks=[Compression("int4")])`."""
+
+import importlib
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from thinwire.adapters import residuals
+from thinwire.adapters.attachment import Attachment, not_ddp
+from thinwire.adapters.collection import collect
+from thinwire.basics import peers
+from thinwire.errors import UsageError, warn
+from thinwire.sync.options import Method
+from thinwire.sync.wire import Wire
+
+__all__ = ["Compression"]
+
+_KEY = "thinwire"
+_PATIENCE_SECONDS = 30.0
+"""How long a save waits for ranks that may never come."""
+_FOLLOWERS_PATIENCE_SECONDS = 1800.0
+"""Rank 0 may be busy with logs, and the others would wait for it at Lightning's barrier anyway."""
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    # Lightning comes under two names, and each accepts only callbacks of its own class.
+    _bases = []
+    for _name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            _bases.append(importlib.import_module(_name).Callback)
+    if not _bases:
+        importlib.import_module("lightning.pytorch")  # For its own error.
+    _Callback = type("_Callback", tuple(_bases), {})
+
+
+class Compression(_Callback):
+    """Compress gradients during `fit()`, and keep every rank's residuals in its checkpoints.
+
+    Args:
+        method: A spec or an object, as for `thinwire.compress()`.
+    """
+
+    def __init__(self, method: str | Method | None = None) -> None:
+        self._attachment = Attachment(
+            method, for_ddp="Give the Trainer strategy='ddp', and devices= the ranks on a machine"
+        )
+        self._resumes = self._has_failed = False
+        self._loaded: dict[str, Any] | None = None
+        self._evaluation = ExitStack()
+
+    @property
+    def wire(self) -> Wire | None:
+        """The latest `fit()`'s wire. None before training starts, and without DDP."""
+        return self._attachment.wire
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._resumes, self._has_failed, self._loaded = False, False, None
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        if "DeepSpeedStrategy" in kinds or not kinds & {"DDPStrategy", "SingleDeviceStrategy"}:
+            raise not_ddp(type(trainer.strategy).__name__)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # There is no DDP model yet, and so no wire.
+        if trainer.state.fn == "fit":
+            self._resumes, self._loaded = True, checkpoint.get(_KEY)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        wire = self._attachment.attach(
+            trainer.model, trainer.optimizers, scaler, inherit=not self._resumes
+        )
+        self._attachment.refuse_clipping("gradient_clip_val", trainer.gradient_clip_val)
+        loaded, self._loaded = self._loaded, None
+        if wire:
+            peers.cpu_group()  # Making it takes every rank, which a save cannot count on.
+            if self._resumes:
+                _restore(wire, loaded, trainer.ckpt_path)
+        self._resumes = False
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._loaded:  # A resumed fit that had no step left to take.
+            checkpoint[_KEY] = self._loaded
+        elif self.wire:
+            in_doubt = trainer.is_global_zero or self._has_failed
+            patience = _PATIENCE_SECONDS if in_doubt else _FOLLOWERS_PATIENCE_SECONDS
+            states = collect(self.wire.state_dict(), patience)
+            checkpoint[_KEY] = {"format": residuals.FORMAT, "ranks": states}
+            if 0 < len(states) < trainer.world_size:
+                warn(
+                    f"the other ranks did not join this save within {patience:g} s, so it holds "
+                    "only rank 0's residuals. Call trainer.save_checkpoint() on every rank."
+                )
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation.enter_context(self._attachment.synced())
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._has_failed = True
+        self._evaluation.close()
+
+
+def _restore(wire: Wire, stored: Any, where: object) -> None:
+    states = []
+    if stored is not None:
+        if not isinstance(stored, dict) or "format" not in stored:
+            raise UsageError(f"the {_KEY!r} entry in {where} is not one that thinwire wrote")
+        residuals.require_format(stored["format"], where)
+        states = stored["ranks"]
+    residuals.restore(wire, range(len(states)), states.__getitem__, where)
