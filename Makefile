@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test soak lint docs
+.PHONY: setup demo test examples soak lint docs
 
 setup: .venv/.installed
 
@@ -14,7 +14,10 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples
+
+examples: setup
+	$(BIN)/pytest -n 2 tests/examples
 
 soak: setup
 	$(BIN)/pytest tests/checkpoints/test_kills.py --kills 15 -s

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import ROOT, script, thinwire
+from support.commands import script, thinwire
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -30,15 +30,6 @@ def train(model, optimizer, steps=3):
 def launch(spec, source, *flags, status=0):
     name = script(PRELUDE + textwrap.dedent(source) + "\ndist.destroy_process_group()")
     return thinwire("run", "-n", "2", "--compress", spec, *flags, name, status=status)
-
-
-def test_the_example_learns():
-    done = thinwire("run", "-n", "2", "--compress", "int4", ROOT / "examples" / "ddp.py")
-    assert float(done.stdout.split()[-1]) < 0.5
-    assert done.stderr.splitlines() == [
-        "thinwire: compressing Sequential with int4, on numba kernels",
-        "thinwire: Sequential: 300 steps sent 5.54 MB a rank, 7.6× fewer bytes than stock DDP",
-    ]
 
 
 def test_it_finds_models_optimizers_and_scalers_built_at_any_time():

@@ -1,28 +1,7 @@
-import sys
-
 import pytest
 
 import thinwire
-from support.commands import ROOT, run
 from thinwire.worker import job
-
-EXAMPLE = ROOT / "examples" / "compress.py"
-TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-
-
-@pytest.mark.parametrize(
-    ("launcher", "ranks"),
-    [
-        ([], 1),
-        ([*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=2"], 2),
-        (["-m", "thinwire", "run", "-n", "3"], 3),
-    ],
-    ids=["python", "torchrun", "thinwire"],
-)
-def test_the_example_learns_under_every_launcher(launcher, ranks, workdir):
-    words = run(sys.executable, *launcher, EXAMPLE).stdout.splitlines()[-1].split()
-    assert float(words[1].rstrip(",")) < 0.5
-    assert int(words[-2]) == ranks
 
 
 def test_the_back_end_follows_the_hardware(monkeypatch):
@@ -41,6 +20,10 @@ def test_the_back_end_follows_the_hardware(monkeypatch):
         ({"WORLD_SIZE": "2"}, "lacks RANK, MASTER_ADDR, MASTER_PORT"),
         ({"WORLD_SIZE": "two"}, "must be a whole number"),
         ({"RANK": "1"}, "WORLD_SIZE must be larger"),
+        (
+            {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "65536"},
+            "MASTER_PORT must be from 1 to 65535",
+        ),
     ],
 )
 def test_a_half_set_environment_is_refused(monkeypatch, environment, message):
