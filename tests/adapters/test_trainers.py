@@ -78,7 +78,7 @@ def test_accumulation_and_loss_scaling_give_the_bits_of_a_plain_loop(library, sp
 
 
 @each_library
-@pytest.mark.parametrize("spec", ["sign", "powersgd", DGC])
+@pytest.mark.parametrize("spec", ["powersgd", DGC, {"*.0.weight": "qsgd", "*": "sign"}], ids=str)
 @on_two_ranks
 def test_a_resumed_run_ends_with_the_same_bits(library, spec, tmp_path):
     TRAIN[library](Plan(spec, epochs=1, folder=tmp_path))
@@ -112,6 +112,7 @@ def test_checkpoints_pass_between_stock_runs_and_other_methods(library, tmp_path
 def test_the_librarys_clipping_is_refused_under_dgc_alone(library, setting):
     with pytest.raises(thinwire.UsageError, match=f"Set {setting}=0.*'dgc:clip=1.0'"):
         TRAIN[library](Plan("dgc", clip=1.0))
+    assert TRAIN[library](Plan("signsgd", epochs=1, clip=1.0)).wire.stats().steps == 3
     assert TRAIN[library](Plan("int4", clip=1e-3)) != TRAIN[library](Plan("int4"))
 
 

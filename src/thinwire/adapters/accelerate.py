@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, require_ddp
 from thinwire.errors import UsageError
-from thinwire.sync.options import Method
+from thinwire.sync.spec import Spec
 from thinwire.sync.wire import Wire
 
 __all__ = ["compress"]
@@ -20,7 +20,7 @@ __all__ = ["compress"]
 def compress(
     accelerator: Accelerator,
     model: nn.Module,
-    method: str | Method | None = None,
+    method: Spec | None = None,
     *,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
 ) -> Wire | None:

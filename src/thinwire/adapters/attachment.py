@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 
 from thinwire.basics import peers
 from thinwire.errors import UsageError, WarnOnce
-from thinwire.sync.options import Method
 from thinwire.sync.setup import compress
-from thinwire.sync.spec import parse_method
+from thinwire.sync.spec import Spec, family, parse_method, rules_in
 from thinwire.sync.torch_internals import without_compile_wrapper
 from thinwire.sync.wire import Wire
 from thinwire.worker.schedulers import whole_number
@@ -24,7 +23,7 @@ _NOT_DDP = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-L
 class Attachment:
     """`for_ddp` says how to make the library use DDP."""
 
-    def __init__(self, method: str | Method | None, *, for_ddp: str) -> None:
+    def __init__(self, method: Spec | None, *, for_ddp: str) -> None:
         self._method = parse_method(method)
         self._for_ddp = for_ddp
         self._warn_once = WarnOnce()
@@ -52,11 +51,11 @@ class Attachment:
         return wire
 
     def refuse_clipping(self, setting: str, limit: float | None) -> None:
-        if limit and limit > 0 and self.wire and self.wire._exchange.delivers_momentum:
-            name = self.wire.stats().method
+        uses_dgc = any(family(spec) == "dgc" for _, spec in rules_in(str(self._method)))
+        if uses_dgc and self.wire and limit and limit > 0:
             raise UsageError(
-                f"under {name}, .grad holds momentum, so {setting}={limit} would clip the wrong "
-                f"quantity. Set {setting}=0, and to keep clipping use '{name}:clip={limit}'"
+                f"under dgc, .grad holds momentum, so {setting}={limit} would clip the wrong "
+                f"quantity. Set {setting}=0, and to keep clipping use 'dgc:clip={limit}'"
             )
 
     def synced(self) -> AbstractContextManager[None]:

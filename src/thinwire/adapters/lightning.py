@@ -9,7 +9,7 @@ from thinwire.adapters.attachment import Attachment, not_ddp
 from thinwire.adapters.collection import collect
 from thinwire.basics import peers
 from thinwire.errors import UsageError, warn
-from thinwire.sync.options import Method
+from thinwire.sync.spec import Spec
 from thinwire.sync.wire import Wire
 
 __all__ = ["Compression"]
@@ -40,7 +40,7 @@ class Compression(_Callback):
         method: A spec or an object, as for `thinwire.compress()`.
     """
 
-    def __init__(self, method: str | Method | None = None) -> None:
+    def __init__(self, method: Spec | None = None) -> None:
         self._attachment = Attachment(
             method, for_ddp="Give the Trainer strategy='ddp', and devices= the ranks on a machine"
         )

@@ -12,6 +12,7 @@ from thinwire.basics.files import replacing
 from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor, write_tensors
 from thinwire.basics.trees import flatten, rebuild
 from thinwire.errors import ThinwireError, UsageError, warn
+from thinwire.sync.spec import family
 from thinwire.sync.wire import Wire
 
 FORMAT = 1
@@ -65,7 +66,7 @@ def load_from(checkpoint: Path, wire: Wire, model: int = 0) -> None:
 def restore(wire: Wire, saved: Sequence[int], read: Callable[[int], State], where: object) -> None:
     """Load what can be used of the states of the `saved` ranks, and warn of what cannot."""
     own = wire.state_dict()
-    rank, method = own["rank"], wire.stats().method
+    rank, method = own["rank"], family(own["method"])
     if not saved:
         if own["tensors"]:
             warn(f"{where} has no residuals for rank {rank}, which goes on without them")
@@ -73,7 +74,7 @@ def restore(wire: Wire, saved: Sequence[int], read: Callable[[int], State], wher
     try:
         first = read(rank if rank in saved else saved[0])
         ranks = first["world_size"]
-        if str(first["method"]).partition(":")[0] != method:
+        if family(str(first["method"])) != method:
             if rank == 0:
                 warn(f"the residuals in {where} are from {first['method']}, so {method} drops them")
         elif ranks != own["world_size"]:

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, require_ddp
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync.options import Method
+from thinwire.sync.spec import Spec
 from thinwire.sync.wire import Wire
 
 __all__ = ["compress"]
@@ -22,7 +22,7 @@ _SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 _WITH_SHARED_WEIGHTS = ("evaluate", "predict", "save_model")
 
 
-def compress(trainer: Trainer, method: str | Method | None = None) -> "Compression":
+def compress(trainer: Trainer, method: Spec | None = None) -> "Compression":
     """Compress gradients during `train()`, and keep every rank's residuals in its checkpoints.
 
     Args:
@@ -50,7 +50,7 @@ def compress(trainer: Trainer, method: str | Method | None = None) -> "Compressi
 class Compression(TrainerCallback):
     """What `compress()` adds to a Trainer."""
 
-    def __init__(self, trainer: Trainer, method: str | Method | None) -> None:
+    def __init__(self, trainer: Trainer, method: Spec | None) -> None:
         self._attachment = Attachment(
             method,
             for_ddp="Trainer skips DDP for a model that it has evaluated before training, so use "
