@@ -1,4 +1,4 @@
-"""Lightning, compressed by one callback. Run it again and it resumes, residuals included.
+"""Lightning, compressed by one callback. If it is stopped, it resumes with its residuals.
 
 thinwire run -n 2 examples/with_lightning.py
 """
