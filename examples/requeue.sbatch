@@ -14,8 +14,9 @@
 # A pre-emption sends SIGTERM to this shell too, which must outlive the save.
 trap : TERM
 
-# Each task is a rank. If one fails, the others would wait for it.
-srun --kill-on-bad-exit "$@"
+# Each task is a rank. Killing on a bad exit would hit a rank that is leaving after its save, and
+# hide the status that asks for a requeue.
+srun --kill-on-bad-exit=0 "$@"
 status=$?
 
 # Checkpoints exits with 128 plus the signal, once it has saved. After a pre-emption's SIGTERM, it
