@@ -54,7 +54,13 @@ def check_distilgpt2(done):
     assert float(ratio) > 7
 
 
+def learns(done):
+    assert loss_in(done) < 0.5
+
+
 CHECKS = {
+    **dict.fromkeys(["dgc_script", "grace_by_hand", "grace_with_horovod"], learns),
+    **dict.fromkeys(["horovod_script", "own_codec"], learns),
     "compress": learns_with(ratio=20),
     "ddp": check_ddp,
     "finetune_distilgpt2": check_distilgpt2,

@@ -5,6 +5,7 @@ from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory
 from thinwire.adapters.grace_dl.catalogue import COMPRESSORS, publish
 
 __all__ = ["Communicator", "Compressor", "Memory"]
+__path__: list[str] = []  # Its submodules have no files.
 
 
 class QSGDCompressor(compressors.QSGDCompressor):
