@@ -12,6 +12,7 @@ import torch
 import thinwire
 from support.commands import hosts_or_skip, in_process, run
 from thinwire.cli.parsing import parse
+from thinwire.launch import meeting
 from thinwire.launch.options import Launch, inside_a_job
 from thinwire.worker import job
 from thinwire.worker.schedulers import adopt_place
@@ -189,3 +190,16 @@ os.write(1, (" ".join(os.environ[name] for name in {TORCHRUN}) + "\\n").encode()
         first, second = sorted(run(*mpirun, sys.executable, "-c", code).stdout.splitlines())
     port = int(first.split()[-1])
     assert (first, second) == (f"0 2 0 2 127.0.0.1 {port}", f"1 2 1 2 127.0.0.1 {port}")
+
+
+def test_a_pod_waits_for_its_masters_name(monkeypatch, capsys):
+    found, unknown = socket.getaddrinfo("127.0.0.1", None), socket.gaierror("not known")
+    launch = Launch(nnodes="2", master_addr="job-master-0")
+    monkeypatch.setattr(
+        socket, "getaddrinfo", mock.Mock(side_effect=[*[unknown] * 3, found, found])
+    )
+    with pytest.raises(thinwire.UsageError, match="does not resolve"):
+        meeting._own_addresses(launch)
+    monkeypatch.setenv("PET_NNODES", "2")
+    assert meeting._own_addresses(launch) == ("127.0.0.1", None)
+    assert capsys.readouterr().err.count("waiting up to 600 s for the name 'job-master-0'") == 1

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from thinwire.basics import peers
 from thinwire.errors import UsageError, WarnOnce
 from thinwire.sync.setup import compress
-from thinwire.sync.spec import Spec, family, parse_method, rules_in
+from thinwire.sync.spec import Spec, families, parse_method
 from thinwire.sync.torch_internals import without_compile_wrapper
 from thinwire.sync.wire import Wire
 from thinwire.worker.schedulers import whole_number
@@ -51,8 +51,7 @@ class Attachment:
         return wire
 
     def refuse_clipping(self, setting: str, limit: float | None) -> None:
-        uses_dgc = any(family(spec) == "dgc" for _, spec in rules_in(str(self._method)))
-        if uses_dgc and self.wire and limit and limit > 0:
+        if "dgc" in families(str(self._method)) and self.wire and limit and limit > 0:
             raise UsageError(
                 f"under dgc, .grad holds momentum, so {setting}={limit} would clip the wrong "
                 f"quantity. Set {setting}=0, and to keep clipping use 'dgc:clip={limit}'"

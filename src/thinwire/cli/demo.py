@@ -29,9 +29,9 @@ def main(arguments: list[str]) -> int:
     rate = links.parse_rate(demo.link)
     require_positive(demo, "steps")
     from thinwire.bench.demo import train_text
-    from thinwire.sync.spec import parse_method
+    from thinwire.sync.spec import families, parse_method
 
-    needs_sgd = "dgc:" in str(parse_method(demo.compress))
+    needs_sgd = "dgc" in families(str(parse_method(demo.compress)))
     with ExitStack() as stack:
         try:
             hosts, setting = stack.enter_context(links.emulated(2, rate)), f"a {demo.link} link"

@@ -28,7 +28,7 @@ from thinwire.sync.methods import METHODS
 from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.setup import attach_alone
 from thinwire.sync.sgd import Arguments, is_sgd, run_closure
-from thinwire.sync.spec import family, rules_in
+from thinwire.sync.spec import families
 from thinwire.sync.stats import Stats
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
@@ -51,7 +51,7 @@ class Discovery:
 
     def install(self, started_in: Path) -> None:
         show_warnings_as_messages()
-        if any(family(spec) not in METHODS for _, spec in rules_in(self._spec)):
+        if families(self._spec) - METHODS.keys():
             also_import_from(started_in)  # The script may have left it when its codec is needed.
         _call_after(Optimizer, "__init__", self._optimizers.__setitem__)
         _call_after(Optimizer, "__setstate__", self._optimizers.__setitem__)
@@ -60,7 +60,7 @@ class Discovery:
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
         register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
-        if any(family(spec) == "dgc" for _, spec in rules_in(self._spec)):
+        if "dgc" in families(self._spec):
             register_optimizer_step_pre_hook(_run_sgds_closure_early)
         self._refuse_later_hooks()
         imposed.compression = imposed.Compression(self._spec, self._note_optimizer)

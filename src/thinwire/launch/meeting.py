@@ -114,6 +114,8 @@ def _own_addresses(launch: Launch) -> tuple[str, str | None]:
     """The one that routes to the master, and the one that the user chose, if any."""
     if launch.machines[1] == 1:
         return network.LOOPBACK, None
+    if os.environ.get("PET_NNODES"):  # A pod's name appears only once that pod has started.
+        network.await_name(launch.endpoint[0], launch.join_timeout)
     route = network.address_towards(network.resolve(launch.endpoint[0]))
     return route, network.resolve(launch.local_addr) if launch.local_addr else None
 

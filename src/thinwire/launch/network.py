@@ -4,13 +4,17 @@ Left alone, gloo listens on whatever the host name resolves to, which on Debian 
 127.0.1.1, and NCCL takes the first interface that it likes, which is often Docker's.
 """
 
+import contextlib
 import errno
 import ipaddress
+import itertools
 import socket
+import time
 
 import psutil
 
 from thinwire.errors import ThinwireError, UsageError
+from thinwire.terminal import say
 
 LOOPBACK = "127.0.0.1"
 
@@ -23,6 +27,20 @@ def resolve(host: str) -> str:
             f"the name {host!r} does not resolve on this machine ({error}); use its IP address"
         ) from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def await_name(host: str, patience: float) -> None:
+    """Return when it resolves, or when it is time for `resolve` to say that it does not."""
+    deadline = time.monotonic() + patience
+    for attempt in itertools.count():
+        with contextlib.suppress(UsageError):
+            resolve(host)
+            return
+        if time.monotonic() > deadline:
+            return
+        if not attempt:
+            say(f"waiting up to {patience:g} s for the name {host!r} to resolve")
+        time.sleep(min(0.1 * attempt, 2))
 
 
 def is_loopback(address: str) -> bool:

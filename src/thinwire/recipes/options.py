@@ -9,7 +9,7 @@ from tyro.conf import arg
 
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
-from thinwire.sync.spec import family, rules_in
+from thinwire.sync.spec import families, family, rules_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Training(Launch):
 
     @property
     def uses_dgc(self) -> bool:
-        return any(family(spec) == "dgc" for _, spec in rules_in(self.spec))
+        return "dgc" in families(self.spec)
 
     @property
     def spec(self) -> str:

@@ -42,6 +42,10 @@ def family(spec: str) -> str:
     return re.split("[.:]", own[1])[-1] if own else name
 
 
+def families(spec: str) -> set[str]:
+    return {family(each) for _, each in rules_in(spec)}
+
+
 def rules_in(spec: str) -> list[tuple[str, str]]:
     """Each pattern with its spec."""
     matches = [(_RULE.fullmatch(rule), rule) for rule in spec.split(";") if rule.strip()]
