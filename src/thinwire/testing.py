@@ -1,5 +1,6 @@
 """The contract that a codec must keep, as checks that anyone can run on their own."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Occasion
+from thinwire.codecs import Codec, Occasion
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import Feed, kernels_for
 from thinwire.sync.methods.coded import Coded
@@ -19,19 +20,21 @@ __all__ = ["Measures", "check_codec"]
 
 _SHAPES = [(), (1,), (3,), (129,), (1, 1), (129, 3), (8, 4, 3, 3), (300, 240)]
 _TYPICAL = (300, 240)
+_LARGE = 1e4
 _GRADIENTS: dict[str, Callable[[Tensor], Tensor]] = {
     "Gaussian": torch.clone,
     "all zero": torch.zeros_like,
     "constant": torch.ones_like,
     "all negative": lambda noise: -noise.abs(),
+    "all positive": torch.abs,
     "tied": torch.sign,
     "mostly zero": lambda noise: noise * (noise > 2),
     "heavy-tailed": lambda noise: noise**5,
     "tiny": lambda noise: noise * 1e-12,
-    "large": lambda noise: noise * 1e4,
+    "large": lambda noise: noise * _LARGE,
 }
 _DRAWS = 200
-_STEPS = 100
+_STEPS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,25 +78,34 @@ class _Trial:
     def __init__(self, method: Coded) -> None:
         self._method = method
         self._kernels = kernels_for(torch.device("cpu"))
-        self._sender, self._peer = method._codec(), copy.deepcopy(method._codec())
+        self._sender = self._peer = method._codec()
+        with contextlib.suppress(TypeError, copy.Error):  # Not everything can be copied.
+            self._peer = copy.deepcopy(self._sender)
         self.subject = ""
 
     def send(self, grad: Tensor, step: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """The payload, what another rank makes of it, and the residual."""
         occasion = Occasion("the gradient", step, 1, grad.shape, grad.stride())
-        residual, sent = torch.zeros(2, grad.numel())
-        payload = torch.zeros(self._sender.size(grad.numel()), dtype=torch.uint8)
+        residual, sent = grad.new_zeros(2, grad.numel())
         stage = "encoding"
         try:
-            feed = Feed(grad=grad.flatten().clone(), residual=residual)
-            used = self._sender.on(occasion).encode(self._kernels, feed, payload)
-            payload = payload if used is None else used
+            payload = self._encode(self._sender, occasion, grad, residual)
+            # Before it decodes, that rank encodes other gradients.
+            other = _noise((5, 7))
+            elsewhere = Occasion("another gradient", step, 0, other.shape, other.stride())
+            self._encode(self._peer, elsewhere, other, other.new_zeros(other.numel()))
             stage = "decoding on another rank, which has only the message,"
             self._peer.on(occasion._replace(rank=0)).decode(self._kernels, payload[None], sent, 1.0)
         except Exception as error:
             said = error if isinstance(error, ThinwireError) else repr(error)
             raise self._failure(f"{stage} fails: {said}") from error
         return payload, sent.view(grad.shape), residual.view(grad.shape)
+
+    def _encode(self, codec: Codec, occasion: Occasion, grad: Tensor, residual: Tensor) -> Tensor:
+        room = grad.new_zeros(codec.size(grad.numel()), dtype=torch.uint8)
+        feed = Feed(grad=grad.flatten().clone(), residual=residual)
+        used = codec.on(occasion).encode(self._kernels, feed, room)
+        return room if used is None else used
 
     def check_round_trip(self, grad: Tensor) -> None:
         payload, sent, residual = self.send(grad)
@@ -117,19 +129,20 @@ class _Trial:
                 raise self._failure(f"an entry of {poison} is hidden, or stays in the residual")
 
     def check_feedback(self) -> None:
-        """Even a codec that sends nothing leaves only a random walk."""
-        residual = torch.zeros(40, 50)
-        for step in range(_STEPS):
-            residual = self.send(residual + _noise(residual.shape, step), step)[2]
-            if _energy(residual) > 4 * _STEPS * residual.numel():
+        """A residual stays bounded if a step makes it smaller once it is large, of either sign."""
+        for kind in ("Gaussian", "all negative", "all positive"):
+            self.subject = f"a large gradient that is {kind}"
+            grad = _GRADIENTS[kind](_noise((40, 50))) * _LARGE
+            left = sum(_energy(self.send(grad, step)[2]) for step in range(_STEPS)) / _STEPS
+            if left >= _energy(grad) * (1 - 1e-9):
                 raise self._failure(
-                    "the residual grows without bound, because the error is larger than the "
-                    "input. Scale the result down; or, if it is right on average, set "
-                    "`unbiased = True`"
+                    "the residual would grow without bound, because the error is as large as the "
+                    "input. Send more, or scale the result down; or, if it is right on average, "
+                    "set `unbiased = True`"
                 )
 
     def check_unbiased(self) -> None:
-        grad = torch.rand(40, 50, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        grad = (_noise((40, 50)) / math.sqrt(2)).erf()
         errors = torch.stack([self.send(grad, step)[1] - grad for step in range(_DRAWS)])
         # Errors that cancel leave a mean whose energy is 1 / _DRAWS of theirs.
         if _energy(errors.mean(dim=0)) > 2 * _energy(errors) / _DRAWS**2 + 1e-12 * _energy(grad):
@@ -139,8 +152,9 @@ class _Trial:
         return ThinwireError(f"{self._method.name}, on {self.subject}: {problem}")
 
 
-def _noise(shape: tuple[int, ...], seed: int = 0) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+def _noise(shape: tuple[int, ...]) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu")
 
 
 def _energy(tensor: Tensor) -> float:

@@ -11,6 +11,7 @@ from support.commands import ROOT, in_process, run, script, thinwire
 from support.jobs import fails
 from support.trees import write
 from thinwire.diagnose.frames import Frame
+from thinwire.launch.compat import Aliases
 from thinwire.launch.supervision.status import Collective, Status
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -145,3 +146,18 @@ def test_explain_suggests_it_only_where_it_helps(code, error, helps):
     shown = in_process("explain", "log").stdout
     assert "error[" in shown
     assert ("--compat" in shown) == helps
+
+
+@pytest.mark.parametrize(
+    ("file", "is_ours"),
+    [
+        ("dgc/compression.py", True),
+        ("dgc/run.log", True),
+        ("dgc.py", False),
+        ("dgc/__init__.py", False),
+    ],
+)
+def test_only_the_papers_dgc_is_overridden(file, is_ours, monkeypatch):
+    write(".", {file: ""})
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert bool(Aliases(speaks=False).find_spec("dgc")) == is_ours

@@ -1,6 +1,7 @@
 """GRACE's classes, with `step()` and under Horovod's optimizer."""
 
 import importlib
+import pickle
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from thinwire.adapters.grace_dl.dist.compressor.topk import TopKCompressor
 from thinwire.adapters.grace_dl.dist.helper import grace_from_params
 from thinwire.adapters.grace_dl.dist.memory.dgc import DgcMemory
 from thinwire.adapters.grace_dl.dist.memory.none import NoneMemory
+from thinwire.adapters.grace_dl.dist.memory.powersgd import PowerSGDMemory
 from thinwire.adapters.grace_dl.dist.memory.residual import ResidualMemory
 from torch.testing import assert_close
 
@@ -306,3 +308,50 @@ def test_under_horovod_qsgd_has_one_norm():
     helper = importlib.import_module("thinwire.adapters.grace_dl.torch.helper")
     grc = helper.grace_from_params({"compressor": "qsgd", "communicator": "allgather"})
     assert str(grc._with_our_collectives()).startswith("qsgd:levels=127,block=0")
+
+
+@in_horovod(2)
+def test_a_scripts_code_runs_only_while_the_script_waits_for_it():
+    calls = []
+
+    class Logged(Allreduce):
+        def async_send(self, tensors, name):
+            calls.append(name)
+            return super().async_send(tensors, name)
+
+    runs = [Wrapped(Probe(SIZE), Logged(built({}).compressor, NoneMemory())) for _ in range(2)]
+    for _ in range(20):
+        sum(run.model([torch.full(SIZE, 10.0**at)]) for at, run in enumerate(runs)).backward()
+        hvd.barrier()
+        assert not calls
+        for at, run in enumerate(runs):
+            run.optimizer.step()
+            assert run.net.weights[0].grad.unique().tolist() == [10**at]
+            run.optimizer.zero_grad()
+        calls.clear()
+
+
+@pytest.mark.parametrize("key", ["signum", "qsgd", "powersgd", "topk"])
+@on_ranks(2)
+def test_a_communicator_can_be_saved_whole(key):
+    grc = built(SAME[key][0])
+    grc.step(noise(SIZE), NAME)
+    loaded = pickle.loads(pickle.dumps(grc))
+    assert_same_bits(loaded.step(noise(SIZE, 1), NAME), grc.step(noise(SIZE, 1), NAME))
+
+
+@on_ranks(2)
+def test_graces_compressors_take_any_shape_under_a_name_and_can_sum():
+    compressor = QSGDCompressor()
+    for size in (10, 1000):
+        assert compressor.decompress(*compressor.compress(torch.ones(size), "w")).shape == (size,)
+    grc = built({})
+    grc.compressor.average = False
+    assert grc.step(torch.ones(3), "w").tolist() == [2, 2, 2]
+
+
+def test_powersgds_memory_serves_a_scripts_own_compressor():
+    memory = PowerSGDMemory(shared := {}, compress_rank=2)
+    for name, size in (("matrix", (4, 5, 6)), ("vector", (7,))):
+        memory.compensate(torch.ones(size), name)
+    assert {name: q.shape for name, q in shared.items()} == {"matrix": (30, 2)}

@@ -126,6 +126,11 @@ def test_sketch_fills_its_bins_alike():
     assert 6_000 < counts.min() <= counts.max() < 15_000
 
 
+def test_sketch_keeps_both_signs_of_a_gradient_that_is_mostly_zero():
+    grad = gradient(100_000) * (gradient(100_000, seed=1) > 2.5)
+    assert torch.equal(sent_of("sketch", grad).sign().float(), grad.sign())
+
+
 @a_few
 @given(grad=gradients)
 def test_bounds_on_each_entrys_error(grad):

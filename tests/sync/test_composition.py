@@ -76,8 +76,13 @@ def check_votes():
         assert torch.equal(plain.exchange([grad])[0], majority(grad))
         assert torch.equal(running.exchange([grad])[0], majority(mean))
     assert_close(running.state["momentum/weights.0"], mean)
-    alone = noise(SIZE, rank=0) * (dist.get_rank() == 0)
-    assert torch.equal(plain.exchange([alone])[0], noise(SIZE, rank=0).sign())
+    holed = noise(SIZE) * (torch.arange(2000).view(SIZE) < 100 + 2000 * (dist.get_rank() == 0))
+    assert torch.equal(plain.exchange([holed])[0], majority(holed))
+    for run in (plain, running):
+        with run.model.join():
+            for _ in range(30 if dist.get_rank() == 0 else 0):
+                last = run.exchange([-torch.ones(SIZE)])[0].clone()
+        assert dist.get_rank() or (last == -1).all(), "ranks that have joined abstain"
 
 
 @on_ranks(2)
@@ -92,12 +97,25 @@ def test_signs_are_a_majority_vote():
     check_votes()
 
 
+@pytest.mark.parametrize(
+    "spec",
+    ["signsgd", "terngrad", "randomk:unbiased=true", "threshold:gamma=2", "powersgd:memory=none"],
+)
 @on_ranks(2)
-def test_a_vote_left_in_the_gradient_does_not_vote_again():
-    run = Run(Probe(SIZE), "signsgd")
-    for step in range(2):
+def test_a_result_left_in_the_gradient_is_not_compressed_again(spec):
+    run, apart, total = Run(Probe(SIZE), spec), Run(Probe(SIZE), spec), 0
+    for step in range(4):
         run.model([noise(SIZE, step)]).backward()
-    assert torch.equal(run.net.weights[0].grad, majority(noise(SIZE)) + majority(noise(SIZE, 1)))
+        total = total + apart.exchange([noise(SIZE, step)])[0]
+    assert_close(run.net.weights[0].grad, total, atol=1e-3, rtol=0)
+
+
+@on_ranks(3)
+def test_terngrad_clips_only_once_all_to_all():
+    grad = noise((300, 200), rank=0) * (noise((300, 200), 1, rank=0) > 2)
+    specs = ("terngrad", "terngrad:exchange=alltoall")
+    once, sliced = ((Run(Probe(grad.shape), s).exchange([grad])[0] * grad).sum() for s in specs)
+    assert sliced / once == pytest.approx(1, abs=0.05)
 
 
 @on_ranks(2)
@@ -177,6 +195,10 @@ def test_each_parameter_gets_what_its_own_method_would_give():
     stats = mixed.wire.stats()
     assert (stats.method, stats.collective) == ("mixed", "mixed")
     assert parse_method(stats.spec) == parse_method(rules)
+    with pytest.raises(thinwire.UsageError, match="the state is from"):
+        Run(Probe(*[SIZE] * 5), rules | {"*3": "natural"}).wire.load_state_dict(
+            mixed.wire.state_dict()
+        )
     Run(Probe(*[SIZE] * 5), stats.spec).wire.load_state_dict(copy.deepcopy(mixed.wire.state_dict()))
 
 

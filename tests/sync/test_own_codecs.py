@@ -96,7 +96,12 @@ def remember_shape(self, grad):
     return (grad.flatten(),)
 
 
-calls = itertools.count()
+def share_scale(self, grad):
+    shared["scale"] = grad.abs().max().clamp(min=1e-30)
+    return (grad / shared["scale"],)
+
+
+calls, shared = itertools.count(), {}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +115,14 @@ calls = itertools.count()
         (flawed(encode=lambda _, g: (g / g.norm() * g.norm(),)), "all zero: it decodes to inf or"),
         (flawed(encode=lambda _, g: (g, torch.tensor(next(calls)))), "resume would not be exact"),
         (flawed(decode=lambda _, m, s: m[0] + next(calls)), "decode one message differently"),
-        (flawed(encode=lambda _, g: (2.5 * g,)), "grows without bound"),
+        *[
+            (flawed(encode=lambda _, g, sent=sent: (sent(g),)), "would grow without bound")
+            for sent in (lambda g: 2.5 * g, lambda g: -0.01 * g, torch.zeros_like, torch.relu)
+        ],
+        (
+            flawed(encode=share_scale, decode=lambda _, m, s: m[0] * shared["scale"]),
+            "decode one message differently",
+        ),
         (flawed(encode=lambda _, g: (g.sign(),), unbiased=True), "claims to be unbiased"),
         (
             flawed(encode=remember_shape, decode=lambda self, m, _: m[0].view(self.shape)),

@@ -39,6 +39,7 @@ CHOICES = "choose from: " + ", ".join(METHODS)
         ("dgc:exchange=allreduce", "allgather or broadcast"),
         ("signum:memory=residual", "a vote has no scale"),
         ("qsgd:beta=0.5", "need memory=residual"),
+        ("topk,density=0.1", "named 'topk,density'; options are written NAME:KEY=VALUE"),
         ("int4;int8", "two methods are given for all other parameters"),
         ("a=int4;a=int8", "two methods are given for 'a'"),
         ("int4;*.bias=int5", "unknown method 'int5'"),

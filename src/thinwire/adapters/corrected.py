@@ -62,7 +62,7 @@ class Corrected(Method):
 
 
 class _Sparse(Encoded):
-    delivers_momentum = True
+    sets_results_aside = True
 
     def __init__(self, site: Site, method: Corrected) -> None:
         memory = Memory() if method.remembers else NoMemory()
@@ -79,7 +79,7 @@ class _Sparse(Encoded):
 
 
 class _Dense(Exchange):
-    delivers_momentum = True
+    sets_results_aside = True
 
     def __init__(self, site: Site, method: Corrected) -> None:
         super().__init__(site)

@@ -38,7 +38,7 @@ class _Following(Exchange):
         self._followed = followed
         self._method: Method | None = None
         self._catch_up()
-        self.delivers_momentum = self._inner.delivers_momentum
+        self.sets_results_aside = self._inner.sets_results_aside
         self.follows_steps = self._inner.follows_steps
 
     def begin(self, step: Step) -> None:

@@ -12,7 +12,7 @@ from thinwire.basics.files import replacing
 from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor, write_tensors
 from thinwire.basics.trees import flatten, rebuild
 from thinwire.errors import ThinwireError, UsageError, warn
-from thinwire.sync.spec import family
+from thinwire.sync.spec import families, family
 from thinwire.sync.wire import Wire
 
 FORMAT = 1
@@ -74,7 +74,7 @@ def restore(wire: Wire, saved: Sequence[int], read: Callable[[int], State], wher
     try:
         first = read(rank if rank in saved else saved[0])
         ranks = first["world_size"]
-        if family(str(first["method"])) != method:
+        if families(str(first["method"])) != families(own["method"]):
             if rank == 0:
                 warn(f"the residuals in {where} are from {first['method']}, so {method} drops them")
         elif ranks != own["world_size"]:

@@ -19,6 +19,8 @@ class Occasion(NamedTuple):
     shape: tuple[int, ...] | None = None
     strides: tuple[int, ...] = ()
     """With the shape, how the flat gradient lies in its parameter."""
+    absent: bool = False
+    """Whether this rank has no gradient, and sends zeros only to take part."""
 
 
 class Codec(ABC):
@@ -28,6 +30,7 @@ class Codec(ABC):
     """Whether a payload's length depends on the values. Finding it out waits on the device."""
     votes: ClassVar[bool] = False
     """Whether ranks' payloads decode to their majority, and not to their sum."""
+    is_users: ClassVar[bool] = False
     follows_steps: ClassVar[bool] = False
     """Whether decoding depends on the step, as when it repeats the sender's random choices."""
 
@@ -42,6 +45,10 @@ class Codec(ABC):
 
     def on(self, occasion: Occasion) -> Self:
         """The codec for one gradient in one step."""
+        return self
+
+    def for_sums(self) -> Self:
+        """The codec for a sum of payloads that it has decoded."""
         return self
 
     @abstractmethod

@@ -42,6 +42,7 @@ class Plugged(Composed):
 
     codec: Codec
 
+    is_users = True
     varies = True
     follows_steps = True
     takes = True

@@ -10,13 +10,12 @@ from torch import Tensor
 from thinwire.codecs.composed import Composed, split
 from thinwire.kernels import Kernels, layout
 from thinwire.kernels.interface import Factor
-from thinwire.kernels.parts import Survey
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Signs(Composed):
     @abstractmethod
-    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
+    def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
         """For entries from zero up, and for negative ones."""
 
     def room(self, numel: int) -> int:
@@ -24,7 +23,7 @@ class _Signs(Composed):
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
         levels, negatives = split(message, 2)
-        levels.copy_(torch.stack(self.levels(kernels.survey(values, 0.0, 0.0), len(values))))
+        levels.copy_(self.levels(kernels, values))
         kernels.mark(values, 0.0, math.inf, negatives)
 
     def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
@@ -35,16 +34,17 @@ class _Signs(Composed):
 class ScaledSigns(_Signs):
     """Times the tensor's mean magnitude."""
 
-    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
-        scale = (survey.high_sum - survey.low_sum) / numel
-        return scale, -scale
+    def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
+        survey = kernels.survey(values, 0.0, 0.0)
+        scale = (survey.high_sum - survey.low_sum) / len(values)
+        return torch.stack([scale, -scale])
 
 
 class SignMeans(_Signs):
     """Each sign stands for the mean of the entries that have it."""
 
-    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
-        return survey.means()
+    def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
+        return kernels.survey(values, 0.0, 0.0).means()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +57,9 @@ class Vote(_Signs):
     follows_steps = True
     votes = True
 
-    def levels(self, survey: Survey, numel: int) -> tuple[Tensor, Tensor]:
-        # A rank that has run out of data, or did not use the parameter, abstains.
-        ballot = survey.peak.sign()
-        return ballot, -ballot
+    def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
+        ballot = values.new_full((), 0 if self.occasion.absent else 1)
+        return torch.stack([ballot, -ballot])
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
         # Votes count twice, so this decides only a tie.

@@ -114,7 +114,7 @@ class TailMeans(Composed):
         few = sample(values, math.ceil(_SAMPLED_WINNERS / self.density), self.own_seed)
         high, low = self._least_to_send(few), -self._least_to_send(-few)
         low = low.nextafter(torch.zeros_like(low))
-        means.copy_(torch.stack(kernels.survey(values, low, high).means()))
+        means.copy_(kernels.survey(values, low, high).means())
         *_, rest = positions.write(kernels, values, -math.inf, high, rest)
         *_, rest = positions.write(kernels, values, low, math.inf, rest)
         return len(message) - len(rest)

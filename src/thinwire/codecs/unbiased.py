@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -63,14 +64,22 @@ class NormLevels(_Levels):
         return kernels.block_norms(values, self.block_of(len(values))) / self.top
 
 
+@dataclass(frozen=True, kw_only=True)
 class Ternary(_Levels):
     """The one level is the tensor's peak, after clipping to 2.5 standard deviations."""
+
+    clips: bool = True
+
+    def for_sums(self) -> Self:
+        return replace(self, clips=False)
 
     def variance(self, numel: int) -> float:
         return 1.5625  # That of the level, which is at most (2.5 deviations / 2) squared.
 
     def units(self, kernels: Kernels, values: Tensor) -> Tensor:
         survey = kernels.survey(values, 0.0, 0.0)
+        if not self.clips:
+            return survey.peak
         mean_square = survey.squares / len(values)
         variance = mean_square - ((survey.low_sum + survey.high_sum) / len(values)).square()
         clipped = survey.peak.minimum(_CLIP_DEVIATIONS * variance.sqrt())

@@ -48,7 +48,11 @@ class Quantiles(Composed):
         means, codes = split(message, min(self.bins, len(values)))
         ordered = sample(values, _SAMPLES_A_BIN * self.bins, self.own_seed).sort().values
         starts = torch.arange(1, len(means), device=values.device) * len(ordered) // len(means)
-        edges = pad(ordered[starts], (0, 2**self._bits - len(means)), value=math.inf)
+        edges = ordered[starts]
+        # A value that fills whole bins, as zero may, gets one to itself.
+        above = edges[1:].nextafter(torch.full_like(edges[1:], math.inf))
+        edges[1:] = torch.where(edges[1:] == edges[:-1], above, edges[1:])
+        edges = pad(edges, (0, 2**self._bits - len(means)), value=math.inf)
         means.copy_(kernels.sort_into_bins(values, edges, self._bits, codes)[: len(means)])
 
     def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:

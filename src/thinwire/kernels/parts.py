@@ -6,6 +6,7 @@ bytes, as `layout.packed_size` describes.
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 Factor = Tensor | float
@@ -22,10 +23,10 @@ class Survey(NamedTuple):
     squares: Tensor
     peak: Tensor
 
-    def means(self) -> tuple[Tensor, Tensor]:
+    def means(self) -> Tensor:
         """Of the high entries and of the low ones, or 0 where there are none."""
         highs, lows = self.high_count.clamp(min=1), self.low_count.clamp(min=1)
-        return self.high_sum / highs, self.low_sum / lows
+        return torch.stack([self.high_sum / highs, self.low_sum / lows])
 
 
 class Marks(Protocol):

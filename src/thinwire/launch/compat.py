@@ -9,6 +9,7 @@ import os
 import sys
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 from thinwire.errors import NotProvided
@@ -38,7 +39,8 @@ class Aliases(Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         # `from horovod import keras` asks under the adapter's own name.
         alias = name.removeprefix(_HOME)
-        if alias.partition(".")[0] not in _PACKAGES:
+        package = alias.partition(".")[0]
+        if package not in _PACKAGES or (name == alias and self._is_a_namesake(package)):
             return None
         if advice := _ADVICE.get(alias.rpartition(".")[2]):
             raise NotProvided(f"--compat does not provide {alias}: {advice}")
@@ -55,6 +57,13 @@ class Aliases(Loader):
             say(f"--compat: using thinwire's {name}, and not the copy at {copy}", "note")
         # Python returns whatever it finds here afterwards, and leaves that module's spec alone.
         sys.modules[name] = importlib.import_module(_HOME + name)
+
+    def _is_a_namesake(self, package: str) -> bool:
+        """Whether `dgc` is some other module, such as a copy of GRACE's compressor."""
+        if package != "dgc" or not (copy := self._hidden(package)):
+            return False
+        is_code = Path(copy).is_file() or Path(copy, "__init__.py").is_file()
+        return is_code and not Path(copy, "compression.py").is_file()
 
     def _hidden(self, name: str) -> str | None:
         """Where the package would have come from."""

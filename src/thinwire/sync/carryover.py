@@ -49,7 +49,8 @@ class Carryover:
             self._used += 1
         elif all(slot.param.grad is None for slot in unstepped):
             self._discarded += 1
-            if self._discarded == _DISCARDS_TO_WARN and 0 < self._used < 10 * self._discarded:
+            often = self._discarded == _DISCARDS_TO_WARN and 0 < self._used < 10 * self._discarded
+            if often and any(slot.state for slot in self._slots):
                 warn(
                     "gradients are often exchanged and then cleared without an optimizer step, as "
                     "a GAN's discriminator's are. Their unsent part stays in the residual and "

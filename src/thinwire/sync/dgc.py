@@ -16,7 +16,7 @@ _WARMUP_STAGES = 5
 class MomentumCorrected(Encoded):
     """Momentum for matrices moves from the optimizer to before selection. Vectors keep theirs."""
 
-    delivers_momentum = True
+    sets_results_aside = True
 
     def __init__(
         self,

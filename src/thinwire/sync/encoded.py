@@ -39,7 +39,8 @@ class Encoded(Exchange):
         """Without a `collective`, it picks the cheaper."""
         super().__init__(site, clip=clip, warmup_steps=warmup_steps)
         self.memory = memory or Memory()
-        self.delivers_momentum |= codec.votes
+        self.sets_results_aside |= not self.memory.conserves
+        self.runs_users_code = codec.is_users
         self.follows_steps |= codec.follows_steps
         self._vector_codec = vectors
         self._chosen = collective
@@ -93,7 +94,12 @@ class Encoded(Exchange):
 
     def _part(self, slot: Slot, grad: Tensor, step: Step) -> _Part:
         occasion = Occasion(
-            slot.name, step.index, self.site.channel.rank, slot.param.shape, slot.strides
+            slot.name,
+            step.index,
+            self.site.channel.rank,
+            slot.param.shape,
+            slot.strides,
+            slot.absent,
         )
         return _Part(slot, grad, self._codec_for(slot).on(occasion))
 

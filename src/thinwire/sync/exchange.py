@@ -59,8 +59,13 @@ class Exchange(ABC):
     """Turns each bucket of local gradients into the same bits on every rank."""
 
     collective: Collective = "all-reduce"
-    delivers_momentum = False
-    """If so, a result must never be fed in again as if it were a gradient."""
+    sets_results_aside = False
+    """If so, a result must never be fed in again as if it were a gradient.
+
+    Only plain error feedback can take one back: momentum, votes and lost errors would compound.
+    """
+    runs_users_code = False
+    """Such code may draw from torch's generator, so it must not run beside the script's own."""
     follows_steps = False
     """Whether ranks must agree on the step's index, as in a warm-up or a shared random choice."""
 

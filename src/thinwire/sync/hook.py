@@ -24,13 +24,9 @@ class Hook:
         self._driver = driver
         self._site = driver.site
         self._slots = {slot.param: slot for slot in self._site.slots}
-        self._used: set[Slot] | None = None
+        self._may_leave_parameters_out = may_leave_parameters_out
+        self._used: set[Slot] = set()
         self._pending: list[tuple[Bucket, Future[Tensor]]] = []
-        if may_leave_parameters_out:
-            self._watch_for_unused_parameters()
-
-    def _watch_for_unused_parameters(self) -> None:
-        self._used = set()
         for slot in self._site.slots:
             handle = before_accumulation(slot.param, functools.partial(self._used.add, slot))
             self._site.cleanup.callback(handle.remove)
@@ -48,7 +44,8 @@ class Hook:
                 self._driver.begin(self._driver.loss_scale(device))
             self._pending.append((ours, future))
             for slot in ours.grads:
-                slot.idle = self._used is not None and slot not in self._used
+                slot.absent = slot not in self._used
+                slot.idle = slot.absent and self._may_leave_parameters_out
             self._driver.add(ours)
             if bucket.is_last():
                 self._finish()
@@ -56,8 +53,7 @@ class Hook:
 
     def _finish(self) -> None:
         pending, self._pending = self._pending, []
-        if self._used:
-            self._used.clear()
+        self._used.clear()
         self._driver.drain()
         self._driver.deliver()
         for bucket, future in pending:

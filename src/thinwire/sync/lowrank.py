@@ -21,6 +21,7 @@ class LowRank(Exchange):
     def __init__(self, site: Site, *, rank: int, warmup_steps: int, memory: Memory) -> None:
         super().__init__(site, warmup_steps=warmup_steps)
         self._memory = memory
+        self.sets_results_aside = not memory.conserves
         self._rows: dict[Slot, int] = {}
         for slot in site.slots:
             rows = _outermost_size(slot)
@@ -32,7 +33,7 @@ class LowRank(Exchange):
                 noise = torch.randn(
                     columns, rank, generator=seeded, dtype=torch.float32, device="cpu"
                 )
-                slot.state["q"] = noise.to(slot.param.device)
+                slot.state.setdefault("q", noise.to(slot.param.device))
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
         factored = {slot: grad for slot, grad in bucket.grads.items() if slot in self._rows}

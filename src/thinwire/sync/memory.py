@@ -21,6 +21,11 @@ class Memory:
     rate: float = 1.0
     """A further gain, by which the result is divided again."""
 
+    @property
+    def conserves(self) -> bool:
+        """Whether all of each gradient is delivered in the end, and no more."""
+        return type(self) is Memory and self.decay == self.gain == 1
+
     def keep_for(self, slot: Slot) -> None:
         slot.keep("residual")
 

@@ -29,6 +29,7 @@ class Pooled(Exchange):
         self._pool = Slot("", stand_in)
         self._inner = build(dataclasses.replace(site, slots=[self._pool]))
         self.collective = self._inner.collective
+        self.sets_results_aside = self._inner.sets_results_aside
         for key, pooled in self._pool.state.items():
             for slot, span in self._spans.items():
                 slot.state[key] = pooled[span].as_strided(slot.param.shape, slot.strides)

@@ -17,7 +17,8 @@ class Routed(Exchange):
         super().__init__(site, clip=clips.pop() if clips else None)
         self._routes = routes
         self._route_of = {slot: route for route in routes for slot in route.site.slots}
-        self.delivers_momentum = any(route.delivers_momentum for route in routes)
+        self.sets_results_aside = any(route.sets_results_aside for route in routes)
+        self.runs_users_code = any(route.runs_users_code for route in routes)
         self.follows_steps = any(route.follows_steps for route in routes)
         self._note_collective()
 

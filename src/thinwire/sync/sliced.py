@@ -85,4 +85,7 @@ class Sliced(Encoded):
 
     def _codec(self, piece: _Slice, step: Step, stage: int) -> Codec:
         name = f"{piece.slot.name}/{piece.owner}/{stage}"
-        return self.codec.on(Occasion(name, step.index, self.site.channel.rank))
+        occasion = Occasion(name, step.index, self.site.channel.rank)
+        if stage == 1:
+            return self.codec.on(occasion._replace(absent=piece.slot.absent))
+        return self.codec.for_sums().on(occasion)

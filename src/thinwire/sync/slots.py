@@ -19,8 +19,10 @@ class Slot:
         self.is_vector = param.dim() < 2
         self.strides = _strides_in_bucket(param)
         self.state: dict[str, Tensor] = {}
+        self.absent = False
+        """Whether this rank has no gradient for it in the current step, as after joining."""
         self.idle = False
-        """Whether this rank's backward pass has left the parameter out of the current step."""
+        """Whether it is absent, and the step's result may also be thrown away."""
         self.carried: Tensor | None = None
         """An earlier result that was still in `.grad` when the current step began."""
 

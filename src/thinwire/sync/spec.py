@@ -27,7 +27,7 @@ def parse_method(spec: object) -> Method:
         return _parse_one(spec)
     if not rules or not all(isinstance(pattern, str) for pattern, _ in rules):
         raise UsageError(f"methods by name look like {{'*.bias': 'dense', '*': 'int4'}}: {spec!r}")
-    method = ByName(rules=tuple((pattern, _parse_one(each)) for pattern, each in rules))
+    method = ByName(rules=tuple((pattern, _parse_rule(pattern, each)) for pattern, each in rules))
     return method.rules[0][1] if method.rules[0][0] == OTHERWISE else method
 
 
@@ -50,6 +50,18 @@ def rules_in(spec: str) -> list[tuple[str, str]]:
     """Each pattern with its spec."""
     matches = [(_RULE.fullmatch(rule), rule) for rule in spec.split(";") if rule.strip()]
     return [(m[1].strip(), m[2].strip()) if m else (OTHERWISE, rule.strip()) for m, rule in matches]
+
+
+def _parse_rule(pattern: str, spec: object) -> Method:
+    try:
+        return _parse_one(spec)
+    except UsageError as error:
+        if pattern == OTHERWISE:
+            raise
+        raise UsageError(
+            f"{pattern}={spec} was read as a method for the parameters named {pattern!r}; options "
+            f"are written NAME:KEY=VALUE,KEY=VALUE. Read that way, it fails with: {error}"
+        ) from error
 
 
 def _parse_one(spec: object) -> Method:

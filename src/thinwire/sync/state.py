@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thinwire.errors import UsageError, warn
 from thinwire.sync.exchange import Site
-from thinwire.sync.spec import family
+from thinwire.sync.spec import families
 from thinwire.sync.stats import Stats
 
 FORMAT = 1
@@ -95,7 +95,7 @@ def _check_header(site: Site, stats: Stats, state: Mapping[str, Any]) -> None:
     missing = missing or [n for n in _COUNTERS if not isinstance(state["counters"].get(n), int)]
     if missing:
         raise UsageError(f"the state is incomplete: it lacks {', '.join(missing)}")
-    if family(str(state["method"])) != family(stats.spec):
+    if families(str(state["method"])) != families(stats.spec):
         raise UsageError(f"the state is from {state['method']!r}, but this is {stats.spec!r}")
 
 

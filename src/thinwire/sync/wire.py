@@ -84,9 +84,9 @@ class Wire:
 
     def _driver(self, *, may_leave_parameters_out: bool = False, **scales: float) -> Driver:
         carryover = None
-        if self._exchange.delivers_momentum or any(slot.state for slot in self._site.slots):
+        if self._exchange.sets_results_aside or any(slot.state for slot in self._site.slots):
             # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
-            sets_aside = self._exchange.delivers_momentum or may_leave_parameters_out
+            sets_aside = self._exchange.sets_results_aside or may_leave_parameters_out
             advice = self._host.for_discarded_passes
             carryover = Carryover(self._site, sets_aside=sets_aside, advice=advice)
         return Driver(self._exchange, self._begin_step, self._end_step, carryover, **scales)

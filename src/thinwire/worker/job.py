@@ -1,6 +1,7 @@
 """`init()`: join the job that this process was started in."""
 
 import atexit
+import multiprocessing
 import os
 from dataclasses import dataclass
 
@@ -35,6 +36,11 @@ def init() -> Job:
     local_rank = whole_number("LOCAL_RANK", place.local_rank if place else 0)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    if is_new and is_importing_again() and (ranks := whole_number("WORLD_SIZE", 1)) > 1:
+        # A loader's worker that joined in its rank's name would hang the job.
+        return Job(
+            rank=whole_number("RANK"), world_size=ranks, local_rank=local_rank, device=device
+        )
     if gpus:
         torch.cuda.set_device(device)
     if is_new:
@@ -44,6 +50,11 @@ def init() -> Job:
     return Job(
         rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=local_rank, device=device
     )
+
+
+def is_importing_again() -> bool:
+    """Whether multiprocessing has spawned this process, and is running the script's top level."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def choose_backend(gpus: int, local_ranks: int) -> str:

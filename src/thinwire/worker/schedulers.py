@@ -50,6 +50,11 @@ def scheduled_place() -> Place | None:
         return _kubeflow() if is_kubeflow_pod() else None
     # Job scripts often export some of torchrun's variables, and leave the rest to be found.
     given = whole_number("RANK", place.rank), whole_number("WORLD_SIZE", place.world_size)
+    if given == (0, place.world_size) and place.rank:
+        raise UsageError(
+            f"RANK is 0, but the scheduler started this task as rank {place.rank}. A RANK that "
+            "the job script exports is the same in every task, so remove that line"
+        )
     return place if given == (place.rank, place.world_size) else None
 
 

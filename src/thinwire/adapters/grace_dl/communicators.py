@@ -28,8 +28,13 @@ _TRANSPORT = ("send_receive", "async_send", "wait_receive")
 class _Stream:
     """The gradients that a script gives under one name."""
 
-    exchange: Exchange
+    slot: Slot
     steps: int = 0
+    exchange: Exchange | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Scripts save communicators whole, and an exchange holds a process group."""
+        return vars(self) | {"exchange": None}
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class _Builtin(Communicator):
         super().__init__(compressor, memory, world_size)
         self._streams: dict[str, _Stream] = {}
         self._waiting: dict[str, Stages] = {}
-        str(self._with_our_collectives())  # Refuses a wrong combination now.
+        self._refuse_wrong_combination()
 
     @property
     def _collective(self) -> Collective:
@@ -101,9 +106,15 @@ class _Builtin(Communicator):
             return super()._as_method()
         return self._with_our_collectives()
 
+    def _refuse_wrong_combination(self) -> None:
+        if isinstance(method := self._with_our_collectives(), Followed):
+            method.current()
+
     def _with_our_collectives(self) -> Method:
         compressor, memory = self.compressor, self.memory
+        votes = isinstance(compressor, compressors.SignSGDCompressor)
         ours = _is_unchanged(compressor, "compress", "decompress", "aggregate")
+        ours = ours and compressor.average != votes
         if ours and isinstance(compressor, compressors.Builtin):
             if _is_unchanged(memory, "compensate", "update") and isinstance(
                 memory, memories.Builtin
@@ -128,12 +139,12 @@ class _Builtin(Communicator):
         if not grad.numel():
             return
         if name not in self._streams:
-            site = Site(
-                [Slot.like(name, grad)], self._channel(), kernels_for(grad.device), Training()
-            )
-            self._streams[name] = _Stream(self._with_our_collectives()._exchange(site))
+            self._streams[name] = _Stream(Slot.like(name, grad))
         stream = self._streams[name]
-        slot = stream.exchange.site.slots[0]
+        slot = stream.slot
+        if stream.exchange is None:
+            site = Site([slot], self._channel(), kernels_for(grad.device), Training())
+            stream.exchange = self._with_our_collectives()._exchange(site)
         if slot.param.shape != grad.shape:
             raise UsageError(
                 f"{name!r} had shape {list(slot.param.shape)}, and now has {list(grad.shape)}; "

@@ -30,7 +30,7 @@ class Builtin(Compressor):
     def _method(self, **options: Any) -> Method: ...
 
     @cached_property
-    def _slots(self) -> dict[str, Slot]:
+    def _slots(self) -> dict[tuple[str, torch.Size], Slot]:
         return {}
 
     @cached_property
@@ -46,7 +46,7 @@ class Builtin(Compressor):
             )
         step, memory = Step(self._steps[name], 1.0), method._memory()
         self._steps[name] += 1
-        slot = self._slots.setdefault(name, Slot.like(name, tensor))
+        slot = self._slots.setdefault((name, tensor.shape), Slot.like(name, tensor))
         memory.keep_for(slot)
         codec = method._codec().on(Occasion(name, step.index, peers.place()[0]))
         payload = tensor.new_zeros(codec.size(slot.numel), dtype=torch.uint8)

@@ -44,6 +44,8 @@ class OwnParts(OwnCommunicator):
 
 
 class _Delegated(Exchange):
+    runs_users_code = True
+
     def __init__(self, site: Site, communicator: Any) -> None:
         super().__init__(site)
         self._communicator = communicator

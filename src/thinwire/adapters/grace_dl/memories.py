@@ -76,14 +76,32 @@ class EFSignSGDMemory(ResidualMemory):
 
 
 class PowerSGDMemory(ResidualMemory):
-    def __init__(self, q_memory: object = None, compress_rank: int = 1) -> None:
+    def __init__(self, q_memory: dict[str, Tensor] | None = None, compress_rank: int = 1) -> None:
         super().__init__()
-        self.q_memory, self.compress_rank = q_memory, compress_rank
+        self.q_memory = {} if q_memory is None else q_memory
+        self.compress_rank = compress_rank
 
     def _method(self, compressor: compressors.Builtin, exchange: str) -> Method:
         if not isinstance(compressor, compressors.PowerSGDCompressor):
             raise _mismatch(self, compressor, "it keeps nothing for vectors")
         return compressor._method(rank=self.compress_rank)
+
+    def compensate(self, tensor: Tensor, name: str) -> Tensor:
+        """A script's own PowerSGD sends vectors whole, and looks here for its first Q."""
+        if tensor.dim() < 2:
+            return tensor
+        if name not in self.q_memory:
+            rows, columns = tensor.flatten(1).shape
+            shared = torch.Generator().manual_seed(columns)
+            noise = torch.randn(columns, min(rows, columns, self.compress_rank), generator=shared)
+            self.q_memory[name] = noise.to(tensor)
+        return super().compensate(tensor, name)
+
+    def update(
+        self, tensor: Tensor, name: str, compressor: Compressor, tensor_compressed: Any, ctx: Any
+    ) -> None:
+        if tensor.dim() >= 2:
+            super().update(tensor, name, compressor, tensor_compressed, ctx)
 
 
 class DgcMemory(Builtin):

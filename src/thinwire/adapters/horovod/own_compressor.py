@@ -34,6 +34,8 @@ class OwnCompressor(Method):
 
 
 class _Averaged(Exchange):
+    runs_users_code = True
+
     def __init__(self, site: Site, compressor: Any) -> None:
         super().__init__(site)
         self._compressor = compressor

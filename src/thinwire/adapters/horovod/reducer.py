@@ -101,7 +101,7 @@ class Reducer:
             for bucket in self._buckets:
                 bucket.buffer.zero_()
                 for slot in bucket.grads:
-                    slot.idle = not slot.param.requires_grad
+                    slot.absent, slot.idle = True, not slot.param.requires_grad
                 self._driver.add(bucket)
             self._drain()
             self._driver.deliver()
@@ -155,9 +155,14 @@ class Reducer:
                 self._sparse_dims[slot] = grad.sparse_dim()
         else:
             place.copy_(grad)
-        slot.idle = grad is None and not slot.param.requires_grad
+        slot.absent = grad is None
+        slot.idle = slot.absent and not slot.param.requires_grad
         self._taken[slot] = _mark(slot)
         self._lacking[number] -= 1
+        if not self.wire._exchange.runs_users_code:
+            self._launch_full_buckets()
+
+    def _launch_full_buckets(self) -> None:
         while self._launched < len(self._buckets) and not self._lacking[self._launched]:
             self._launch()
 
@@ -209,6 +214,7 @@ class Reducer:
         for slot in self._places:
             if slot not in self._taken:
                 self._take(slot)
+        self._launch_full_buckets()
         if self._agreed is None:
             return  # There is nothing to train.
         self._coordinator.wait(self._agreed, f"the step of {self._name}")

@@ -34,6 +34,11 @@ class Stepper(Protocol):
 class Session:
     def __init__(self) -> None:
         place = job.init()
+        if not dist.is_initialized():
+            raise UsageError(
+                "a spawned process, such as a loader's worker, has imported the script again and "
+                "reached hvd.init(). Move that call under `if __name__ == '__main__':`"
+            )
         self.rank, self.size, self.local_rank = place.rank, place.world_size, place.local_rank
         self._pid = os.getpid()
         self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
