@@ -135,7 +135,7 @@ def test_sketch_keeps_both_signs_of_a_gradient_that_is_mostly_zero():
 @given(grad=gradients)
 def test_bounds_on_each_entrys_error(grad):
     limit = grad[0].abs().item() or 1.0
-    if 1e-30 <= limit <= 1e30:
+    if 1e-25 <= limit <= 1e25:
         sent = sent_of(f"threshold:threshold={limit}", grad)
         assert torch.equal(sent.float(), grad * (grad.abs() >= limit))
     for bound in (2**-10, 2e-10, 0.3):

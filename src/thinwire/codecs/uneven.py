@@ -23,7 +23,8 @@ class Decades(Composed):
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
         peak, codes = split(message, 1)
-        peak.copy_(kernels.survey(values, 0.0, 0.0).peak)
+        least, greatest = values.aminmax()
+        peak.copy_(greatest.maximum(-least))
         kernels.round_to_decades(values, 1 / peak[0].clamp(min=layout.SMALLEST_SCALE), codes)
 
     def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:

@@ -11,7 +11,7 @@ from thinwire.kernels.cpu.lanes import (
     inline,
     lane_numbers,
     load,
-    read_uint64,
+    read_int32,
     store,
     where,
     write_word,
@@ -49,10 +49,13 @@ def pack(codes: Any, bits: int, packed: Array, at: int, numel: int) -> None:
 def unpack(packed: Array, bits: int, at: int) -> Any:
     if bits == 8:
         return load(packed, at) & 0xFF
-    codes = lane_numbers() & 0
+    codes = zeros = lane_numbers() & 0
     for bit in range(bits):
-        word = read_uint64(packed, at // 8 * bits + 8 * bit)
-        codes = where(bitmask(word), codes | (1 << bit), codes)
+        # Without AVX-512, shifts are much cheaper than turning the word into flags.
+        start = at // 8 * bits + 8 * bit
+        low, high = zeros + read_int32(packed, start), zeros + read_int32(packed, start + 4)
+        halves = where(lane_numbers() < 32, low, high)
+        codes = codes | (((halves >> (lane_numbers() & 31)) & 1) << bit)
     return codes
 
 

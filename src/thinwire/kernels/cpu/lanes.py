@@ -205,14 +205,15 @@ def lane_numbers(_: Any) -> Any:
 
 @intrinsic
 def look_up(_: Any, table: Any, indices: Any) -> Any:
-    """`table[index]` for each lane, without a check of bounds."""
+    """`table[index]` for the first of these unsigned indices, without a check of bounds."""
     lanes = _FLOATS if table.dtype == types.float32 else _INTS
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(table)(context, builder, args[0]).data
+        picks = context.make_array(indices)(context, builder, args[1]).data
         found = ir.Constant(lanes.llvm, ir.Undefined)
         for lane in map(_INT, range(LANES)):
-            index = builder.zext(builder.extract_element(args[1], lane), ir.IntType(64))
+            index = builder.zext(builder.load(builder.gep(picks, [lane])), ir.IntType(64))
             found = builder.insert_element(found, builder.load(builder.gep(data, [index])), lane)
         return found
 
@@ -264,7 +265,6 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 sum_of_floats = _reduction(lambda builder, a, b: builder.fadd(a, b))
-sum_of_ints = _reduction(lambda builder, a, b: builder.add(a, b))
 max_of_ints = _reduction(lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from thinwire.kernels import layout
 from thinwire.kernels.cpu import codes as code_loops
 from thinwire.kernels.cpu import marks as mark_loops
+from thinwire.kernels.cpu import tiers as tier_loops
 from thinwire.kernels.parts import Factor, Survey
 from thinwire.kernels.reference.bits import key_of
 
@@ -83,11 +84,11 @@ def add_from_table(codes: Tensor, bits: int, table: Tensor, out: Tensor) -> None
 
 
 def take_tiers(values: Tensor, bound: float, tiers: Tensor, stream: Tensor) -> int:
-    return _call(code_loops.take_tiers, values, bound, tiers, stream)
+    return _call(tier_loops.take, values, bound, tiers, stream)
 
 
 def add_tiers(tiers: Tensor, stream: Tensor, bound: float, out: Tensor, weight: Factor) -> None:
-    _call(code_loops.add_tiers, tiers, stream, bound, out, weight)
+    _call(tier_loops.add, tiers, stream, bound, out, weight)
 
 
 def _call(loop: Callable[..., Any], *arguments: Tensor | float) -> Any:

@@ -10,7 +10,7 @@ from thinwire.sync.memory import Memory, RunningMean
 from thinwire.sync.methods.coded import Coded
 from thinwire.sync.options import COUNT, FRACTION, SWITCH, Range, between, one_of, option
 
-_MAGNITUDE = between(1e-30, 1e30)
+_MAGNITUDE = between(1e-25, 1e25)
 _MOMENTUM = Range(float, "a number in [0, 1)", lambda value: 0 <= value < 1)
 _TIES = one_of("positive", "alternate")
 _BLOCK = Range(int, f"a multiple of {GROUP}, or 0", lambda value: value >= 0 and not value % GROUP)
