@@ -56,7 +56,7 @@ def take(values: Array, bound: np.float32, tiers: Array, entries: Array) -> int:
             for lane in range(8):
                 offset = ((ends << 8) >> (8 * lane)) & 0xFF
                 write_word(entries, end + offset, words[first + lane])
-            end += ends >> 56
+            end += int(ends >> 56)
     return end
 
 
