@@ -76,10 +76,10 @@ def eventually(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def hosts_or_skip(count, rate=None):
+def hosts_or_skip(count, rate=None, delay=0):
     with contextlib.ExitStack() as stack:
         try:
-            hosts = stack.enter_context(links.emulated(count, rate))
+            hosts = stack.enter_context(links.emulated(count, rate, delay))
         except links.CannotEmulate as error:
             pytest.skip(f"links cannot be emulated here: {error}")
         yield hosts

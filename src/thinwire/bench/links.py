@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, joined through a switch by links of a chosen speed.
+"""Hosts in network namespaces, joined through a switch by links of a chosen speed and delay.
 
 The namespaces have no names. Each lives as long as a `cat` that reads a pipe from this process,
 so however this process ends, the kernel removes them with everything in them.
@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from thinwire.launch import network
 
 MAX_HOSTS = 64
 
+_FASTEST = 10**11
 _UNITS = {"kbit": 10**3, "mbit": 10**6, "gbit": 10**9}
 _PACKAGES = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2", "tc": "iproute2"}
 
@@ -34,6 +36,8 @@ class Host:
     """Put this before a command to run it on the host."""
     holder: int | None = None
     """The process that keeps the namespace alive."""
+    port: "Host | None" = None
+    """The switch's end of this host's link."""
 
     def bytes_sent(self) -> int | None:
         """What has left through the interface, headers included. Loopback cannot tell."""
@@ -47,11 +51,25 @@ def parse_rate(text: str) -> int:
     """Bits a second, from a speed written as tc writes it."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]bit)(?:/s)?", text.strip().lower())
     rate = float(match[1]) * _UNITS[match[2]] if match else 0
-    if not 10**5 <= rate <= 10**11:
+    if not 10**5 <= rate <= _FASTEST:
         raise UsageError(
             f"--link takes a speed from 100kbit to 100gbit, such as 100mbit or 1gbit; got {text!r}"
         )
     return round(rate)
+
+
+def parse_delay(text: str | None) -> float:
+    """Seconds, from a time such as 40ms."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(m?s)", "0s" if text is None else text.strip().lower())
+    if not match or (seconds := float(match[1]) / (1000 if match[2] == "ms" else 1)) > 2:
+        raise UsageError(f"--delay takes a round-trip time up to 2s, such as 40ms; got {text!r}")
+    return seconds
+
+
+def describe(link: str | None, delay: str | None) -> str:
+    """An emulated link, from its flags."""
+    speed = f"a {link} link" if link else "an unlimited link"
+    return f"{speed} with {delay} of delay" if parse_delay(delay) else speed
 
 
 def on_loopback(count: int) -> list[Host]:
@@ -59,8 +77,11 @@ def on_loopback(count: int) -> list[Host]:
 
 
 @contextmanager
-def emulated(count: int, rate: int | None) -> Iterator[list[Host]]:
-    """`count` hosts, each with a full-duplex link of `rate` bits a second, or an unshaped one."""
+def emulated(count: int, rate: int | None, delay: float = 0) -> Iterator[list[Host]]:
+    """`count` hosts, each with a full-duplex link of `rate` bits a second, or an unshaped one.
+
+    `delay` is the seconds added to a round trip between any two of them.
+    """
     with ExitStack() as stack:
         try:
             switch, entry = _hold(stack, [_tool("unshare"), "--map-root-user", "--net"]), ["--user"]
@@ -74,46 +95,60 @@ def emulated(count: int, rate: int | None) -> Iterator[list[Host]]:
             return (_tool("nsenter"), "--target", str(holder), *entry, "--net", keep, "--")
 
         _configure(inside(switch), "ip", "link add switch type bridge", "link set switch up")
+        numbers = range(1, count + 1)
+        # A round trip crosses two links twice each. Between two hosts, one can hold it all.
+        slow = (numbers[:1] if count == 2 else numbers) if delay else range(0)
+        if slow:
+            ends = [f"{end}{number}" for number in slow for end in ("port", "far")]
+            held = str(delay / (2 if count == 2 else 4))
+            relay = [sys.executable, "-I", "-S", str(Path(__file__).with_name("delay.py")), held]
+            _start(stack, [*inside(switch), *relay, *ends], "a TAP device, which delay needs")
         hosts = []
-        for number in range(1, count + 1):
+        for number in numbers:
             holder = _hold(stack, [*inside(switch), _tool("unshare"), "--net"])
-            host, port = Host(f"10.77.0.{number}", "eth0", inside(holder), holder), f"port{number}"
-            _configure(
-                inside(switch),
-                "ip",
-                f"link add {port} type veth peer name eth0 netns {holder}",
-                f"link set {port} master switch up",
-            )
+            port = Host("", f"port{number}", inside(switch))
+            host = Host(f"10.77.0.{number}", "eth0", inside(holder), holder, port)
+            if number in slow:
+                # Long queues, so that nothing is dropped while the relay waits for a core.
+                cable = [f"link set {end}{number} txqueuelen 20000" for end in ("port", "far")]
+                cable.append(f"link set far{number} netns {holder} name eth0")
+            else:
+                cable = [f"link add {port.interface} type veth peer name eth0 netns {holder}"]
+            _configure(port.prefix, "ip", *cable, f"link set {port.interface} master switch up")
             address = f"address add {host.address}/24 dev eth0"
             _configure(host.prefix, "ip", address, "link set eth0 up", "link set lo up")
-            if rate:
-                _shape(host.prefix, "eth0", rate)
-            if rate and count > 2:  # With one peer, what arrives has been shaped already.
-                _shape(inside(switch), port, rate)
             hosts.append(host)
+        if rate:
+            reshape(hosts, rate)
         yield hosts
 
 
-def _shape(prefix: Sequence[str], interface: str, rate: int) -> None:
+def reshape(hosts: Sequence[Host], rate: int | None) -> None:
+    """Set the speed of all the links from `emulated`, even in use. None lifts the limit."""
+    # With one peer, what arrives has been shaped already.
+    ports = [host.port for host in hosts if host.port and len(hosts) > 2]
     # A larger burst would save up credit while a rank computes, and let small payloads go free.
-    burst = max(rate // 8 // 1000, 3200)
-    rule = f"qdisc add dev {interface} root tbf rate {rate}bit burst {burst} latency 100ms"
-    _configure(prefix, "tc", rule)
+    burst = max((rate or _FASTEST) // 8 // 1000, 3200)
+    limit = f"rate {rate or _FASTEST}bit burst {burst} latency 100ms"
+    for end in [*hosts, *ports]:
+        _configure(end.prefix, "tc", f"qdisc replace dev {end.interface} root tbf {limit}")
 
 
 def _hold(stack: ExitStack, command: list[str]) -> int:
+    return _start(stack, [*command, "sh", "-c", "echo ready && exec cat"], "a network namespace")
+
+
+def _start(stack: ExitStack, command: list[str], needs: str) -> int:
+    """A process that prints a line when it is ready, and ends with its standard input."""
     pipe = subprocess.PIPE
-    waiting = [*command, "sh", "-c", "echo ready && exec cat"]
-    holder = stack.enter_context(
-        subprocess.Popen(waiting, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
     )
-    assert holder.stdout
-    assert holder.stderr
-    if not holder.stdout.readline():
-        raise CannotEmulate(
-            f"the kernel refuses a network namespace ({holder.stderr.read().strip()})"
-        )
-    return holder.pid
+    assert process.stdout
+    assert process.stderr
+    if not process.stdout.readline():
+        raise CannotEmulate(f"the kernel refuses {needs} ({process.stderr.read().strip()})")
+    return process.pid
 
 
 def _configure(prefix: Sequence[str], tool: str, *lines: str) -> None:

@@ -67,6 +67,8 @@ class Steps(_Training):
 
     link: Annotated[str | None, arg(metavar="SPEED")] = None
     """The speed of the link to emulate, such as 100mbit or 1gbit. By default it has no limit."""
+    delay: Annotated[str | None, arg(metavar="TIME")] = None
+    """Time to add to each round trip, such as 40ms."""
     rounds: int = 10
     """Timed steps of each contender."""
     horovod: bool = False
@@ -153,16 +155,17 @@ def _steps(arguments: list[str]) -> int:
     options.check(len(PEERS) + len(contenders))
     require_positive(options, "rounds")
     rate = None if options.link is None else links.parse_rate(options.link)
+    delay = links.parse_delay(options.delay)
     with ExitStack() as stack:
         try:
-            hosts = stack.enter_context(links.emulated(options.ranks, rate))
+            hosts = stack.enter_context(links.emulated(options.ranks, rate, delay))
         except links.CannotEmulate as error:
-            if rate:
-                advice = "Without --link, the benchmark runs on loopback"
+            if rate or delay:
+                advice = "Without --link and --delay, the benchmark runs on loopback"
                 raise ThinwireError(f"links cannot be emulated here: {error}. {advice}") from None
             say(f"{error}; running on loopback, where bytes cannot be counted", "warning")
             hosts = links.on_loopback(options.ranks)
-        title = f"{options.describe()}, link {options.link or 'unlimited'}"
+        title = f"{options.describe()}, over {links.describe(options.link, options.delay)}"
         say(f"timing {options.rounds} rounds: {title}")
         results = time_steps(hosts, contenders, options.encoder, options.rounds)
     rows = [

@@ -18,6 +18,8 @@ class Demo:
 
     link: Annotated[str, arg(metavar="SPEED")] = "100mbit"
     """The link's speed."""
+    delay: Annotated[str | None, arg(metavar="TIME")] = None
+    """Time to add to each round trip, such as 40ms."""
     compress: Annotated[str, arg(metavar="SPEC")] = "int4"
     """The method to set against dense training."""
     steps: int = 250
@@ -26,7 +28,7 @@ class Demo:
 
 def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
-    rate = links.parse_rate(demo.link)
+    rate, delay = links.parse_rate(demo.link), links.parse_delay(demo.delay)
     require_positive(demo, "steps")
     from thinwire.bench.demo import train_text
     from thinwire.sync.spec import families, parse_method
@@ -34,7 +36,8 @@ def main(arguments: list[str]) -> int:
     needs_sgd = "dgc" in families(str(parse_method(demo.compress)))
     with ExitStack() as stack:
         try:
-            hosts, setting = stack.enter_context(links.emulated(2, rate)), f"a {demo.link} link"
+            hosts = stack.enter_context(links.emulated(2, rate, delay))
+            setting = links.describe(demo.link, demo.delay)
         except links.CannotEmulate as error:
             say(
                 f"links cannot be emulated here: {error}. Running on loopback, where compression "
