@@ -35,16 +35,19 @@ def call_on(
         return json.loads(result.read_text())
 
 
-def _run_on(hosts: Sequence[Host], command: Sequence[str], environment: Mapping[str, str]) -> None:
+def free_port() -> int:
     listener = network.listen(network.LOOPBACK, 0)
     assert listener
     with listener:
-        port = listener.getsockname()[1]
+        return listener.getsockname()[1]
+
+
+def _run_on(hosts: Sequence[Host], command: Sequence[str], environment: Mapping[str, str]) -> None:
     shared = {
         "OMP_NUM_THREADS": str(threads_for_each(len(hosts))),
         **os.environ,
         "MASTER_ADDR": hosts[0].address,
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(len(hosts)),
         "CUDA_VISIBLE_DEVICES": "",
         **environment,

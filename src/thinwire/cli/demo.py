@@ -20,8 +20,8 @@ class Demo:
     """The link's speed."""
     delay: Annotated[str | None, arg(metavar="TIME")] = None
     """Time to add to each round trip, such as 40ms."""
-    compress: Annotated[str, arg(metavar="SPEC")] = "int4"
-    """The method to set against dense training."""
+    compress: Annotated[tuple[str, ...], arg(metavar="SPEC ...")] = ("int4", "thin")
+    """The methods to set against dense training."""
     steps: int = 250
     """Training steps in each run."""
 
@@ -30,10 +30,13 @@ def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
     rate, delay = links.parse_rate(demo.link), links.parse_delay(demo.delay)
     require_positive(demo, "steps")
+    from thinwire.bench.compare.tables import ratio
     from thinwire.bench.demo import train_text
-    from thinwire.sync.spec import families, parse_method
+    from thinwire.sync.spec import parse_method
 
-    needs_sgd = "dgc" in families(str(parse_method(demo.compress)))
+    specs = list(dict.fromkeys(["dense", *demo.compress]))
+    for spec in specs:
+        parse_method(spec)
     with ExitStack() as stack:
         try:
             hosts = stack.enter_context(links.emulated(2, rate, delay))
@@ -45,20 +48,18 @@ def main(arguments: list[str]) -> int:
                 "warning",
             )
             hosts, setting = links.on_loopback(2), "loopback"
-        results = []
-        for spec in ("dense", demo.compress):
-            print(f"\n{spec}, over {setting}:", flush=True)
-            results.append(train_text(hosts, spec, demo.steps, "sgd" if needs_sgd else "adamw"))
+        runs = train_text(hosts, specs, demo.steps, setting)
 
-    dense, compressed = results
-    rows = [
-        [each.spec, f"{each.seconds:.1f} s", in_bytes(each.bytes), f"{each.validation_loss:.3f}"]
-        for each in results
-    ]
-    print(f"\n{demo.steps} steps on 2 ranks over {setting}, on {compressed.kernels} kernels:\n")
-    print(table(["method", "time", "bytes sent", "validation loss"], rows))
-    print(
-        f"\n{demo.compress} ran at {dense.seconds / compressed.seconds:.1f}× the speed, with "
-        f"{dense.bytes / compressed.bytes:.1f}× fewer bytes."
-    )
+    dense = runs["dense"].curve[-1]
+    rows = []
+    for spec, run in runs.items():
+        _, seconds, sent, _ = run.curve[-1]
+        gains = ratio(dense.seconds, seconds), ratio(dense.bytes, sent)
+        rows.append(
+            [spec, f"{seconds:.1f} s", gains[0], in_bytes(sent), gains[1], f"{run.score:.3f}"]
+        )
+    kernels = runs[specs[-1]].kernels
+    print(f"\n{demo.steps} steps on 2 ranks over {setting}, on {kernels} kernels:\n")
+    print(table(["method", "time", "speed", "bytes sent", "fewer bytes", "validation loss"], rows))
+    print("\n`thinwire compare` does this for your own script, with several seeds and a report.")
     return 0

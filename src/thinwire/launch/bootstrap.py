@@ -4,6 +4,7 @@ Scripts set CUDA_VISIBLE_DEVICES and the like ahead of `import torch`, so that i
 """
 
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -23,6 +24,7 @@ ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
 _AGENT_VARIABLE = "THINWIRE_AGENT"
+_METER_VARIABLE = "THINWIRE_METER"
 
 
 def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str, str]:
@@ -39,8 +41,18 @@ def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str
     }
 
 
+def environment_for_metering(
+    spec: str | None, samples: Path, interface: str | None, seed: int
+) -> dict[str, str]:
+    """For a rank of `thinwire compare`, which has no agent, and notes its steps in `samples`."""
+    order = [str(samples.absolute()), interface, seed]
+    return environment_for_ranks(spec) | {_METER_VARIABLE: json.dumps(order)}
+
+
 def prepare() -> None:
     """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
+    if order := os.environ.pop(_METER_VARIABLE, None):
+        _prepare_metering(*json.loads(order))
     if not (scratch := Scratch.of_this_rank()):
         return
     last_words.answer_stack_requests(scratch)
@@ -61,12 +73,30 @@ def prepare() -> None:
 
     def after_torch() -> None:
         last_words.watch_loader_workers(scratch)
-        if spec := os.environ.get(_SPEC_VARIABLE):
-            from thinwire.launch.discovery import Discovery
-
-            Discovery(spec, scratch.receipt).install(started_in)
+        _impose_compression(scratch.receipt, started_in)
 
     sys.meta_path.insert(0, _AfterImport("torch", after_torch))
+
+
+def _prepare_metering(samples: str, interface: str | None, seed: int) -> None:
+    started_in = Path.cwd()
+
+    def after_torch() -> None:
+        from thinwire.launch.meter import Meter, seed_generators
+
+        is_imposed = _impose_compression(Path(samples).with_name("found-ddp"), started_in)
+        Meter(Path(samples), interface, must_compress=is_imposed).install()
+        seed_generators(seed)
+
+    sys.meta_path.insert(0, _AfterImport("torch", after_torch))
+
+
+def _impose_compression(receipt: Path, started_in: Path) -> bool:
+    if spec := os.environ.get(_SPEC_VARIABLE):
+        from thinwire.launch.discovery import Discovery
+
+        Discovery(spec, receipt).install(started_in)
+    return bool(spec)
 
 
 class _AfterImport:

@@ -1,0 +1,1 @@
+"""`thinwire compare`: one workload, trained with several methods, seeds and rates."""

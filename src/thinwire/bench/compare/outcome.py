@@ -1,0 +1,85 @@
+"""What one run gave, from the reports of its ranks."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal, NamedTuple, TypedDict
+
+_CURVE_POINTS = 100
+_VICTIM = re.compile(r"Connection (closed|reset|refused)|Broken pipe|[Rr]ead error|Socket Timeout")
+
+
+class Sample(TypedDict):
+    """A line from `launch.meter`."""
+
+    step: int
+    loss: float | None
+    seconds: float
+    bytes: int
+    kernels: str
+
+
+class RankReport(TypedDict):
+    rank: int
+    error: str | None
+    """Why it failed. None if it ended well, or was stopped for another's failure."""
+    samples: list[Sample]
+
+
+class Point(NamedTuple):
+    step: int
+    seconds: float
+    """Since the end of the first step, which loads kernels."""
+    bytes: float
+    loss: float
+    """The mean over ranks, and over the steps since the previous point."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: Literal["finished", "diverged", "failed"]
+    reason: str = ""
+    score: float = math.nan
+    curve: list[Point] = field(default_factory=list)
+    """Only a finished run has one."""
+    kernels: str = ""
+
+
+def failed(reason: str) -> Outcome:
+    return Outcome(status="failed", reason=reason)
+
+
+def diverged(reason: str) -> Outcome:
+    return Outcome(status="diverged", reason=reason)
+
+
+def first_error(reports: Sequence[RankReport]) -> str | None:
+    """A rank that only lost its peer is blamed last."""
+    errors = [(each["rank"], each["error"]) for each in reports if each["error"]]
+    if not errors:
+        return None
+    rank, error = min(errors, key=lambda each: bool(_VICTIM.search(each[1])))
+    return f"rank {rank}: {error}"
+
+
+def each_step(reports: Sequence[RankReport]) -> list[Point]:
+    """Means over ranks, of which some may stop early. A step without a loss has NaN."""
+    ranks = sorted((each["samples"] for each in reports if each["samples"]), key=len, reverse=True)
+    points = []
+    for index, sample in enumerate(ranks[0] if ranks else ()):
+        losses = [each[index]["loss"] for each in ranks if index < len(each)]
+        known = [loss for loss in losses if loss is not None]
+        sent = fmean(each[min(index, len(each) - 1)]["bytes"] for each in ranks)
+        seconds = sample["seconds"] - ranks[0][0]["seconds"]
+        points.append(
+            Point(index + 1, seconds, sent, sum(known) / len(known) if known else math.nan)
+        )
+    return points
+
+
+def condensed(points: Sequence[Point]) -> list[Point]:
+    size = math.ceil(len(points) / _CURVE_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [each[-1]._replace(loss=fmean(point.loss for point in each)) for each in stretches]

@@ -1,0 +1,147 @@
+"""The plots of a comparison, as SVG."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from thinwire.bench.compare.summary import Group, Summary
+from thinwire.bench.compare.tables import one_line
+from thinwire.terminal import in_bytes
+
+INK, PAPER, GRID = "#1f2328", "#ffffff", "#e3e6ea"
+"""The report swaps these for a dark theme."""
+
+_COLOURS = ("#7d8590", "#2f81f7", "#e8710a", "#1a9e6c", "#d6409f", "#9a6ef0", "#b8960c", "#e5484d")
+"""Readable on white and on black. The first is for the first method, which is mostly dense."""
+_DASHES = ("-", "--", ":", "-.")
+_MARKERS = "osD^vPX"
+_LONGEST_LABEL = 60
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "thinwire",
+    "text.parse_math": False,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "font.size": 9.5,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], INK),
+    **dict.fromkeys(["figure.facecolor", "axes.facecolor"], PAPER),
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "grid.color": GRID,
+    "legend.frameon": False,
+}
+_AXES = {"time": "seconds", "steps": "step", "bytes": "bytes"}
+
+
+def draw(summary: Summary, score_name: str) -> dict[str, str]:
+    """Each plot by its name. There are none until a run has finished."""
+    drawn = [(number, group) for number, group in enumerate(summary.chosen) if group.finished]
+    if not drawn:
+        return {}
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
+        plots = {f"loss-{name}": _curves(drawn, name) for name in _AXES}
+        return plots | {"frontier": _frontier(drawn, summary, score_name)}
+
+
+def _curves(drawn: Sequence[tuple[int, Group]], against: str) -> str:
+    axes, handles, settled = _axes(f"Loss against {against}"), [], []
+    for number, group in drawn:
+        points, colour = group.points, _COLOURS[number % len(_COLOURS)]
+        across = [fmean(getattr(point, _AXES[against]) for point in each) for each in points]
+        losses = [[point.loss for point in each] for each in points]
+        means = list(map(fmean, losses))
+        handles += axes.plot(
+            across,
+            means,
+            color=colour,
+            linestyle=_DASHES[number // len(_COLOURS) % len(_DASHES)],
+            marker=_MARKERS[number % len(_MARKERS)],
+            markevery=[-1],
+            markersize=5,
+        )
+        low, high = list(map(min, losses)), list(map(max, losses))
+        axes.fill_between(across, low, high, color=colour, alpha=0.18, linewidth=0)
+        settled.append(means[len(means) // 20 :])
+    # The first steps' loss, or one method's blow-up, would flatten the differences that matter.
+    bottom, top = min(map(min, settled)), max(each[0] for each in settled)
+    top = min(max(top, min(map(max, settled))), bottom + 3 * (min(map(max, settled)) - bottom))
+    if top > bottom:
+        axes.set_ylim(bottom - 0.06 * (top - bottom), top + 0.06 * (top - bottom))
+    axes.set_ylabel("training loss")
+    if against == "bytes":
+        _bytes_across(axes)
+    else:
+        axes.set_xlabel("seconds" if against == "time" else "steps")
+        axes.set_xlim(left=0)
+    if against == "steps":
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    return _svg(axes, handles, drawn)
+
+
+def _frontier(drawn: Sequence[tuple[int, Group]], summary: Summary, score_name: str) -> str:
+    axes, handles, best = _axes("Quality against bytes"), [], summary.frontier
+    across, scores = [each.bytes.mean for each in best], [each.score.mean for each in best]
+    axes.plot(across, scores, color=INK, linewidth=0.8, linestyle="--")
+    for number, group in drawn:
+        sent, score, colour = group.bytes.mean, group.score, _COLOURS[number % len(_COLOURS)]
+        axes.plot([sent, sent], [score.min, score.max], color=colour, marker="_")
+        marker = _MARKERS[number % len(_MARKERS)]
+        handles += axes.plot(sent, score.mean, marker, color=colour, markersize=7)
+    axes.set_ylabel(f"{score_name} ({'higher' if summary.maximize else 'lower'} is better)")
+    axes.margins(0.08)
+    _bytes_across(axes)
+    return _svg(axes, handles, drawn)
+
+
+def _axes(title: str) -> Axes:
+    axes = Figure(figsize=(6.4, 3.8)).add_subplot()
+    axes.set_title(title, fontweight="bold")
+    return axes
+
+
+def _bytes_across(axes: Axes) -> None:
+    axes.set_xlabel("bytes sent by each machine")
+    least, most = axes.dataLim.intervalx
+    if 0 < 4 * least < most:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 150 * least else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: in_bytes(count)))
+
+
+def _svg(axes: Axes, handles: Sequence[Any], drawn: Sequence[tuple[int, Group]]) -> str:
+    labels = [_label(group.method) for _, group in drawn]
+    columns = max(_LONGEST_LABEL // (max(map(len, labels)) + 6), 1)
+    # Some releases of matplotlib hide a label that begins with "_", unless it is set afterwards.
+    legend = axes.legend(
+        handles, ["x"] * len(labels), loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=columns
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+    file, figure = io.StringIO(), axes.figure
+    assert isinstance(figure, Figure)
+    unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(file, format="svg", bbox_inches="tight", metadata=unsigned)
+    return "<svg" + file.getvalue().partition("<svg")[2]
+
+
+def _label(method: str) -> str:
+    """Specs that differ mostly do so at their ends."""
+    text, half = one_line(method), _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"

@@ -1,0 +1,195 @@
+"""What is trained: how a run of it starts, and how its result is read."""
+
+import hashlib
+import json
+import math
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol
+
+from thinwire.basics.files import checksum
+from thinwire.bench.compare import outcome
+from thinwire.bench.compare.outcome import Outcome, Point, RankReport
+from thinwire.bench.compare.plan import Plan, Trial
+from thinwire.bench.compare.recipes import RECIPES
+from thinwire.errors import UsageError
+from thinwire.recipes.files import visible_files
+from thinwire.worker import metrics
+
+_LARGEST_HASHED_BYTES = 2**28
+
+
+class Workload(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def score_name(self) -> str: ...
+
+    @property
+    def maximize(self) -> bool: ...
+
+    @property
+    def module(self) -> str | None:
+        """What a recipe's ranks can import ahead of time. A script must start afresh."""
+
+    @property
+    def chooses_method(self) -> bool:
+        """Whether the command names the method, so that none needs to be imposed."""
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides a run's result, besides its title, its trial and its link."""
+
+    def command(self, trial: Trial, scratch: Path) -> list[str]: ...
+
+    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
+        """`folder` has the logs, and is kept."""
+
+
+class Recipe:
+    chooses_method = True
+
+    def __init__(self, name: str, arguments: Sequence[str], inputs: Sequence[Path] = ()) -> None:
+        self._name, self._arguments, self._inputs = name, list(arguments), inputs
+        self._kind = kind = RECIPES[name]
+        self.title = shlex.join([name, *arguments])
+        self.score_name, self.maximize = kind.score_name, kind.maximize
+        self.module = kind.options.partition(":")[0]
+
+    def settings(self) -> dict[str, Any]:
+        return {"data": _digest(self._inputs)}
+
+    def command(self, trial: Trial, scratch: Path) -> list[str]:
+        flags = [f"--compress={trial.method}", f"--seed={trial.seed}", f"--run-dir={scratch}"]
+        rate = [f"--lr={trial.lr}"] if trial.lr else []
+        return [self._name, "train", *flags, *rate, *self._arguments]
+
+    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
+        records: list[dict[str, Any]] = []
+        if (scratch / metrics.LINES).exists():
+            shutil.copy(scratch / metrics.LINES, folder)
+            lines = (folder / metrics.LINES).read_text(encoding="utf-8").split("\n")
+            records = list(map(json.loads, lines[1:-1]))  # A kill may have cut the last one short.
+        for record in records:
+            if None in (record.get("train/loss", 0), record.get(self._kind.metric, 0)):
+                return outcome.diverged(f"the loss is not finite at step {record['step']}")
+        if error := outcome.first_error(reports):
+            return outcome.failed(error)
+        if not (steps := outcome.each_step(reports)):
+            return outcome.diverged("every step overflowed")
+        first = reports[0]["samples"][0]
+        # The recipe's own clock stops for validation.
+        curve = [
+            Point(
+                record["step"],
+                max(record["time/training"] - first["seconds"], 0),
+                steps[min(record["step"], len(steps)) - 1].bytes,
+                record["train/loss"],
+            )
+            for record in records
+            if "train/loss" in record
+        ]
+        return Outcome(
+            status="finished",
+            score=metrics.latest_values(folder)[self._kind.metric],
+            curve=outcome.condensed(curve),
+            kernels=first["kernels"],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    python: Sequence[str]
+    """The command that runs it, which ends with its name."""
+    arguments: Sequence[str]
+    source: Path
+    pattern: re.Pattern[str] | None
+    """Finds the score in rank 0's output."""
+    maximize: bool
+
+    module = None
+
+    @property
+    def title(self) -> str:
+        return shlex.join([self.python[-1], *self.arguments])
+
+    @property
+    def score_name(self) -> str:
+        return "score" if self.pattern else "training loss"
+
+    @property
+    def chooses_method(self) -> bool:
+        return self._takes("{method}")
+
+    def check(self, plan: Plan) -> None:
+        without = [method for method, rates in plan.rates.items() if None in rates]
+        if self._takes("{lr}") and without:
+            raise UsageError(
+                f"the script's arguments hold {{lr}}, but --lr has none for {without[0]}"
+            )
+        if not self._takes("{lr}") and len(without) < len(plan.rates):
+            raise UsageError(
+                "--lr cannot reach the script: write {lr} among its arguments, as in "
+                f"`{self.python[-1]} --learning-rate {{lr}}`"
+            )
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "script": _digest([self.source]),
+            "score": self.pattern and self.pattern.pattern,
+        }
+
+    def command(self, trial: Trial, scratch: Path) -> list[str]:
+        values = {"method": trial.method, "seed": trial.seed, "lr": trial.lr, "dir": scratch}
+        placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
+        filled = (placeholder.sub(lambda key: str(values[key[1]]), each) for each in self.arguments)
+        return [*self.python, *filled]
+
+    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
+        steps = outcome.each_step(reports)
+        losses = [sample["loss"] for each in reports for sample in each["samples"][-1:]]
+        if any(loss is not None and not math.isfinite(loss) for loss in losses):
+            return outcome.diverged(f"the loss is not finite at step {len(steps)}")
+        if error := outcome.first_error(reports):
+            return outcome.failed(error)
+        if not steps:
+            return outcome.failed(
+                "no optimizer stepped after a DistributedDataParallel model had run, so there was "
+                "nothing to compare. The script must run in a Python that has thinwire"
+            )
+        if not (known := [point for point in steps if math.isfinite(point.loss)]):
+            return outcome.failed("no loss was seen: the script must call backward() on a scalar")
+        score = fmean(point.loss for point in known[-math.ceil(len(known) / 10) :])
+        if self.pattern:
+            log = folder / "rank-0.log"
+            found = self.pattern.findall(log.read_text(encoding="utf-8", errors="replace"))
+            try:
+                score = float(found[-1])
+            except (IndexError, ValueError):
+                seen = f"{found[-1][:40]!r}, which is not a number," if found else "nothing"
+                return outcome.failed(f"--score matched {seen} in rank 0's output")
+        if not math.isfinite(score):
+            return outcome.diverged(f"the score is {score}")
+        kernels = next(each["samples"][0]["kernels"] for each in reports if each["samples"])
+        curve = outcome.condensed(known)
+        return Outcome(status="finished", score=score, curve=curve, kernels=kernels)
+
+    def _takes(self, placeholder: str) -> bool:
+        return any(placeholder in argument for argument in self.arguments)
+
+
+def _digest(paths: Sequence[Path]) -> str:
+    """Of the files' contents, or of their names and sizes where reading them would take long."""
+    files = [file for path in paths for file in (visible_files(path) if path.is_dir() else [path])]
+    sizes = {file: file.stat().st_size for file in files if file.is_file()}
+    is_small = sum(sizes.values()) <= _LARGEST_HASHED_BYTES
+    # A file's folder may be its class, but the rest of its path may differ between machines.
+    facts = [
+        (file.parts[-2:], checksum(file) if is_small else size) for file, size in sizes.items()
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,148 @@
+"""Note each training step of an unedited script, for `thinwire compare`.
+
+The file gets a JSON object a line. A later line for the same step replaces the earlier one.
+"""
+
+import functools
+import json
+import os
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from thinwire.errors import UsageError
+from thinwire.sync import torch_internals
+from thinwire.sync.wire import Wire
+from thinwire.terminal import report
+
+
+class Meter:
+    """A step is an optimizer step that follows a DDP model's forward pass."""
+
+    def __init__(self, path: Path, interface: str | None, *, must_compress: bool = False) -> None:
+        """`must_compress` refuses a model with a hook of its own, which would hide the method."""
+        self._path, self._interface, self._must_compress = path, interface, must_compress
+        self._wires: dict[int, Wire] = {}
+        self._hook: RemovableHandle | None = None
+        self._step, self._is_under_way = 0, False
+        self._bytes_before: int | None = None
+        self._started: float | None = None
+        self._losses: list[Tensor] = []
+        self._loss: float | None = None
+        self._scaled: tuple[object, object] = (None, None)
+
+    def install(self) -> None:
+        _around(DistributedDataParallel, "__init__", self._wrap_model)
+        _around(Wire, "_install", self._add_wire)
+        _around(Wire, "flush", self._flush)
+        _around(torch.autograd, "backward", self._backward)
+        _around(torch.amp.GradScaler, "scale", self._scale)
+        _around(torch.amp.GradScaler, "update", self._update_scale)
+        torch_internals.before_every_forward(self._before_forward)
+
+    def _wrap_model(self, wrap: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+        wrap(ddp, *args, **kwargs)
+        if self._started is None:
+            # Until the others have the first weights, some are still queued at this interface.
+            dist.barrier(ddp.process_group)
+
+    def _add_wire(self, install: Callable[..., None], wire: Wire, ddp: Any, *args: Any) -> None:
+        install(wire, ddp, *args)
+        self._wires[id(ddp.module)] = wire  # A model that is wrapped again keeps its counters.
+
+    def _before_forward(self, ddp: DistributedDataParallel) -> None:
+        if not torch.is_grad_enabled():
+            return
+        if self._started is None:
+            if self._must_compress and torch_internals.existing_hook(ddp):
+                advice = "Remove that, or pass the method to the script as {method}"
+                problem = "the script adds a communication hook, or calls thinwire.compress()"
+                raise SystemExit(report(UsageError(f"{problem}. {advice}")))
+            self._started, self._bytes_before = time.perf_counter(), self._interface_bytes()
+        self._is_under_way = True
+
+    def _backward(
+        self, backward: Callable[..., None], tensors: Any, *args: Any, **more: Any
+    ) -> None:
+        root = self._scaled[1] if tensors is self._scaled[0] else tensors
+        self._scaled = (None, None)
+        backward(tensors, *args, **more)
+        if self._is_under_way and isinstance(root, Tensor) and root.numel() == 1:
+            self._losses.append(root.detach())
+        # Always the last hook, so that a step includes a method's exchange after the optimizer.
+        if self._hook:
+            self._hook.remove()
+        self._hook = register_optimizer_step_post_hook(self._after_step)
+
+    def _scale(self, scale: Callable[..., Any], scaler: object, outputs: Any) -> Any:
+        self._scaled = (scale(scaler, outputs), outputs)
+        return self._scaled[0]
+
+    def _update_scale(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        update(*args, **kwargs)
+        self._losses.clear()  # Any that are left belong to a step that the scaler skipped.
+
+    def _after_step(self, *_: object) -> None:
+        if self._is_under_way:
+            self._step, self._is_under_way = self._step + 1, False
+            self._loss = sum(loss.item() for loss in self._losses) if self._losses else None
+            self._losses.clear()
+        self._write()
+
+    def _flush(self, flush: Callable[[Wire], None], wire: Wire) -> None:
+        flush(wire)
+        self._write()
+
+    def _write(self) -> None:
+        if not self._step or self._started is None:
+            return
+        stats = [wire.stats() for wire in self._wires.values()]
+        sent = self._interface_bytes()
+        if sent is None or self._bytes_before is None:
+            sent = sum(each.bytes_sent for each in stats)
+        else:
+            sent -= self._bytes_before
+        sample = {
+            "step": self._step,
+            "loss": self._loss,
+            "seconds": time.perf_counter() - self._started,
+            "bytes": sent,
+            "kernels": stats[0].kernels if stats else "",
+        }
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(sample) + "\n")
+
+    def _interface_bytes(self) -> int | None:
+        if self._interface is None:
+            return None
+        return psutil.net_io_counters(pernic=True)[self._interface].bytes_sent
+
+
+def seed_generators(seed: int) -> None:
+    """Ranks draw different numbers, as they would without a seed."""
+    own = (seed * int(os.environ["WORLD_SIZE"]) + int(os.environ["RANK"])) % 2**32
+    random.seed(own)
+    np.random.seed(own)
+    torch.manual_seed(own)
+
+
+def _around(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` gets the original function, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
