@@ -96,9 +96,10 @@ def test_explain_finds_the_ending_of_every_kind_of_log():
 
 def test_the_demo_compares_dense_with_compressed(capfd):
     with hosts_or_skip(2):
-        output = in_process("demo", "--steps", "6").stdout
-    rows = re.findall(r"(dense|int4) +[\d.]+ s +([\d.]+) MB +([\d.]+)", output)
-    (_, dense_bytes, dense_loss), (_, fewer_bytes, loss) = rows
+        output = in_process("demo", "--steps", "6", "--compress", "int4", "int8").stdout
+    rows = re.findall(r"(dense|int\d) +[\d.]+ s +\S+ +([\d.]+) MB +\S+ +([\d.]+)", output)
+    (_, dense_bytes, dense_loss), (_, fewer_bytes, loss), (third, *_) = rows
+    assert third == "int8"
     assert "over a 100mbit link, on numba kernels" in output
     assert float(dense_bytes) > 3 * float(fewer_bytes)
     assert float(loss) == pytest.approx(float(dense_loss), abs=0.05)

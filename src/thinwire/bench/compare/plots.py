@@ -68,6 +68,7 @@ def _curves(drawn: Sequence[tuple[int, Group]], against: str) -> str:
             across,
             means,
             color=colour,
+            linewidth=1.5 if number else 3.5,  # A method that matches it would hide it.
             linestyle=_DASHES[number // len(_COLOURS) % len(_DASHES)],
             marker=_MARKERS[number % len(_MARKERS)],
             markevery=[-1],
