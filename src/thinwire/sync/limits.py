@@ -12,13 +12,17 @@ from thinwire.sync.exchange import Training
 SPARSE_GRADIENTS = "sparse gradients cannot be compressed; remove sparse=True"
 
 
-def require_supported(ddp: DistributedDataParallel, training: Training) -> None:
+def require_supported_training(training: Training) -> None:
     for optimizer in training.optimizers:
         if not isinstance(optimizer, torch.optim.Optimizer):
             kind = type(optimizer).__name__
             raise UsageError(f"optimizer= takes a torch optimizer or several, not a {kind}")
     if not isinstance(training.scaler, torch.amp.GradScaler | None):
         raise UsageError(f"scaler= takes a GradScaler, not a {type(training.scaler).__name__}")
+
+
+def require_supported(ddp: DistributedDataParallel, training: Training) -> None:
+    require_supported_training(training)
     if torch_internals.uses_python_reducer(ddp):
         raise UsageError(
             "DDP's Python reducer has no buckets to compress; leave "
