@@ -108,6 +108,12 @@ def _flatten_mapping(value: Mapping[Any, Any], name: str, tensors: dict[str, Ten
 def _flatten_tensor(value: Tensor, name: str, tensors: dict[str, Tensor]) -> Any:
     if value.is_sparse:
         return {"sparse": flatten([value._indices(), value._values(), value.shape], name, tensors)}
+    if type(value).__name__ == "DTensor":  # By name, since the class is slow to import.
+        raise UsageError(
+            f"{name} is a DTensor, as under fully_shard(), and sharded state cannot be stored "
+            "here. Save the model and optimizer with torch.distributed.checkpoint, and "
+            "wire.state_dict() on every rank"
+        )
     is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
     if not is_plain or value.is_quantized or value.is_meta or value.is_nested:
         raise _unstorable(name, f"a {type(value).__name__} that is not a dense block of numbers")
