@@ -1,8 +1,11 @@
 """`compress()`: check the call on every rank, then install the hook."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -11,12 +14,15 @@ from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync import torch_internals
 from thinwire.sync.agreement import require_agreement
 from thinwire.sync.exchange import Training
-from thinwire.sync.limits import require_supported
+from thinwire.sync.limits import require_supported, require_supported_training
+from thinwire.sync.options import Method
 from thinwire.sync.spec import Spec, parse_method
 from thinwire.sync.wire import Wire
 
 PATIENCE_SECONDS = 120.0
 """How long `compress()` waits for the other ranks, which DDP's constructor has just lined up."""
+
+W = TypeVar("W", bound=Wire)
 
 
 def compress(
@@ -26,10 +32,11 @@ def compress(
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     scaler: torch.amp.GradScaler | None = None,
 ) -> Wire:
-    """Compress the gradients that a DDP model exchanges. Call it on every rank.
+    """Compress the gradients that a model's replicas exchange. Call it on every rank.
 
     Args:
-        model: A `DistributedDataParallel` model, compiled or not.
+        model: A `DistributedDataParallel` model, or one under `fully_shard` on a mesh of replicas
+            by shards (HSDP). It may be compiled.
         method: A spec such as "dgc:density=0.001", an object from `thinwire.methods`, a
             `thinwire.Codec`, or a dict of those by patterns of parameter names.
         optimizer: The model's optimizer, or several. "dgc" needs it.
@@ -38,17 +45,19 @@ def compress(
     Raises:
         UsageError: If the call is wrong on any rank, or ranks ask for different methods.
     """
-    ddp = torch_internals.without_compile_wrapper(model)
-    if not isinstance(ddp, DistributedDataParallel):
-        raise UsageError(
-            f"compress() needs a model wrapped in DistributedDataParallel, not a "
-            f"{type(ddp).__name__}. After `job = thinwire.init()`, write "
-            "`model = torch.nn.parallel.DistributedDataParallel(model.to(job.device))`. "
-            "FSDP and DataParallel are not supported"
-        )
+    inner = torch_internals.without_compile_wrapper(model)
     optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
     training = Training([each for each in optimizers if each is not None], scaler)
-    return _attach_together(ddp, method, training)
+    if isinstance(inner, DistributedDataParallel):
+        return _attach_to_ddp(inner, method, training)
+    if isinstance(inner, nn.Module) and _uses_fsdp(inner):
+        return _attach_to_shards(inner, method, training)
+    raise UsageError(
+        f"compress() needs a model wrapped in DistributedDataParallel, not a "
+        f"{type(inner).__name__}. After `job = thinwire.init()`, write "
+        "`model = torch.nn.parallel.DistributedDataParallel(model.to(job.device))`. "
+        "A model under fully_shard() with replicas (HSDP) works too; DataParallel does not"
+    )
 
 
 def attach_alone(ddp: DistributedDataParallel, spec: str, training: Training) -> Wire:
@@ -59,28 +68,70 @@ def attach_alone(ddp: DistributedDataParallel, spec: str, training: Training) ->
     return wire
 
 
-def _attach_together(ddp: DistributedDataParallel, spec: object, training: Training) -> Wire:
-    def agree(value: str) -> None:
-        remedy = "Every rank must call compress() on the same model with the same spec."
-        require_agreement(
-            ddp.process_group,
-            "the compression method",
-            value,
-            remedy=remedy,
-            patience=PATIENCE_SECONDS,
-        )
+def _attach_to_ddp(ddp: DistributedDataParallel, spec: object, training: Training) -> Wire:
+    def build(method: Method) -> Wire:
+        require_supported(ddp, training)
+        return Wire(ddp, method, training)
 
+    wire = _build_together([ddp.process_group], spec, build)
+    wire._install(ddp)
+    return wire
+
+
+def _uses_fsdp(model: nn.Module) -> bool:
+    if "torch.distributed.fsdp" not in sys.modules:  # It is slow to import.
+        return False
+    from thinwire.sync.sharded_limits import uses_fsdp
+
+    return uses_fsdp(model)
+
+
+def _attach_to_shards(model: nn.Module, spec: object, training: Training) -> Wire:
+    from thinwire.sync.fsdp_internals import Sharding
+    from thinwire.sync.sharded import ShardedWire
+    from thinwire.sync.sharded_limits import replicated_mesh, require_fully_shard
+
+    require_fully_shard(model)
+    sharding = Sharding(model)
+    mesh = replicated_mesh(sharding)
+
+    def build(method: Method) -> ShardedWire:
+        require_supported_training(training)
+        return ShardedWire(sharding, mesh, method, training)
+
+    wire = _build_together(mesh.get_all_groups(), spec, build)
+    wire._divert()
+    return wire
+
+
+def _build_together(
+    groups: Sequence[dist.ProcessGroup], spec: object, build: Callable[[Method], W]
+) -> W:
     try:
         method = parse_method(spec)
-        require_supported(ddp, training)
-        wire = Wire(ddp, method, training)
+        wire = build(method)
     except ThinwireError as error:
-        agree(f"failed: {error}")  # The others would wait for this rank otherwise.
+        _agree(groups, f"failed: {error}")  # The others would wait for this rank otherwise.
         raise
     try:
-        agree(str(method))
+        _agree(groups, str(method))
     except ThinwireError:
         wire._close()
         raise
-    wire._install(ddp)
     return wire
+
+
+def _agree(groups: Sequence[dist.ProcessGroup], value: str) -> None:
+    """Along each dimension of a mesh in turn, so that a dispute in one reaches every rank."""
+    remedy = "Every rank must call compress() on the same model with the same spec."
+    disputes = []
+    for group in groups:
+        try:
+            require_agreement(
+                group, "the compression method", value, remedy=remedy, patience=PATIENCE_SECONDS
+            )
+        except UsageError as dispute:
+            disputes.append(dispute)
+            value = str(dispute).removesuffix(remedy).strip().replace("\n", "\n  ")
+    if disputes:
+        raise disputes[0]
