@@ -64,6 +64,7 @@ CHECKS = {
     "compress": learns_with(ratio=20),
     "ddp": check_ddp,
     "finetune_distilgpt2": check_distilgpt2,
+    "hsdp": learns_with(ratio=7),
     "resumable": learns_with(ratio=7),
     "with_accelerate": learns_with(ratio=7),
     "with_lightning": learns_with(ratio=20),
