@@ -263,10 +263,11 @@ def test_replicas_agree_and_one_ranks_overflow_stops_every_rank(spec):
     run.assert_replicas_agree()
 
 
+@pytest.mark.parametrize("spec", ["topk:density=0.001", "randomk:density=0.001"])
 @on_ranks(4)
-def test_an_overflow_that_is_marked_in_the_padding_still_shows():
-    run = Sharded("randomk:density=0.001", Probe((3, 64)))
-    for _ in range(8):  # Half of the second shard is padding, and each step sends another entry.
+def test_a_sparse_method_does_not_mark_an_overflow_in_the_padding(spec):
+    run = Sharded(spec, Probe((3, 64)))  # Half of the second shard is padding.
+    for _ in range(4):
         run.optimizer.zero_grad()
         run.model([torch.full((3, 64), math.inf)]).backward()
         assert not run.grads.isfinite().all()

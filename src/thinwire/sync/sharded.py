@@ -127,7 +127,7 @@ class _Relay:
         self._streams.current_stream().wait_stream(self._stream)
         with torch.no_grad():
             for shard, grad in pending:
-                shard.accumulate(_without_padding(grad, shard.shape.numel()))
+                shard.accumulate(grad[: shard.shape.numel()])
 
     def forget(self) -> None:
         """Drop a backward pass that failed."""
@@ -151,10 +151,3 @@ class _Relay:
                     f"{name} has a gradient, but was frozen when compress() was called. Freeze a "
                     "parameter that is to train later only after compress()"
                 )
-
-
-def _without_padding(grad: Tensor, numel: int) -> Tensor:
-    if 0 < numel < len(grad):
-        # A sparse method marks an overflow in one entry, which may lie in the padding.
-        grad[:1] += (grad[numel:] * 0).sum()
-    return grad[:numel]
