@@ -1,5 +1,6 @@
 """Compression methods as objects: `DGC(density=0.01)` is the spec "dgc:density=0.01"."""
 
+from thinwire.sync.methods.automatic import Auto
 from thinwire.sync.methods.baselines import (
     INCEPTIONN,
     QSGD,
@@ -17,6 +18,7 @@ from thinwire.sync.methods.baselines import (
 )
 from thinwire.sync.methods.core import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
 from thinwire.sync.methods.custom import Custom
+from thinwire.sync.methods.updates import DeMo, DiLoCo, OneBitAdam, SparseLoCo, Thin
 from thinwire.sync.options import Method
 
 __all__ = [
@@ -26,21 +28,27 @@ __all__ = [
     "INCEPTIONN",
     "QSGD",
     "Adaq",
+    "Auto",
     "Custom",
+    "DeMo",
     "Dense",
+    "DiLoCo",
     "EFSignSGD",
     "Int4",
     "Int8",
     "Method",
     "Natural",
     "OneBit",
+    "OneBitAdam",
     "PowerSGD",
     "RandomK",
     "Sign",
     "SignSGD",
     "Signum",
     "Sketch",
+    "SparseLoCo",
     "TernGrad",
+    "Thin",
     "Threshold",
     "TopK",
     "U8bit",

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import thinwire
 from support import trainers
+from support.models import flat
 from support.ranks import on_ranks
 from support.trainers import TRAIN, Plan
 
@@ -88,6 +89,64 @@ def test_a_resumed_run_ends_with_the_same_bits(library, spec, tmp_path):
     assert resumed.wire.stats() == whole.wire.stats()
     # The library has deleted the first checkpoint, and our files with it.
     assert len(list(tmp_path.rglob("*-rank-*"))) == (0 if library == "lightning" else 2)
+
+
+class WithoutMoments(Plan):
+    """These libraries save only rank 0's optimizer, so under Adam a resume is close, not exact."""
+
+    def optimizer(self, net):
+        return torch.optim.SGD(net.parameters(), lr=0.5)
+
+
+def saved_weights(folder):
+    if files := list(folder.rglob("model.safetensors")):
+        return safetensors.torch.load_file(files[0])
+    stored = torch.load(next(folder.glob("*.ckpt")))["state_dict"]
+    return {name.removeprefix("net."): weights for name, weights in stored.items()}
+
+
+@each_library
+@pytest.mark.parametrize("spec", ["thin", "diloco:interval=2"])
+@on_two_ranks
+def test_the_shared_weights_are_saved_and_each_ranks_own_come_back(library, spec, tmp_path):
+    TRAIN[library](WithoutMoments(spec, epochs=1, folder=tmp_path))
+    expected = trainers.by_hand(WithoutMoments(spec, epochs=1))
+    reloaded = trainers.Result(trainers.Net(), None)
+    reloaded.net.load_state_dict(saved_weights(tmp_path))
+    assert reloaded != expected
+    with expected.wire.synced():
+        assert reloaded == expected
+
+    dist.barrier()
+    resumed = TRAIN[library](WithoutMoments(spec, folder=tmp_path, resume=True))
+    whole = trainers.by_hand(WithoutMoments(spec))
+    if library != "accelerate":  # Its loop is the user's own, and so is the flush at its end.
+        whole.wire.flush()
+    assert resumed == whole
+
+
+@on_two_ranks
+def test_lightning_and_trainer_validate_the_shared_weights():
+    seen, plan = [], WithoutMoments("thin", epochs=1)
+
+    def look(net):
+        seen.append(flat(net.parameters()))
+
+    trainer, module = trainers.lightning_parts(plan, num_sanity_val_steps=0)
+    module.validation_step = lambda *_: look(module)
+    trainer.fit(module, val_dataloaders=torch.utils.data.DataLoader([0, 1]))
+
+    from thinwire.adapters.transformers import compress
+
+    trainer = trainers.transformers_trainer(plan)
+    trainer.args.eval_strategy, trainer.eval_dataset = "epoch", plan.samples()[:2]
+    trainer.model.register_forward_pre_hook(lambda net, _: None if net.training else look(net))
+    compress(trainer, "thin")
+    trainer.train()
+
+    expected = trainers.by_hand(plan)
+    with expected.wire.synced():
+        assert [torch.equal(each, flat(expected.net.parameters())) for each in seen] == [True] * 2
 
 
 @each_library
@@ -240,30 +299,6 @@ def test_trainer_saves_no_residuals_with_the_model_alone(tmp_path):
     TRAIN["transformers"](Plan("sign", folder=tmp_path), save_only_model=True)
     assert (tmp_path / "checkpoint-6" / "model.safetensors").exists()
     assert not list(tmp_path.rglob("thinwire"))
-
-
-@on_two_ranks
-def test_evaluation_happens_with_the_shared_weights():
-    events = []
-
-    @contextmanager
-    def synced(_):
-        events.append("enter")
-        yield
-        events.append("leave")
-
-    def evaluate(*_, **__):
-        events.append("evaluate")
-        return {"loss": torch.zeros(())}
-
-    hugging_face = TRAIN["transformers"](Plan("int4", epochs=1))
-    lightning = TRAIN["lightning"](Plan("int4", epochs=1))
-    hugging_face.net.register_forward_hook(evaluate)
-    lightning.trainer.lightning_module.validation_step = evaluate
-    with mock.patch.object(thinwire.Wire, "synced", synced):
-        hugging_face.trainer.evaluate([{"sample": 0}])
-        lightning.trainer.validate(lightning.trainer.lightning_module, [0], verbose=False)
-    assert events == ["enter", "evaluate", "leave"] * 2
 
 
 @on_two_ranks

@@ -22,10 +22,12 @@ pytestmark = pytest.mark.usefixtures("workdir")
 RANKS, EVERY, LONGEST_LIFE = 3, 3, 9
 WAYS = ["at a file operation", "by the clock", "within a write"]
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
-METHODS = [*CORE, "catalogue"]
+METHODS = [*CORE, "catalogue", "thin", "diloco", "demo"]
 SPECS = {
     "catalogue": "signum;*.bias=randomk;0.weight=qsgd:memory=residual",
     "dgc": "dgc:density=0.02,warmup_steps=5",
+    "diloco": "diloco:interval=4,fragments=2,overlap=2",
+    "thin": "thin:exchange=alltoall",
     "powersgd": "powersgd:rank=2,warmup_steps=2",
 }
 

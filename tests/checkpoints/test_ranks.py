@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
 from support.commands import run, script, small_disk_or_skip
 from support.forked import Job
+from support.models import flat
 from support.ranks import on_ranks
 from support.training import SAMPLES, Training
 from thinwire import Checkpoints, ThinwireError, ThinwireWarning, UsageError
@@ -50,6 +52,33 @@ def test_other_ranks_owe_the_same_and_see_the_rest_of_the_epoch_once(then, now, 
     for key in before[0]:
         means = [torch.stack([each[key] for each in side]).mean(0) for side in (before, after)]
         torch.testing.assert_close(*means, rtol=1e-5, atol=1e-7)
+
+
+def weights_when_saved(rank, spec):
+    training = Training(rank, "run", spec, every=5).train(5)
+    own = flat(training.net.parameters())
+    with training.wire.synced():
+        return own, flat(training.net.parameters())
+
+
+def weights_when_restored(rank, spec):
+    training = Training(rank, "run", spec).restore()
+    own = flat(training.net.parameters())
+    with training.wire.synced():
+        shared = flat(training.net.parameters())
+    with training.train(12).wire.synced():
+        return own, shared, flat(training.net.parameters())
+
+
+@pytest.mark.parametrize("spec", ["thin", "diloco:interval=4,overlap=2"])
+def test_ranks_that_train_apart_save_the_shared_weights_and_go_on_from_their_mean(spec):
+    owns, (shared, *_) = zip(*Job(3, weights_when_saved, spec).results, strict=True)
+    stored = safetensors.torch.load_file("run/step-00000005/shared.safetensors")
+    assert torch.equal(stored["model/0.weight"].flatten(), shared[: 3 * 48])
+    first, second = Job(2, weights_when_restored, spec).results
+    assert all(map(torch.equal, first, second))
+    torch.testing.assert_close(first[0], torch.stack(owns).mean(0))
+    assert torch.equal(first[1], shared)
 
 
 def changed(workdir, action):

@@ -136,3 +136,15 @@ def test_training_without_ddp_and_dgc_with_adam_are_both_reported():
     assert errors.count("no DistributedDataParallel model has run") == 1
     assert errors.count("dgc works only with torch.optim.SGD, not Adam") == 1
     assert "Traceback" not in errors
+
+
+def test_a_method_that_lets_weights_differ_warns_about_saving():
+    done = launch(
+        "thin",
+        """
+        model = DDP(First(64, 64))
+        train(model, torch.optim.AdamW(model.parameters()), steps=6)
+        """,
+    )
+    assert done.stderr.count("will evaluate and SAVE one rank's own weights") == 1
+    assert float(re.search(r"([\d.]+)× fewer bytes", done.stderr)[1]) > 80

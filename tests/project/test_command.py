@@ -4,7 +4,7 @@ import pytest
 
 import thinwire
 from support.commands import THINWIRE, in_process, run
-from support.models import METHODS
+from support.models import NAMES
 from thinwire.cli.main import COMMANDS
 from thinwire.terminal import in_bytes, plain
 
@@ -40,7 +40,7 @@ def test_the_public_surface():
 
 def test_methods_lists_every_method_and_option():
     output = in_process("methods").stdout
-    assert [line.split()[0] for line in output.splitlines() if line[:1].islower()] == METHODS
+    assert [line.split()[0] for line in output.splitlines() if line[:1].islower()] == NAMES
     assert all(option in output for option in ("density=0.001", "rank=4", "warmup_steps=0", "clip"))
 
 

@@ -62,6 +62,22 @@ def test_metrics_are_json_lines_and_tensorboard_events():
     assert losses == pytest.approx({each["step"]: each["train/loss"] for each in records[:2]})
 
 
+def test_under_thin_the_model_that_is_saved_is_the_shared_one_that_was_judged():
+    train("--steps", "21", "--lr", "0.02", "--compress", "thin")
+    saved = safetensors.torch.load_file("runs/text/model.safetensors")
+    (folder,) = Path("runs/text").glob("step-*")
+    state = safetensors.torch.load_file(folder / "shared.safetensors")
+    for name, weights in saved.items():
+        assert torch.equal(weights, state[f"wire/tensors/shared/{name}"])
+    assert not torch.equal(saved["head.weight"], state["wire/tensors/local/head.weight"])
+
+    model = ByteTransformer(Shape(layers=1, width=32, context=16))
+    model.load_state_dict(saved)
+    windows = corpus.load_corpus([Path("story.txt")], 16).validation.unfold(0, 17, 16).long()
+    loss = torch.nn.functional.cross_entropy(model(windows[:, :-1]).mT, windows[:, 1:])
+    assert loss.item() == pytest.approx(latest_values(Path("runs/text"))["validation/loss"], 1e-5)
+
+
 def test_two_ranks_match_one_that_accumulates():
     flags = ["--steps", "20", "--optimizer", "sgd"]
     train(*flags, "-n", "2", "--run-dir", "two", launcher=thinwire)

@@ -1,5 +1,6 @@
 """Small models, and checks across ranks."""
 
+import functools
 import warnings
 
 import torch
@@ -15,6 +16,8 @@ BASELINES = [
     *("terngrad", "natural", "adaq", "sketch", "u8bit", "inceptionn"),
 ]
 METHODS = [*CORE, *BASELINES]
+"""Those that compress gradients."""
+NAMES = ["auto", *CORE, "thin", "diloco", "sparseloco", "demo", "onebit-adam", *BASELINES]
 COMPOSED = [
     "topk:scope=global,density=0.05",
     "qsgd:exchange=alltoall,memory=residual",
@@ -25,6 +28,15 @@ COMPOSED = [
 """Some of the ways in which methods are put together."""
 FORGETFUL = ["signsgd", "signum", "qsgd", "terngrad", "natural"]
 """Those without a residual."""
+APART = [
+    "thin",
+    "thin:exchange=alltoall",
+    "diloco:interval=4,outer_lr=0.5",
+    "diloco:interval=4,fragments=2,overlap=2,bits=4,outer_lr=0.5",
+    "sparseloco:interval=4,density=0.1",
+]
+"""Those under which ranks' weights differ."""
+ON_UPDATES = [*APART, "demo", "onebit-adam:freeze_step=3"]
 SMALL_BUCKETS = {"bucket_cap_mb": 0.002}
 
 
@@ -57,15 +69,18 @@ def loss_of(model, step, width=48):
     return (model(inputs).float() - inputs.roll(1, dims=1).tanh()).square().mean()
 
 
-class Run:
-    """A model under DDP with momentum SGD. Without a spec, DDP is left as it comes."""
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, weight_decay=0)
 
-    def __init__(self, net, spec, *, scaler=None, sgd=None, **ddp):
+
+class Run:
+    """A model under DDP, by default with momentum SGD. Without a spec, DDP is left as it comes."""
+
+    def __init__(self, net, spec, *, scaler=None, sgd=None, optimizer=None, **ddp):
         self.net = net
         self.model = DistributedDataParallel(net, **ddp)
-        self.optimizer = torch.optim.SGD(
-            net.parameters(), **{"lr": 0.1, "momentum": 0.9} | (sgd or {})
-        )
+        sgd = functools.partial(torch.optim.SGD, **{"lr": 0.1, "momentum": 0.9} | (sgd or {}))
+        self.optimizer = (optimizer or sgd)(net.parameters())
         if spec is None:
             return
         with warnings.catch_warnings():
@@ -93,6 +108,11 @@ class Run:
     @property
     def weights(self):
         return flat(self.net.parameters())
+
+    @property
+    def shared(self):
+        with self.wire.synced():
+            return self.weights
 
     @property
     def state(self):

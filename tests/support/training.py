@@ -1,6 +1,7 @@
 """A small run with what makes resuming hard: dropout, batch norm, augmentation, a bad sample."""
 
 import random
+import warnings
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class Training:
         )
         self.schedule = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [1, 2, 4, 9], 0.8)
         self.wire = thinwire.compress(self.model, spec, optimizer=self.optimizer)
+        warnings.filterwarnings("ignore", "DDP broadcasts")  # Batch norm's, beside thin payloads.
         self.loader = thinwire.DataLoader(
             Augmented(SAMPLES, faults), 4, shuffle=True, num_workers=workers, max_bad=1
         )

@@ -173,13 +173,13 @@ def test_warm_up_falls_in_five_stages():
 
 @on_ranks(3)
 def test_a_costly_gather_becomes_an_all_reduce():
-    run = Run(Probe((100, 100)), "dgc:density=0.3,warmup_steps=5")
+    run = Run(Probe((30, 30)), "dgc:density=0.3,warmup_steps=5")
     collectives = []
     for step in range(6):
-        before, grad = run.wire.stats().bytes_sent, noise((100, 100), step)
+        before, grad = run.wire.stats().bytes_sent, noise((30, 30), step)
         agreed = run.exchange([grad])[0]
         collectives.append(run.wire.stats().collective)
-        assert run.wire.stats().bytes_sent - before <= 40_000 * 4 / 3
+        assert run.wire.stats().bytes_sent - before <= 3600 * 4 / 3
         if step == 0:
             held = run.state["residual/weights.0"]
             torch.testing.assert_close(agreed, from_every_rank(grad - held).mean(0))

@@ -8,21 +8,21 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
-from support.models import METHODS, Run, assert_ranks_agree, mlp
+from support.models import NAMES, Run, assert_ranks_agree, mlp
 from support.ranks import on_ranks
 from thinwire.sync import setup
 from thinwire.sync.limits import require_supported_parameters
 from thinwire.sync.spec import parse_method
 
-CHOICES = "choose from: " + ", ".join(METHODS)
+CHOICES = "choose from: " + ", ".join(NAMES)
 
 
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (None, f"a compression method is required; {CHOICES}"),
+        (None, f"not None; {CHOICES}"),
         ("", f"unknown method ''; {CHOICES}"),
-        ("auto", f"unknown method 'auto'; {CHOICES}"),
+        ("thick", f"unknown method 'thick'; {CHOICES}"),
         (thinwire.methods.DGC, "an instance from thinwire.methods"),
         ("dgc:ratio=0.1", "unknown option 'ratio'; choose from: density, warmup_steps, clip, mask"),
         ("dense:density=0.1", "it takes no options"),
@@ -33,10 +33,13 @@ CHOICES = "choose from: " + ", ".join(METHODS)
         ("threshold:threshold=0", "a number from 1e-25"),
         ("signum:momentum=1", r"in \[0, 1\)"),
         *[(f"{name}:exchange=allreduce", "cannot be all-reduced") for name in ("topk", "signsgd")],
-        ("onebit:exchange=alltoall", "no memory would catch that bias"),
+        ("topk:scope=global,exchange=alltoall", "the scope cannot be global"),
+        ("thin:density=0.001", "from 1/64 to 1"),
+        ("diloco:bits=3", "32, 16, 8 or 4"),
+        ("onebit:exchange=alltoall,memory=none", "no memory would catch that bias"),
         ("randomk:exchange=alltoall", "use allreduce"),
         ("threshold:exchange=alltoall", "use allgather"),
-        ("dgc:exchange=allreduce", "allgather or broadcast"),
+        ("dgc:exchange=allreduce", "allgather, broadcast or alltoall"),
         ("signum:memory=residual", "a vote has no scale"),
         ("qsgd:beta=0.5", "need memory=residual"),
         ("topk,density=0.1", "named 'topk,density'; options are written NAME:KEY=VALUE"),
@@ -69,7 +72,7 @@ def test_objects_and_specs_are_the_same_thing():
     method = thinwire.methods.DGC(density=0.01, clip=1, masking=False)
     assert parse_method(" dgc: clip = 1, density=1e-2,masking=False") == method
     assert str(method) == "dgc:density=0.01,warmup_steps=0,clip=1.0,masking=false"
-    assert all(str(parse_method(str(parse_method(name)))).startswith(name) for name in METHODS)
+    assert all(str(parse_method(str(parse_method(name)))).startswith(name) for name in NAMES)
     with pytest.raises(thinwire.UsageError, match="rank must be"):
         thinwire.methods.PowerSGD(rank=True)
     with pytest.raises(thinwire.UsageError, match="unknown option 'ratio'; choose from: density"):

@@ -99,7 +99,7 @@ def test_state_format_1_loads_without_pickled_code():
     torch.save(wire.state_dict(), file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     torch.testing.assert_close(loaded.pop("tensors"), stored.pop("tensors"), atol=0, rtol=0)
-    assert loaded == stored
+    assert loaded == stored | {"progress": {}}
 
 
 @on_ranks(2)

@@ -1,11 +1,13 @@
 """Accelerate: `compress(accelerator, model, "int4")`, after `prepare()`."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.adapters import residuals
@@ -20,7 +22,7 @@ __all__ = ["compress"]
 def compress(
     accelerator: Accelerator,
     model: nn.Module,
-    method: Spec | None = None,
+    method: Spec = "auto",
     *,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
 ) -> Wire | None:
@@ -54,9 +56,7 @@ def compress(
         return None
     # `register_for_checkpointing` would keep one rank's state, and refuse checkpoints without it.
     handles = (
-        accelerator.register_save_state_pre_hook(
-            lambda _models, _weights, folder: residuals.save_in(Path(folder), wire, number)
-        ),
+        accelerator.register_save_state_pre_hook(functools.partial(_save, wire, number)),
         accelerator.register_load_state_pre_hook(
             lambda _models, folder: residuals.load_from(Path(folder), wire, number)
         ),
@@ -64,6 +64,19 @@ def compress(
     for handle in handles:
         weakref.finalize(model, handle.remove)
     return wire
+
+
+def _save(wire: Wire, number: int, _: object, weights: list[dict[str, Any]], folder: str) -> None:
+    """Accelerate writes `weights` afterwards, so the shared ones go in as copies."""
+    residuals.save_in(Path(folder), wire, number)
+    if not wire._exchange.keeps_weights_apart:
+        return
+    with wire.synced():
+        shared = {slot.param.data_ptr(): slot.param.detach().clone() for slot in wire._site.slots}
+    for state in weights:
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.data_ptr() in shared:
+                state[key] = shared[value.data_ptr()]
 
 
 def _number_of(model: nn.Module, accelerator: Accelerator) -> int:

@@ -1,8 +1,9 @@
 """Keep a wire on the DDP model that a training library builds, and may build again."""
 
+import functools
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -23,7 +24,7 @@ _NOT_DDP = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-L
 class Attachment:
     """`for_ddp` says how to make the library use DDP."""
 
-    def __init__(self, method: Spec | None, *, for_ddp: str) -> None:
+    def __init__(self, method: Spec, *, for_ddp: str) -> None:
         self._method = parse_method(method)
         self._for_ddp = for_ddp
         self._warn_once = WarnOnce()
@@ -57,8 +58,13 @@ class Attachment:
                 f"quantity. Set {setting}=0, and to keep clipping use 'dgc:clip={limit}'"
             )
 
-    def synced(self) -> AbstractContextManager[None]:
-        return self.wire.synced() if self.wire else nullcontext()
+    def with_shared_weights(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.wire.synced() if self.wire else nullcontext():
+            return method(*args, **kwargs)
+
+    def flush(self) -> None:
+        if self.wire:
+            self.wire.flush()
 
     def _go_on_alone(self, model: nn.Module) -> None:
         if (ranks := max(peers.place()[1], whole_number("WORLD_SIZE", 1))) > 1:
@@ -67,6 +73,12 @@ class Attachment:
                 f"DistributedDataParallel, so there is nothing to compress. {self._for_ddp}"
             )
         self._warn_once("this is one process without DDP, so there is nothing to compress")
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """A method, on this one instance. The wrapper gets the method, then its arguments."""
+    method = getattr(owner, name)
+    setattr(owner, name, functools.update_wrapper(functools.partial(wrapper, method), method))
 
 
 def not_ddp(name: str) -> UsageError:

@@ -11,9 +11,10 @@ from thinwire.codecs import Largest
 from thinwire.errors import UsageError
 from thinwire.kernels import Feed, Momentum, reference
 from thinwire.sync.channel import Channel
+from thinwire.sync.costs import Collective
 from thinwire.sync.dgc import momentum_of
 from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Collective, Exchange, Site, Step
+from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.memory import Memory, NoMemory
 from thinwire.sync.options import FRACTION, SWITCH, Method, between, option
 from thinwire.sync.pipeline import Stages

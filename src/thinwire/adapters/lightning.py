@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
-from thinwire.adapters.attachment import Attachment, not_ddp
+from thinwire.adapters.attachment import Attachment, not_ddp, wrap
 from thinwire.adapters.collection import collect
 from thinwire.basics import peers
 from thinwire.errors import UsageError, warn
@@ -40,13 +40,13 @@ class Compression(_Callback):
         method: A spec or an object, as for `thinwire.compress()`.
     """
 
-    def __init__(self, method: Spec | None = None) -> None:
+    def __init__(self, method: Spec = "auto") -> None:
         self._attachment = Attachment(
             method, for_ddp="Give the Trainer strategy='ddp', and devices= the ranks on a machine"
         )
         self._resumes = self._has_failed = False
         self._loaded: dict[str, Any] | None = None
-        self._evaluation = ExitStack()
+        self._during_training = ExitStack()
 
     @property
     def wire(self) -> Wire | None:
@@ -77,7 +77,12 @@ class Compression(_Callback):
             peers.cpu_group()  # Making it takes every rank, which a save cannot count on.
             if self._resumes:
                 _restore(wire, loaded, trainer.ckpt_path)
+            self._use_shared_weights(trainer)
         self._resumes = False
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._attachment.flush()
+        self._during_training.close()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._loaded:  # A resumed fit that had no step left to take.
@@ -93,15 +98,24 @@ class Compression(_Callback):
                     "only rank 0's residuals. Call trainer.save_checkpoint() on every rank."
                 )
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluation.enter_context(self._attachment.synced())
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluation.close()
-
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._has_failed = True
-        self._evaluation.close()
+
+    def _use_shared_weights(self, trainer: Any) -> None:
+        """Around all callbacks, some of which swap weights too. None runs in every kind of save."""
+        self._during_training.close()
+        for owner, name in (
+            (trainer, "save_checkpoint"),
+            (trainer.fit_loop.epoch_loop.val_loop, "run"),
+        ):
+            self._during_training.callback(_unwrap, owner, name, vars(owner).get(name))
+            wrap(owner, name, self._attachment.with_shared_weights)
+
+
+def _unwrap(owner: object, name: str, earlier: object) -> None:
+    delattr(owner, name)
+    if earlier:
+        setattr(owner, name, earlier)
 
 
 def _restore(wire: Wire, stored: Any, where: object) -> None:

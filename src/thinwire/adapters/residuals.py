@@ -13,6 +13,7 @@ from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor,
 from thinwire.basics.trees import flatten, rebuild
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.sync.spec import families, family
+from thinwire.sync.state import stand_in
 from thinwire.sync.wire import Wire
 
 FORMAT = 1
@@ -84,9 +85,8 @@ def restore(wire: Wire, saved: Sequence[int], read: Callable[[int], State], wher
         elif rank in saved:
             wire.load_state_dict(first)
         else:
-            # The counters drive warm-up, and so must be the same on every rank.
-            wire.load_state_dict({**own, "counters": first["counters"]})
-            if own["tensors"]:
+            wire.load_state_dict(stand_in(first, rank))
+            if first["tensors"]:
                 _warn_of_loss([rank], where)
     except UsageError as error:
         raise UsageError(f"the residuals in {where} cannot be loaded: {error}") from None

@@ -1,6 +1,5 @@
 """Hugging Face's Trainer: `compress(trainer, "int4")`, before `train()`."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 from thinwire.adapters import residuals
-from thinwire.adapters.attachment import Attachment, require_ddp
+from thinwire.adapters.attachment import Attachment, require_ddp, wrap
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync.spec import Spec
 from thinwire.sync.wire import Wire
@@ -22,7 +21,7 @@ _SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 _WITH_SHARED_WEIGHTS = ("evaluate", "predict", "save_model")
 
 
-def compress(trainer: Trainer, method: Spec | None = None) -> "Compression":
+def compress(trainer: Trainer, method: Spec = "auto") -> "Compression":
     """Compress gradients during `train()`, and keep every rank's residuals in its checkpoints.
 
     Args:
@@ -50,7 +49,7 @@ def compress(trainer: Trainer, method: Spec | None = None) -> "Compression":
 class Compression(TrainerCallback):
     """What `compress()` adds to a Trainer."""
 
-    def __init__(self, trainer: Trainer, method: Spec | None) -> None:
+    def __init__(self, trainer: Trainer, method: Spec) -> None:
         self._attachment = Attachment(
             method,
             for_ddp="Trainer skips DDP for a model that it has evaluated before training, so use "
@@ -58,10 +57,10 @@ class Compression(TrainerCallback):
         )
         self._trainer = trainer
         self._resumes_from: Path | None = None
-        _wrap(trainer, _SAVE, self._save)
-        _wrap(trainer, _LOAD, self._load)
+        wrap(trainer, _SAVE, self._save)
+        wrap(trainer, _LOAD, self._load)
         for name in _WITH_SHARED_WEIGHTS:
-            _wrap(trainer, name, self._with_shared_weights)
+            wrap(trainer, name, self._attachment.with_shared_weights)
 
     @property
     def wire(self) -> Wire | None:
@@ -81,6 +80,9 @@ class Compression(TrainerCallback):
         if wire and checkpoint:
             residuals.load_from(checkpoint, wire)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._attachment.flush()
+
     def _save(self, save: Callable[[str], None], output_dir: str) -> None:
         save(output_dir)
         if self.wire:
@@ -89,13 +91,3 @@ class Compression(TrainerCallback):
     def _load(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
         load(checkpoint)
         self._resumes_from = Path(checkpoint) if checkpoint else None
-
-    def _with_shared_weights(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._attachment.synced():
-            return method(*args, **kwargs)
-
-
-def _wrap(trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
-    """On this one instance. The wrapper gets the method, then its arguments."""
-    method = getattr(trainer, name)
-    setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))

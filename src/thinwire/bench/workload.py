@@ -1,6 +1,7 @@
 """The model that benchmarks train, and the ways of exchanging its gradients that they compare."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,8 @@ class Encoder:
     """Channels, a multiple of 64."""
     tokens: int = 256
     """Tokens in each rank's batch, a multiple of 64."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """Momentum SGD, or fused AdamW."""
 
     def check(self) -> None:
         for flag, value, unit, most in (
@@ -68,7 +71,11 @@ class Contender:
     def __init__(self, name: str, encoder: Encoder) -> None:
         self.wire: thinwire.Wire | None = None
         self._model = encoder.build()
-        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=0.01, momentum=0.9)
+        self._optimizer: torch.optim.Optimizer = (
+            torch.optim.SGD(self._model.parameters(), lr=0.01, momentum=0.9)
+            if encoder.optimizer == "sgd"
+            else torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
+        )
         self._shape = (2, encoder.tokens // _SEQUENCE, _SEQUENCE, encoder.width)
         self._random = torch.Generator().manual_seed(dist.get_rank())
         if name == ALONE:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import psutil
 import torch
@@ -19,7 +19,7 @@ from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
 from thinwire.bench.steps import time_steps
 from thinwire.bench.supervision import time_supervision
-from thinwire.bench.workload import PEERS, THROUGH_HOROVOD, Encoder
+from thinwire.bench.workload import ALONE, PEERS, STOCK, THROUGH_HOROVOD, Encoder
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import kernels_for
@@ -70,7 +70,11 @@ class Steps(_Training):
     delay: Annotated[str | None, arg(metavar="TIME")] = None
     """Time to add to each round trip, such as 40ms."""
     rounds: int = 10
-    """Timed steps of each contender."""
+    """Timed turns of each contender."""
+    consecutive: Annotated[int | None, arg(metavar="STEPS")] = None
+    """Steps in a turn, timed in total: 1, or 10 beside auto or a method that acts on updates."""
+    peers: Literal["all", "ddp", "none"] = "all"
+    """Whether to time torch's hooks and stock DDP, only the latter, or neither."""
     horovod: bool = False
     """Also time each method through the Horovod adapter's DistributedOptimizer."""
 
@@ -152,8 +156,13 @@ def _steps(arguments: list[str]) -> int:
     options = parse(Steps, "bench", arguments)
     routes = ("", THROUGH_HOROVOD) if options.horovod else ("",)
     contenders = [spec + route for spec in options.methods for route in routes]
-    options.check(len(PEERS) + len(contenders))
-    require_positive(options, "rounds")
+    peers = {"all": PEERS, "ddp": (ALONE, STOCK), "none": (ALONE,)}[options.peers]
+    options.check(len(peers) + len(contenders))
+    require_positive(options, "rounds", "consecutive")
+    has_rhythm = any(parse_method(spec).takes_whole_model for spec in options.methods)
+    if has_rhythm and options.consecutive == 1:
+        raise UsageError("single steps would misjudge these methods; raise --consecutive")
+    consecutive = options.consecutive or (10 if has_rhythm else 1)
     rate = None if options.link is None else links.parse_rate(options.link)
     delay = links.parse_delay(options.delay)
     with ExitStack() as stack:
@@ -167,10 +176,12 @@ def _steps(arguments: list[str]) -> int:
             hosts = links.on_loopback(options.ranks)
         title = f"{options.describe()}, over {links.describe(options.link, options.delay)}"
         say(f"timing {options.rounds} rounds: {title}")
-        results = time_steps(hosts, contenders, options.encoder, options.rounds)
+        results = time_steps(
+            hosts, [*peers, *contenders], options.encoder, options.rounds, consecutive
+        )
     rows = [
         [
-            each.name,
+            f"{each.name}: {each.chosen} from step {each.settled}" if each.chosen else each.name,
             f"{each.seconds * 1000:,.0f} ms",
             f"{each.slowdown:.2f}×",
             in_bytes(each.bytes) if each.bytes else "",

@@ -2,8 +2,9 @@
 
 from thinwire.codecs.base import Codec, Occasion
 from thinwire.codecs.quantisers import Blocks, Halves
-from thinwire.codecs.signs import ScaledSigns, SignMeans, Vote
+from thinwire.codecs.signs import NormSigns, ScaledSigns, SignMeans, Vote
 from thinwire.codecs.sparse import AtRandom, Largest, Reaching, TailMeans
+from thinwire.codecs.tiled import TileCosines, TileLargest
 from thinwire.codecs.unbiased import NormLevels, Powers, Ternary
 from thinwire.codecs.uneven import Decades, Quantiles, Tiers
 
@@ -15,6 +16,7 @@ __all__ = [
     "Halves",
     "Largest",
     "NormLevels",
+    "NormSigns",
     "Occasion",
     "Powers",
     "Quantiles",
@@ -24,5 +26,7 @@ __all__ = [
     "TailMeans",
     "Ternary",
     "Tiers",
+    "TileCosines",
+    "TileLargest",
     "Vote",
 ]

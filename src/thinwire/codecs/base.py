@@ -22,6 +22,14 @@ class Occasion(NamedTuple):
     absent: bool = False
     """Whether this rank has no gradient, and sends zeros only to take part."""
 
+    @property
+    def rows(self) -> int:
+        """Of the matrix that the gradient forms in memory: its first dimension, as a rule."""
+        if self.shape is None or len(self.shape) < 2:
+            return 1
+        dimensions = zip(self.strides, self.shape, strict=True)
+        return max(((stride, size) for stride, size in dimensions if size > 1), default=(1, 1))[1]
+
 
 class Codec(ABC):
     """Packs one flat, non-empty float32 tensor into bytes."""

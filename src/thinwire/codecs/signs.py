@@ -40,6 +40,14 @@ class ScaledSigns(_Signs):
         return torch.stack([scale, -scale])
 
 
+class NormSigns(_Signs):
+    """Times the tensor's root mean square, which keeps its norm."""
+
+    def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
+        scale = (kernels.survey(values, 0.0, 0.0).squares / len(values)).sqrt()
+        return torch.stack([scale, -scale])
+
+
 class SignMeans(_Signs):
     """Each sign stands for the mean of the entries that have it."""
 

@@ -7,9 +7,9 @@ import torch
 
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.kernels import reference
-from thinwire.kernels.interface import Feed, Kernels, Momentum
+from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
 
-__all__ = ["Feed", "Kernels", "Momentum", "kernels_for"]
+__all__ = ["Drift", "Feed", "Kernels", "Momentum", "kernels_for"]
 
 
 def kernels_for(device: torch.device) -> Kernels:

@@ -1,7 +1,7 @@
 """What every kernel back end provides."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -45,6 +45,26 @@ class Feed:
     subtracts: bool = True
     """If not, the residual is scratch or a momentum, and need not lose what is sent."""
 
+    def part(self, entries: slice) -> "Feed":
+        momentum = self.momentum and replace(
+            self.momentum, velocity=self.momentum.velocity[entries]
+        )
+        return replace(
+            self, grad=self.grad[entries], residual=self.residual[entries], momentum=momentum
+        )
+
+
+class Drift(NamedTuple):
+    """Flat float32 weights of a rank that trains apart from the others."""
+
+    own: Tensor
+    shared: Tensor
+    held: Tensor
+    """The part of its unsent updates that is not in its own weights."""
+
+    def unsent(self) -> Tensor:
+        return self.own - self.shared + self.held
+
 
 class Kernels(Marks, Codes, Protocol):
     """Encoders fill one `payload` of bytes; `thinwire.kernels.layout` has the formats.
@@ -73,3 +93,21 @@ class Kernels(Marks, Codes, Protocol):
 
     def decode_sparse(self, payloads: Tensor, out: Tensor, weight: Factor, count: int) -> None:
         """Add into `out`, which must hold zeros, as an encoded gradient does."""
+
+    def encode_picks(self, source: Tensor | Drift, payload: Tensor, ways: int) -> None:
+        """Of values, or of what a drift has not sent: the largest in each `ways`.
+
+        The first wins a tie. It changes nothing else. A block that overflows decodes to NaN.
+        """
+
+    def add_picks(self, payloads: Tensor, out: Tensor, weight: float, ways: int) -> None:
+        """Add the weighted sum of the rows to `out`."""
+
+    def settle_picks(
+        self, drift: Drift, sent: Tensor, agreed: Tensor, weight: float, kept: float, ways: int
+    ) -> None:
+        """Add the weighted sum of the `agreed` rows to the shared weights.
+
+        `sent` is this rank's row, or no row if all of its drift was used. Of what that leaves
+        unsent, the share `kept` stays in its own weights, and the rest is held.
+        """

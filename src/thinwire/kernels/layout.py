@@ -93,6 +93,26 @@ def packed_size(numel: int, bits: int) -> int:
     return aligned(numel) if bits == 8 else 8 * bits * ceil_div(numel, GROUP)
 
 
+def pick_bits(ways: int) -> int:
+    """Twice the pick's place among `ways`, which is a power of two, plus 1 if it is negative."""
+    return ways.bit_length()
+
+
+def picks_size(numel: int, ways: int) -> int:
+    blocks = ceil_div(numel, ways * GROUP)
+    return aligned(2 * blocks) + packed_size(blocks * GROUP, pick_bits(ways))
+
+
+def picks_fields(payload: Tensor, numel: int, ways: int) -> tuple[Tensor, Tensor]:
+    """A bfloat16 magnitude for each block of `ways` groups, then a group of codes for each.
+
+    Code i of a block picks among entry i of each of its groups.
+    """
+    blocks = ceil_div(numel, ways * GROUP)
+    codes = payload[..., aligned(2 * blocks) : picks_size(numel, ways)]
+    return payload[..., : 2 * blocks].view(torch.bfloat16), codes
+
+
 def level_bits(top: int) -> int:
     """The levels from -top to top are sent as the codes from 0 to 2 * top."""
     return (2 * top).bit_length()

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -27,9 +27,10 @@ from thinwire.sync.exchange import Training
 from thinwire.sync.methods import METHODS
 from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.setup import attach_alone
-from thinwire.sync.sgd import Arguments, is_sgd, run_closure
+from thinwire.sync.sgd import is_sgd
 from thinwire.sync.spec import families
 from thinwire.sync.stats import Stats
+from thinwire.sync.stepping import Arguments, run_closure
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
 
@@ -60,8 +61,8 @@ class Discovery:
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
         register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
-        if "dgc" in families(self._spec):
-            register_optimizer_step_pre_hook(_run_sgds_closure_early)
+        if families(self._spec) & {"dgc", "demo", "onebit-adam"}:
+            register_optimizer_step_pre_hook(_run_closure_early)
         self._refuse_later_hooks()
         imposed.compression = imposed.Compression(self._spec, self._note_optimizer)
         atexit.register(self._summarise)
@@ -141,7 +142,8 @@ class Discovery:
         if not self._has_spoken and os.environ.get("LOCAL_RANK", "0") == "0":
             say(
                 "an optimizer is stepping, but no DistributedDataParallel model has run, so "
-                "--compress has NO EFFECT so far. It cannot compress FSDP or manual all-reduces.",
+                "--compress has NO EFFECT so far. It cannot compress manual all-reduces, and "
+                "for HSDP the script must call thinwire.compress().",
                 "warning",
             )
         self._has_spoken = True
@@ -158,7 +160,15 @@ class Discovery:
 def _announce(name: str, wire: Wire, *, keep: str) -> None:
     stats = wire.stats()
     say(f"compressing {name} with {stats.spec}, on {stats.kernels} kernels")
-    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and wire.state_dict()["tensors"]:
+    if wire._exchange.keeps_weights_apart:
+        say(
+            f"under {stats.method}, ranks hold different weights between exchanges, so this script "
+            "will evaluate and SAVE one rank's own weights, and not the shared ones. For those, "
+            "call thinwire.compress() in the script, and save within `with wire.synced():`.",
+            "warning",
+        )
+    may_hold_state = wire.state_dict()["tensors"] or stats.chosen
+    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and may_hold_state:
         say(
             f"the restart DROPPED the residuals of {name}: gradients that had not been sent yet. "
             f"To keep them, {keep} with each rank's checkpoint.",
@@ -166,11 +176,11 @@ def _announce(name: str, wire: Wire, *, keep: str) -> None:
         )
 
 
-def _run_sgds_closure_early(
+def _run_closure_early(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
     """A first forward pass inside a closure would otherwise hook the optimizer one step late."""
-    return run_closure(args, kwargs) if is_sgd(optimizer) else None
+    return run_closure(args, kwargs) if is_sgd(optimizer) or isinstance(optimizer, Adam) else None
 
 
 def _call_after(owner: type, name: str, callback: Callable[[Any, Any], object]) -> None:

@@ -12,6 +12,9 @@ import torch.distributed as dist
 
 from thinwire.errors import UsageError
 
+PATIENCE_SECONDS = 120.0
+"""How long `compress()` waits for the other ranks, which DDP's constructor has just lined up."""
+
 _FAREWELL_SECONDS = 5
 
 
@@ -19,31 +22,35 @@ def require_agreement(
     group: dist.ProcessGroup, subject: str, value: str, *, remedy: str, patience: float
 ) -> None:
     """Raise on every rank unless all of them give `value` within `patience` seconds."""
-    if group.size() == 1:
-        return
-    store = group.get_group_store()
-    occasion = store.add(f"thinwire/occasions/{group.rank()}", 1)
-    keys = [f"thinwire/{occasion}/{member}" for member in range(group.size())]
-    store.set(keys[group.rank()], value)
-    complete = _poll(lambda: store.check(keys), patience)
-
     ranks_by_value = defaultdict(list)
-    for rank, key in zip(dist.get_process_group_ranks(group), keys, strict=True):
-        present = complete or store.check([key])
-        given = store.get(key).decode() if present else f"no answer within {patience:g} s"
-        ranks_by_value[given].append(str(rank))
-    # The store may live in a rank that is about to raise and exit, so all read before any leaves.
-    readers = f"thinwire/{occasion}/readers"
-    store.add(readers, 1)
-    if complete:
-        _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
-
+    answers = ask_everyone(group, value, patience)
+    for rank, given in zip(dist.get_process_group_ranks(group), answers, strict=True):
+        silence = f"no answer within {patience:g} s"
+        ranks_by_value[silence if given is None else given].append(str(rank))
     if len(ranks_by_value) > 1:
         lines = [
             f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {given}"
             for given, ranks in ranks_by_value.items()
         ]
         raise UsageError("\n".join([f"ranks disagree on {subject}:", *lines, remedy]))
+
+
+def ask_everyone(group: dist.ProcessGroup, value: str, patience: float) -> list[str | None]:
+    """Each rank's `value`, or None for one that gives none within `patience` seconds."""
+    if group.size() == 1:
+        return [value]
+    store = group.get_group_store()
+    occasion = store.add(f"thinwire/occasions/{group.rank()}", 1)
+    keys = [f"thinwire/{occasion}/{member}" for member in range(group.size())]
+    store.set(keys[group.rank()], value)
+    complete = _poll(lambda: store.check(keys), patience)
+    answers = [store.get(key).decode() if complete or store.check([key]) else None for key in keys]
+    # The store may live in a rank that is about to raise and exit, so all read before any leaves.
+    readers = f"thinwire/{occasion}/readers"
+    store.add(readers, 1)
+    if complete:
+        _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
+    return answers
 
 
 def _poll(condition: Callable[[], bool], seconds: float) -> bool:

@@ -17,7 +17,7 @@ class Carryover:
     """
 
     def __init__(self, site: Site, *, sets_aside: bool, advice: str) -> None:
-        self._slots = site.slots
+        self._slots, self._training = site.slots, site.training
         self._sets_aside = sets_aside
         self._advice = advice
         self._modified: list[int] | None = None
@@ -50,7 +50,9 @@ class Carryover:
         elif all(slot.param.grad is None for slot in unstepped):
             self._discarded += 1
             often = self._discarded == _DISCARDS_TO_WARN and 0 < self._used < 10 * self._discarded
-            if often and any(slot.state for slot in self._slots):
+            # A fused optimizer's step leaves no mark, and so looks like a discard.
+            is_fused = any(each.defaults.get("fused") for each in list(self._training.optimizers))
+            if often and not is_fused and any(slot.state for slot in self._slots):
                 warn(
                     "gradients are often exchanged and then cleared without an optimizer step, as "
                     "a GAN's discriminator's are. Their unsent part stays in the residual and "

@@ -1,6 +1,7 @@
 """The collectives that exchanges use, and what each costs."""
 
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
 
 import torch
@@ -8,7 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.sync.pipeline import Stages, Until
+from thinwire.sync.stopwatch import Stopwatch
 from thinwire.sync.torch_internals import all_gather_single
+
+Launch = Callable[..., dist.Work]
+"""A collective that still lacks its `group` and `async_op`."""
+
+
+def gather_cost(nbytes: int, ranks: int) -> int:
+    # A lone rank counts as if it had one peer, so that a trial run shows a useful ratio.
+    return nbytes * max(ranks - 1, 1)
+
+
+def average_cost(nbytes: int, ranks: int) -> Fraction:
+    return Fraction(2 * gather_cost(nbytes, ranks), max(ranks, 2))
 
 
 class Channel:
@@ -16,9 +30,9 @@ class Channel:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
+        """With `rank`, of the parties to an exchange. Here each is one rank of the group."""
         self.bytes_sent = Fraction(0)  # Rounding each bucket would make totals depend on them.
-        # A lone rank counts as if it had one peer, so that a trial run shows a useful ratio.
-        self._peers = max(self.size - 1, 1)
+        self.waiting = Stopwatch()
 
     def take_count(self) -> int:
         """The bytes that this rank has sent since the last call."""
@@ -26,10 +40,13 @@ class Channel:
         return count
 
     def gather_cost(self, nbytes: int) -> int:
-        return nbytes * self._peers
+        return gather_cost(nbytes, self.size)
 
     def average_cost(self, nbytes: int) -> Fraction:
-        return Fraction(2 * nbytes * self._peers, self._peers + 1)
+        return average_cost(nbytes, self.size)
+
+    def pool(self, flat: Tensor, *, weighted: bool) -> None:
+        """Replace this rank's gradient with its party's."""
 
     def gather(self, rows: Tensor, *, by_broadcast: bool = False) -> Stages:
         """Given this rank's row, fill in every other rank's."""
@@ -38,10 +55,10 @@ class Channel:
         if by_broadcast:
             yield from self._broadcast_each(rows)
         elif self.size == 2 and rows.is_cpu:
-            yield from self._swap(own.view(torch.int32), rows[1 - self.rank].view(torch.int32))
+            yield from self._swap(rows.view(torch.int32))
         elif self.size > 1:
-            work = all_gather_single(rows.view(-1), own, group=self.group, async_op=True)
-            yield from _pause(work, Until.LAST_BUCKET)
+            launch = functools.partial(all_gather_single, rows.view(-1), own)
+            yield from self._carry([launch], rows, Until.LAST_BUCKET)
 
     def gather_messages(
         self, messages: list[Tensor], *, by_broadcast: bool = False
@@ -52,12 +69,12 @@ class Channel:
         """
         longest = messages[0].new_tensor([*map(len, messages)], dtype=torch.int64)
         self.bytes_sent += self.average_cost(longest.nbytes)
-        work = dist.all_reduce(longest, dist.ReduceOp.MAX, self.group, async_op=True)
-        yield from _pause(work, Until.NEXT_BUCKET)
+        yield from self.reduce(longest, dist.ReduceOp.MAX, Until.NEXT_BUCKET)
         sizes = longest.tolist()
         rows = messages[0].new_empty(self.size, sum(sizes))
         for place in rows[self.rank].zero_().split(sizes):
-            place[: len(messages[0])] = messages[0]
+            # Only a rank that leaves the sending to another can have a longer one.
+            place[: len(messages[0])] = messages[0][: len(place)]
             del messages[0]
         yield from self.gather(rows, by_broadcast=by_broadcast)
         return list(rows.split(sizes, dim=1))
@@ -81,28 +98,36 @@ class Channel:
         """Replace `flat` with its mean over ranks, whose bits don't depend on how it is packed."""
         self.bytes_sent += self.average_cost(flat.nbytes)
         if self.size == 2:
-            work = dist.all_reduce(flat.mul_(0.5), group=self.group, async_op=True)
-            yield from _pause(work, until)
+            yield from self.reduce(flat.mul_(0.5), dist.ReduceOp.SUM, until)
         elif self.size > 2:
             yield from self._average_in_rank_order(flat)
 
-    def _broadcast_each(self, rows: Tensor) -> Stages:
-        roots = dist.get_process_group_ranks(self.group)
-        works = [
-            dist.broadcast(row, root, self.group, async_op=True)
-            for row, root in zip(rows, roots, strict=True)
-        ]
-        yield Until.LAST_BUCKET
-        for work in works:
-            work.wait()
+    def reduce(self, flat: Tensor, how: dist.ReduceOp.RedOpType, until: Until) -> Stages:
+        """The backend's own all-reduce. Its bytes are for the caller to count."""
+        yield from self._carry([functools.partial(dist.all_reduce, flat, how)], flat, until)
 
-    def _swap(self, own: Tensor, other: Tensor) -> Stages:
+    def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
+        """Every collective goes through here. `result` is all that it writes."""
+        works = [launch(group=self.group, async_op=True) for launch in launches]
+        yield until
+        with self.waiting.running():
+            for work in works:
+                work.wait()  # Under NCCL the stream waits, not the host.
+
+    def _broadcast_each(self, rows: Tensor) -> Stages:
+        launches = [
+            functools.partial(dist.broadcast, row, group_src=root) for root, row in enumerate(rows)
+        ]
+        yield from self._carry(launches, rows, Until.LAST_BUCKET)
+
+    def _swap(self, rows: Tensor) -> Stages:
         """A gather between two, as an all-reduce of the same bytes: (own ^ other) ^ own is other.
 
         Gloo's all-reduce keeps both directions of a slow link busy, and its all-gather does not.
         """
-        work = dist.all_reduce(other.copy_(own), dist.ReduceOp.BXOR, self.group, async_op=True)
-        yield from _pause(work, Until.LAST_BUCKET)
+        own, other = rows[self.rank], rows[1 - self.rank]
+        launch = functools.partial(dist.all_reduce, other.copy_(own), dist.ReduceOp.BXOR)
+        yield from self._carry([launch], rows, Until.LAST_BUCKET)
         other ^= own
 
     def _average_in_rank_order(self, flat: Tensor) -> Stages:
@@ -121,15 +146,10 @@ class Channel:
     def _all_to_all(
         self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
     ) -> Stages:
-        work = dist.all_to_all_single(
-            received, sent, received_sizes, sent_sizes, group=self.group, async_op=True
+        launch = functools.partial(
+            dist.all_to_all_single, received, sent, received_sizes, sent_sizes
         )
-        yield from _pause(work, Until.NEXT_BUCKET)
-
-
-def _pause(work: dist.Work, until: Until) -> Stages:
-    yield until
-    work.wait()  # Under NCCL the stream waits, not the host.
+        yield from self._carry([launch], received, Until.NEXT_BUCKET)
 
 
 def _fill_with_mean(rows: Tensor) -> None:

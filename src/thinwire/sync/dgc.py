@@ -1,12 +1,14 @@
 """Deep Gradient Compression: top-k of locally accumulated momentum."""
 
 import torch
+from torch import Tensor
 
 from thinwire.codecs import Codec, Largest
 from thinwire.kernels import Momentum
 from thinwire.kernels.interface import Factor
+from thinwire.sync.costs import Collective
 from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Collective, Site, Step
+from thinwire.sync.exchange import Site, Step
 from thinwire.sync.sgd import MomentumTakeover
 from thinwire.sync.slots import Bucket, Slot
 
@@ -34,6 +36,7 @@ class MomentumCorrected(Encoded):
             codec,
             vectors=vectors,
             collective=collective,
+            may_encode_twice=True,
             clip=clip,
             warmup_steps=warmup_steps,
         )
@@ -46,6 +49,8 @@ class MomentumCorrected(Encoded):
 
     def begin(self, step: Step) -> None:
         self._sgd.refresh()
+        for slot, buffer in self._sgd.take_buffers():
+            slot.state["velocity"].add_(buffer)
         density = self._density
         if step.index < self.warmup_steps:
             stage = step.index * _WARMUP_STAGES // self.warmup_steps
@@ -61,6 +66,16 @@ class MomentumCorrected(Encoded):
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
         self._sgd.expect(bucket, step)
+
+    def retire(self) -> dict[Slot, Tensor]:
+        """SGD will multiply a gradient by 1 / (1 - m) in the end, which these have had already."""
+        owed = super().retire()
+        for slot, group in self._sgd.groups.items():
+            rate = float(group["momentum"])
+            carry = rate * rate if group["nesterov"] else rate
+            owed[slot].mul_(1 - rate).add_(slot.flat("velocity"), alpha=carry)
+        self._sgd.give_back_buffers()
+        return owed
 
 
 def momentum_of(slot: Slot, rate: float, *, nesterov: bool, masking: bool) -> Momentum | None:

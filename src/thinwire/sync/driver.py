@@ -56,6 +56,7 @@ class Driver:
         self._buckets.append(bucket)
         if self._carryover:
             self._carryover.take_out(bucket)
+        self.site.channel.pool(bucket.buffer, weighted=not self._exchange.keeps_gradients_local)
         if not self._exchange.clip:
             self._start(bucket)
 
@@ -66,6 +67,7 @@ class Driver:
             self._step = dataclasses.replace(self._step, shrink=self._shrink(self._exchange.clip))
             for bucket in self._buckets:
                 self._start(bucket)
+        self._pipeline.add(self._exchange.end(self._buckets, self._step))
         self._pipeline.drain()
 
     def deliver(self) -> None:

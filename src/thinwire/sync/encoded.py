@@ -1,20 +1,23 @@
 """A memory around a codec: encode, gather, decode."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec, Occasion
+from thinwire.codecs import Codec
 from thinwire.kernels import Momentum
 from thinwire.kernels.interface import Factor
-from thinwire.sync.exchange import Collective, Exchange, Site, Step
+from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
+from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.memory import Memory
 from thinwire.sync.pipeline import Stages
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.slices import Slice, cut
+from thinwire.sync.slots import Bucket, Slot, as_float32
+from thinwire.sync.two_stage import exchange_in_two_stages
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,11 @@ class Encoded(Exchange):
         vectors: Codec | None = None,
         memory: Memory | None = None,
         collective: Collective | None = None,
+        may_encode_twice: bool = False,
         clip: float | None = None,
         warmup_steps: int = 0,
     ) -> None:
-        """Without a `collective`, it picks the cheaper."""
+        """Without a `collective`, it picks the cheapest."""
         super().__init__(site, clip=clip, warmup_steps=warmup_steps)
         self.memory = memory or Memory()
         self.sets_results_aside |= not self.memory.conserves
@@ -44,6 +48,7 @@ class Encoded(Exchange):
         self.follows_steps |= codec.follows_steps
         self._vector_codec = vectors
         self._chosen = collective
+        self._may_encode_twice = may_encode_twice
         self.use(codec)
         for slot in site.slots:
             self.memory.keep_for(slot)
@@ -51,13 +56,23 @@ class Encoded(Exchange):
     def use(self, codec: Codec) -> None:
         """Switch codecs. One collective serves the model, so no result depends on the buckets."""
         self.codec = codec
-        slots, channel = self.site.slots, self.site.channel
-        payload = sum(self._codec_for(slot).size(slot.numel) for slot in slots)
+        slots, ranks = self.site.slots, self.site.channel.size
+        payload = sum(self._codec_for(slot).on(slot.occasion()).size(slot.numel) for slot in slots)
         summed = payload if codec.summable_as else sum(slot.param.nbytes for slot in slots)
-        gathering_pays = channel.gather_cost(payload) <= channel.average_cost(summed)
-        must_gather = codec.varies or codec.votes
-        cheaper: Collective = "all-gather" if gathering_pays or must_gather else "all-reduce"
-        self.collective = self._chosen or cheaper
+        choices: dict[Collective, int] = {"all-gather": payload}
+        if not codec.varies and not codec.votes:
+            choices["all-reduce"] = summed
+        if self._may_encode_twice and not codec.summable_as:
+            choices["all-to-all"] = payload
+        self.collective = self._chosen or cheapest(choices, ranks)
+        self._nbytes = summed if self.collective == "all-reduce" else payload
+
+    def traffic(self) -> Traffic:
+        return traffic_of(self.collective, self._nbytes, self.site.channel.size)
+
+    @functools.cached_property
+    def slices(self) -> dict[Slot, list[Slice]]:
+        return cut(self.site.slots, self.site.channel.size)
 
     def momentum(self, slot: Slot) -> Momentum | None:
         return None
@@ -69,6 +84,9 @@ class Encoded(Exchange):
     def run(self, bucket: Bucket, step: Step) -> Stages:
         channel, by_broadcast = self.site.channel, self.collective == "broadcast"
         parts = [self._part(slot, grad, step) for slot, grad in bucket.grads.items()]
+        if self.collective == "all-to-all":
+            yield from self._run_in_two_stages(parts, step)
+            return
         sizes = [part.codec.size(part.slot.numel) for part in parts]
         if self.codec.varies:
             rooms = (bucket.buffer.new_empty(size, dtype=torch.uint8) for size in sizes)
@@ -92,15 +110,24 @@ class Encoded(Exchange):
             with bucket.joined() as flat:
                 yield from channel.average(flat)
 
+    def _run_in_two_stages(self, parts: list[_Part], step: Step) -> Stages:
+        with ExitStack() as stack:
+            feeds, outs = {}, {}
+            for part in parts:
+                feed = self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot))
+                feeds[part.slot] = stack.enter_context(feed)
+                outs[part.slot] = stack.enter_context(as_float32(part.grad))
+            yield from exchange_in_two_stages(
+                self.site,
+                {piece: self._codec_for(slot) for slot in feeds for piece in self.slices[slot]},
+                feeds,
+                outs,
+                step.index,
+                self.weight(step, self.site.channel.size),
+            )
+
     def _part(self, slot: Slot, grad: Tensor, step: Step) -> _Part:
-        occasion = Occasion(
-            slot.name,
-            step.index,
-            self.site.channel.rank,
-            slot.param.shape,
-            slot.strides,
-            slot.absent,
-        )
+        occasion = slot.occasion(step.index, self.site.channel.rank)
         return _Part(slot, grad, self._codec_for(slot).on(occasion))
 
     def _encode(self, parts: list[_Part], rooms: Iterable[Tensor], step: Step) -> list[Tensor]:
@@ -118,16 +145,3 @@ class Encoded(Exchange):
 
     def _codec_for(self, slot: Slot) -> Codec:
         return self._vector_codec if self._vector_codec and slot.is_vector else self.codec
-
-
-def spans(sizes: Sequence[int]) -> Iterator[slice]:
-    return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
-
-
-@contextmanager
-def as_float32(grad: Tensor) -> Iterator[Tensor]:
-    """Where to decode for this gradient: itself, or zeros that are copied to it afterwards."""
-    out = grad if grad.dtype == torch.float32 else torch.zeros_like(grad, dtype=torch.float32)
-    yield out
-    if out is not grad:
-        grad.copy_(out)

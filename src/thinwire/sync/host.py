@@ -20,6 +20,10 @@ class Host:
     """Advice for a script that trains a parameter which is not exchanged."""
     for_discarded_passes = "Freeze those parameters during such backward passes."
     """Advice for a script that throws exchanged gradients away."""
+    ddp: Any = None
+    """A weak proxy, if this is a DDP model."""
+    beside: dist.ProcessGroup | None = None
+    """The ranks that hold the other shards of the model."""
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class DdpHost(Host):
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         # The reducer owns the hook from C++, where the collector could not see a cycle.
-        self._ddp: Any = weakref.proxy(ddp)
+        self.ddp = weakref.proxy(ddp)
         reduced = torch_internals.reduced_parameters(ddp)
         named = dict(ddp.module.named_parameters())
         slots = [Slot(name, p) for name, p in named.items() if p in reduced and p.numel()]
@@ -57,9 +61,9 @@ class DdpHost(Host):
         super().__init__(slots, frozen, ddp.process_group, ddp.device)
 
     def check_step(self) -> None:
-        limits.refuse_shrinking_join(self._ddp)
+        limits.refuse_shrinking_join(self.ddp)
 
     def buffer_bytes(self) -> int:
         # DDP broadcasts in the forward pass that follows each synchronised one.
-        broadcasts = self._ddp.will_sync_module_buffers()
-        return sum(buffer.nbytes for buffer in self._ddp.modules_buffers) if broadcasts else 0
+        broadcasts = self.ddp.will_sync_module_buffers()
+        return sum(buffer.nbytes for buffer in self.ddp.modules_buffers) if broadcasts else 0

@@ -24,7 +24,7 @@ class LowRank(Exchange):
         self.sets_results_aside = not memory.conserves
         self._rows: dict[Slot, int] = {}
         for slot in site.slots:
-            rows = _outermost_size(slot)
+            rows = slot.occasion().rows
             columns = slot.numel // rows
             if 2 * rank * (rows + columns) < slot.numel:
                 self._rows[slot] = rows
@@ -81,12 +81,6 @@ class LowRank(Exchange):
         yield from self.site.channel.average(flat, until)
         for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
             tensor.copy_(mean.view(tensor.shape))
-
-
-def _outermost_size(slot: Slot) -> int:
-    """Rows of the matrix that a gradient forms in memory: its first dimension, as a rule."""
-    dimensions = zip(slot.strides, slot.param.shape, strict=True)
-    return max(((stride, size) for stride, size in dimensions if size > 1), default=(1, 1))[1]
 
 
 def _warm_start(kept: Tensor, right: Tensor) -> None:

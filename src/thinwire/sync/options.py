@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeVar
 
 from thinwire.errors import UsageError
+from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange, Site
 
 T = TypeVar("T")
@@ -71,6 +72,8 @@ class Method(ABC):
     """A way to exchange gradients. `str(method)` is its spec, with every option that is set."""
 
     name: ClassVar[str]
+    takes_whole_model: ClassVar[bool] = False
+    """If so, it cannot be one of several rules."""
 
     def __new__(cls, /, **options: object) -> Self:
         known = [field.name for field in options_of(cls)]
@@ -103,6 +106,10 @@ class Method(ABC):
 
     @abstractmethod
     def _exchange(self, site: Site) -> Exchange: ...
+
+    def _traffic(self, plan: Site) -> Traffic:
+        """For a site whose parameters are only shapes."""
+        return self._exchange(plan).traffic()
 
 
 def options_of(method: type) -> list[dataclasses.Field[Any]]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from thinwire.errors import UsageError
 from thinwire.kernels.layout import MAX_NUMEL
-from thinwire.sync.encoded import spans
 from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Stages
+from thinwire.sync.slices import spans
 from thinwire.sync.slots import Bucket, Slot
 
 
@@ -32,7 +32,7 @@ class Pooled(Exchange):
         self.sets_results_aside = self._inner.sets_results_aside
         for key, pooled in self._pool.state.items():
             for slot, span in self._spans.items():
-                slot.state[key] = pooled[span].as_strided(slot.param.shape, slot.strides)
+                slot.state[key] = slot.shaped(pooled[span])
         self._arrived: dict[Slot, Tensor] = {}
 
     def begin(self, step: Step) -> None:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from thinwire.errors import UsageError
-from thinwire.sync.exchange import Collective, Exchange, Site, Step
+from thinwire.sync.costs import Collective
+from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Pipeline, Stages
 from thinwire.sync.slots import Bucket
 

@@ -12,22 +12,20 @@ from torch.optim import Optimizer
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync import torch_internals
-from thinwire.sync.agreement import require_agreement
+from thinwire.sync.agreement import PATIENCE_SECONDS, require_agreement
 from thinwire.sync.exchange import Training
 from thinwire.sync.limits import require_supported, require_supported_training
+from thinwire.sync.machines import channel_for
 from thinwire.sync.options import Method
 from thinwire.sync.spec import Spec, parse_method
 from thinwire.sync.wire import Wire
-
-PATIENCE_SECONDS = 120.0
-"""How long `compress()` waits for the other ranks, which DDP's constructor has just lined up."""
 
 W = TypeVar("W", bound=Wire)
 
 
 def compress(
     model: nn.Module,
-    method: Spec | None = None,
+    method: Spec = "auto",
     *,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -38,8 +36,10 @@ def compress(
         model: A `DistributedDataParallel` model, or one under `fully_shard` on a mesh of replicas
             by shards (HSDP). It may be compiled.
         method: A spec such as "dgc:density=0.001", an object from `thinwire.methods`, a
-            `thinwire.Codec`, or a dict of those by patterns of parameter names.
-        optimizer: The model's optimizer, or several. "dgc" needs it.
+            `thinwire.Codec`, or a dict of those by patterns of parameter names. "auto" measures
+            the job and the link, and chooses.
+        optimizer: The model's optimizer, or several. "dgc" and the methods that act on updates
+            need it, and "auto" has more choice with it.
         scaler: The `GradScaler`, if there is one, so that stored state is kept unscaled.
 
     Raises:
@@ -73,6 +73,7 @@ def _attach_to_ddp(ddp: DistributedDataParallel, spec: object, training: Trainin
         require_supported(ddp, training)
         return Wire(ddp, method, training)
 
+    channel_for(ddp.process_group)  # It may ask all ranks, so it goes before one can have failed.
     wire = _build_together([ddp.process_group], spec, build)
     wire._install(ddp)
     return wire

@@ -1,22 +1,20 @@
 """Let DGC work with a stock `torch.optim.SGD`, which would otherwise apply momentum again."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from weakref import WeakMethod, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from thinwire.errors import UsageError, warn
-from thinwire.sync.exchange import Site, Step
+from thinwire.sync.exchange import Group, Site, Step
 from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.stepping import Arguments, HiddenGradients, WeakHook, run_closure
 from thinwire.sync.tamper import TamperCheck
 from thinwire.sync.torch_internals import leave_unscaling_to_scaler
-
-Group = dict[str, Any]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _REFRESHES_TO_FIND_OPTIMIZERS = 4
 """A script may build one after its first backward pass."""
@@ -26,17 +24,8 @@ def is_sgd(optimizer: Optimizer) -> bool:
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(SGD.step)
 
 
-def run_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """In a step's pre-hook: compute gradients now. Return arguments that will not do so again."""
-    if closure := args[1] if len(args) > 1 else kwargs.get("closure"):
-        with torch.enable_grad():
-            loss = closure()
-        return args[:1], {"closure": lambda: loss}
-    return args, kwargs
-
-
 def require_sgd(site: Site) -> None:
-    owners = dict.fromkeys(optimizer for optimizer, _, _ in _memberships(site))
+    owners = dict.fromkeys(optimizer for optimizer, _, _ in site.memberships())
     if not owners and not site.training.discovered:
         raise UsageError(
             "dgc applies momentum itself, so it needs the optimizer of this model's parameters: "
@@ -52,15 +41,6 @@ def require_sgd(site: Site) -> None:
             raise UsageError("dgc does not support SGD's dampening; set it to 0, or use 'topk'")
 
 
-def _memberships(site: Site) -> Iterator[tuple[Optimizer, Group, Slot]]:
-    slots = {slot.param: slot for slot in site.slots}
-    for optimizer in list(site.training.optimizers):
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if param in slots:
-                    yield optimizer, group, slots[param]
-
-
 class MomentumTakeover:
     """Steps the sparsified parameters in SGD's place, and hides their gradients from it.
 
@@ -71,8 +51,8 @@ class MomentumTakeover:
         self._site = site
         self._slots = {slot.param: slot for slot in site.slots}
         self._hooked: WeakSet[Optimizer] = WeakSet()
-        self._hidden: dict[Tensor, Tensor] = {}
-        self._tamper = TamperCheck(site.slots)
+        self._hidden = HiddenGradients()
+        self._tamper = TamperCheck(site.slots, _warn_of_edits)
         self.groups: dict[Slot, Group] = {}
         self._unstepped: set[Slot] = set()
         """Parameters whose gradient holds momentum that no step has applied yet."""
@@ -80,9 +60,8 @@ class MomentumTakeover:
         self.refresh()
 
     def refresh(self) -> None:
-        """Look again: `load_state_dict` replaces groups, and `add_param_group` adds them."""
         self.groups = {}
-        for optimizer, group, slot in _memberships(self._site):
+        for optimizer, group, slot in self._site.memberships():
             if optimizer not in self._hooked:
                 self._hook(optimizer)
             if not slot.is_vector:
@@ -90,6 +69,22 @@ class MomentumTakeover:
         self._refreshes += 1
         if self._refreshes == _REFRESHES_TO_FIND_OPTIMIZERS:
             self._warn_of_strays()
+
+    def take_buffers(self) -> Iterator[tuple[Slot, Tensor]]:
+        """Momentum that a dense run has left in SGD, where no weight decay keeps its buffer alive.
+
+        It would cost two passes a step for ever, and slow ones once it had decayed to subnormals.
+        """
+        for optimizer, group, slot in self._site.memberships():
+            if slot in self.groups and not group["weight_decay"]:
+                buffer = optimizer.state.get(slot.param, {}).pop("momentum_buffer", None)
+                if buffer is not None:
+                    yield slot, -buffer if group["maximize"] else buffer
+
+    def give_back_buffers(self) -> None:
+        for optimizer, group, slot in self._site.memberships():
+            if group["momentum"] and optimizer.state.get(slot.param) == {}:
+                optimizer.state[slot.param]["momentum_buffer"] = torch.zeros_like(slot.param)
 
     def _warn_of_strays(self) -> None:
         strays = (s for s in self._site.slots if not s.is_vector and s not in self.groups)
@@ -110,15 +105,15 @@ class MomentumTakeover:
         require_sgd(self._site)
         self._hooked.add(optimizer)
         leave_unscaling_to_scaler(optimizer)
-        optimizer.register_step_pre_hook(_weakly(self._before_step))
-        optimizer.register_step_post_hook(_weakly(self._after_step))
+        optimizer.register_step_pre_hook(WeakHook(self._before_step))
+        optimizer.register_step_post_hook(WeakHook(self._hidden.restore))
         optimizer.register_state_dict_post_hook(_add_missing_buffers)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
         args, kwargs = run_closure(args, kwargs)
-        self._hidden = {}
+        self._hidden.forget()
         for group in optimizer.param_groups:
             for param in group["params"]:
                 if (slot := self._slots.get(param)) not in self._unstepped:
@@ -127,19 +122,17 @@ class MomentumTakeover:
                 if param.grad is not None:
                     self._tamper.compare(slot)
                     descend(param, group, optimizer.state[param])
-                    self._hidden[param], param.grad = param.grad, None
+                    self._hidden.hide(param)
         return args, kwargs
 
-    def _after_step(self, *_: object) -> None:
-        while self._hidden:
-            param, grad = self._hidden.popitem()
-            param.grad = grad
 
-
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook that falls silent when its owner goes. Removing it then could upset a step."""
-    reference = WeakMethod(method)
-    return lambda *args: (alive := reference()) and alive(*args)
+def _warn_of_edits() -> None:
+    warn(
+        "gradients changed between backward() and optimizer.step(). Under dgc, .grad holds "
+        "momentum gathered over many steps, so clip_grad_norm_ clips the wrong quantity: "
+        "remove it and use 'dgc:clip=MAX_NORM'. If you use a GradScaler, pass it as "
+        "compress(..., scaler=scaler)."
+    )
 
 
 def _add_missing_buffers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -154,8 +147,8 @@ def _add_missing_buffers(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 def descend(param: Tensor, group: Group, state: dict[str, Tensor]) -> None:
     """SGD's step when the gradient already holds its momentum.
 
-    Momentum is linear, so SGD's buffer goes on carrying the rest: weight decay, and whatever an
-    earlier dense run left in it.
+    Momentum is linear, so SGD's buffer goes on carrying the rest: weight decay, and with it
+    whatever an earlier dense run left there.
     """
     assert param.grad is not None
     rate, momentum, decay = float(group["lr"]), group["momentum"], float(group["weight_decay"])

@@ -26,6 +26,7 @@ class ShardedHost(Host):
 
     def __init__(self, sharding: Sharding, mesh: DeviceMesh) -> None:
         self.sharding = sharding
+        self.beside = mesh.get_group(1)
         self.names = {shard: name for name, shard in sharding.shards.items()}
         self.slot_of: dict[Shard, Slot] = {}
         frozen: dict[str, Tensor] = {}

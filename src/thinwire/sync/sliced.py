@@ -1,34 +1,18 @@
-"""All-to-all: each rank combines one slice of every tensor, encodes it again, and shares that.
+"""Two stages without feedback: each rank combines some slices, and encodes the result again."""
 
-A rank then sends about two payloads, however many ranks there are.
-"""
-
-import dataclasses
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec, Occasion
+from thinwire.codecs import Codec
 from thinwire.kernels import Feed
-from thinwire.kernels.layout import BLOCK, ceil_div
-from thinwire.sync.encoded import Encoded, as_float32, spans
+from thinwire.sync.encoded import Encoded
 from thinwire.sync.exchange import Site, Step
 from thinwire.sync.memory import Memory
 from thinwire.sync.pipeline import Stages
-from thinwire.sync.slots import Bucket, Slot
-
-
-@dataclass(frozen=True)
-class _Slice:
-    slot: Slot
-    entries: slice
-    owner: int
-
-    @property
-    def numel(self) -> int:
-        return self.entries.stop - self.entries.start
+from thinwire.sync.slices import Parcel, Slice
+from thinwire.sync.slots import Bucket, as_float32
 
 
 class Sliced(Encoded):
@@ -36,56 +20,35 @@ class Sliced(Encoded):
 
     def __init__(self, site: Site, codec: Codec, *, memory: Memory) -> None:
         super().__init__(site, codec, memory=memory, collective="all-to-all")
-        ranks = site.channel.size
-        self._slices: dict[Slot, list[_Slice]] = {}
-        for number, slot in enumerate(site.slots):
-            width = ceil_div(slot.numel, ranks * BLOCK) * BLOCK
-            # Owners take turns, or rank 0 would have all of the small tensors.
-            self._slices[slot] = [
-                _Slice(slot, slice(start, min(start + width, slot.numel)), (number + index) % ranks)
-                for index, start in enumerate(range(0, slot.numel, width))
-            ]
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
-        channel, kernels = self.site.channel, self.site.kernels
-        pieces = [piece for slot in bucket.grads for piece in self._slices[slot]]
-        owned = [[p for p in pieces if p.owner == rank] for rank in range(channel.size)]
-        sizes = [[self.codec.size(piece.numel) for piece in each] for each in owned]
-        shares = [sum(each) for each in sizes]
-        ordered = [id(piece) for each in owned for piece in each]
-        places = dict(zip(ordered, spans([size for each in sizes for size in each]), strict=True))
-
-        payload = bucket.buffer.new_zeros(sum(shares), dtype=torch.uint8)
+        kernels = self.site.kernels
+        pieces = [piece for slot in bucket.grads for piece in self.slices[slot]]
+        sizes = {piece: self.codec.size(piece.numel) for piece in pieces}
+        parcel = Parcel(self.site.channel, sizes, bucket.buffer.device)
         for slot, grad in bucket.grads.items():
             with self.memory.feed(slot, grad, step) as whole:
-                for piece in self._slices[slot]:
-                    grad, residual = whole.grad[piece.entries], whole.residual[piece.entries]
-                    feed = dataclasses.replace(whole, grad=grad, residual=residual)
-                    self._codec(piece, step, 1).encode(kernels, feed, payload[places[id(piece)]])
-        rows = yield from channel.deal(payload, shares)
+                for piece in self.slices[slot]:
+                    feed = whole.part(piece.entries)
+                    self._codec(piece, step, 1).encode(kernels, feed, parcel[piece])
 
-        own = torch.zeros_like(rows[0])
-        for piece, span in zip(owned[channel.rank], spans(sizes[channel.rank]), strict=True):
-            self._combine(piece, step, rows[:, span], own[span])
-        del rows
-        payload = yield from channel.gather_uneven(own, shares)
+        for piece, rows in (yield from parcel.deal(with_own=True)).items():
+            self._combine(piece, step, rows, parcel[piece].zero_())
+        yield from parcel.share()
 
         with ExitStack() as stack:
             outs = {slot: stack.enter_context(as_float32(g)) for slot, g in bucket.grads.items()}
             for piece in pieces:
-                row, out = payload[None, places[id(piece)]], outs[piece.slot][piece.entries]
+                row, out = parcel[piece][None], outs[piece.slot][piece.entries]
                 self._codec(piece, step, 2).decode(kernels, row, out, self.weight(step, 1))
 
-    def _combine(self, piece: _Slice, step: Step, rows: Tensor, payload: Tensor) -> None:
-        mean, scratch = rows.new_zeros(2, piece.numel, dtype=torch.float32)
+    def _combine(self, piece: Slice, step: Step, rows: Tensor, payload: Tensor) -> None:
+        mean, scratch = payload.new_zeros(2, piece.numel, dtype=torch.float32)
         weight = 1.0 if self.codec.votes else 1 / len(rows)
         self._codec(piece, step, 1).decode(self.site.kernels, rows, mean, weight)
         feed = Feed(grad=mean, residual=scratch, subtracts=False)
         self._codec(piece, step, 2).encode(self.site.kernels, feed, payload)
 
-    def _codec(self, piece: _Slice, step: Step, stage: int) -> Codec:
-        name = f"{piece.slot.name}/{piece.owner}/{stage}"
-        occasion = Occasion(name, step.index, self.site.channel.rank)
-        if stage == 1:
-            return self.codec.on(occasion._replace(absent=piece.slot.absent))
-        return self.codec.for_sums().on(occasion)
+    def _codec(self, piece: Slice, step: Step, stage: int) -> Codec:
+        codec = self.codec if stage == 1 else self.codec.for_sums()
+        return codec.on(piece.occasion(step.index, self.site.channel.rank, stage))

@@ -1,12 +1,22 @@
 """Gradients and state by parameter, because DDP regroups its buckets after the first step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from thinwire.codecs import Occasion
+
+SHARED, LOCAL = "shared", "local"
+"""Keys of state where ranks train apart: the weights that they share, and this rank's own."""
+
+RELAY = "relay@"
+"""Before an offset: the key of what a slice's owner has yet to pass on."""
+
+_BATCH_ENTRIES = 2**23
 
 
 class Slot:
@@ -31,24 +41,31 @@ class Slot:
         """For contiguous gradients that have no parameter."""
         return Slot(name, grad.new_empty(()).expand(grad.shape))
 
+    def occasion(self, step: int = 0, rank: int = 0) -> Occasion:
+        return Occasion(self.name, step, rank, self.param.shape, self.strides, self.absent)
+
     def keep(self, key: str) -> None:
         """Add zeroed state with the parameter's shape, and its gradient's order in memory."""
         if key in self.state:
             return
         zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.param.device)
-        self.state[key] = zeros.as_strided(self.param.shape, self.strides)
+        self.state[key] = self.shaped(zeros)
 
     def flat(self, key: str) -> Tensor:
         return self.state[key].as_strided((self.numel,), (1,))
 
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """Of the parameter's shape, into the bucket's order. It is a view where that can be."""
+        if tensor.stride() != self.strides:
+            tensor = tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
+        return tensor.detach().as_strided((self.numel,), (1,))
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.param.shape, self.strides)
+
     def flat_grad(self) -> Tensor | None:
         """`param.grad` in the bucket's order, to be read only."""
-        grad = self.param.grad
-        if grad is None:
-            return None
-        if grad.stride() != self.strides:
-            grad = grad.new_empty_strided(grad.shape, self.strides).copy_(grad)
-        return grad.detach().as_strided((self.numel,), (1,))
+        return None if self.param.grad is None else self.flatten(self.param.grad)
 
     @contextmanager
     def residual(self, key: str = "residual") -> Iterator[Tensor]:
@@ -90,6 +107,27 @@ class Bucket:
         buffer = bucket.buffer()
         views = buffer.split([slot.numel for slot in members]) if members else ()
         return Bucket(buffer, dict(zip(members, views, strict=True)))
+
+
+def in_batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+    """Of about a bucket's size, for work whose copies should not all exist at once."""
+    batch, entries = [], 0
+    for slot in slots:
+        batch.append(slot)
+        if (entries := entries + slot.numel) >= _BATCH_ENTRIES:
+            yield batch
+            batch, entries = [], 0
+    if batch:
+        yield batch
+
+
+@contextmanager
+def as_float32(grad: Tensor) -> Iterator[Tensor]:
+    """Where to decode for this gradient: itself, or zeros that are copied to it afterwards."""
+    out = grad if grad.dtype == torch.float32 else torch.zeros_like(grad, dtype=torch.float32)
+    yield out
+    if out is not grad:
+        grad.copy_(out)
 
 
 def _strides_in_bucket(param: Tensor) -> tuple[int, ...]:

@@ -69,8 +69,6 @@ def _parse_one(spec: object) -> Method:
         return spec
     if isinstance(spec, Codec):
         return Custom(codec=spec)
-    if spec is None:
-        raise UsageError(f"a compression method is required; {_CHOICES}")
     if not isinstance(spec, str):
         raise UsageError(
             f"the method must be a spec such as 'dgc:density=0.001', an instance from "

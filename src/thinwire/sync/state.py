@@ -1,4 +1,4 @@
-"""The format of `Wire.state_dict()`: plain values and float32 tensors, for one rank."""
+"""The format of `Wire.state_dict()`: plain values and tensors, for one rank."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -8,58 +8,58 @@ import torch
 from torch import Tensor
 
 from thinwire.errors import UsageError, warn
-from thinwire.sync.exchange import Site
+from thinwire.sync.exchange import Exchange, Site
+from thinwire.sync.slots import LOCAL, RELAY, SHARED
 from thinwire.sync.spec import families
 from thinwire.sync.stats import Stats
 
 FORMAT = 1
 
 _COUNTERS = ("steps", "all_reduce_steps", "bytes_sent", "buffer_bytes", "dense_bytes")
+_COMMON = ("q/", f"{SHARED}/", "outer/")
+"""State that is the same on every rank: PowerSGD's directions, and an outer optimizer's."""
 
 
-def export_state(site: Site, stats: Stats) -> dict[str, Any]:
+def export_state(exchange: Exchange, stats: Stats) -> dict[str, Any]:
+    group = exchange.site.channel.group
     return {
         "format": FORMAT,
         "method": stats.spec,
-        "rank": site.channel.rank,
-        "world_size": site.channel.size,
+        "rank": group.rank(),
+        "world_size": group.size(),
         "counters": {name: getattr(stats, name) for name in _COUNTERS},
-        "tensors": _tensors(site),
+        "progress": exchange.progress(),
+        "tensors": _tensors(exchange.site),
     }
 
 
 def import_state(
-    site: Site, stats: Stats, state: Mapping[str, Any], frozen: Collection[str]
+    exchange: Exchange, stats: Stats, state: Mapping[str, Any], frozen: Collection[str]
 ) -> Stats:
     """Check everything, then load it. Return `stats` with the stored counters."""
-    _check_header(site, stats, state)
-    ours = _tensors(site)
-    stored = {k: v for k, v in state["tensors"].items() if k.partition("/")[2] not in frozen}
-    for key, tensor in stored.items():
-        if key not in ours:
-            raise UsageError(f"the state has {key!r}, which this model and method do not")
-        if not isinstance(tensor, Tensor) or tensor.shape != ours[key].shape:
-            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise UsageError(f"{key!r} is {found} in the state, but {tuple(ours[key].shape)} here")
-        if not tensor.isfinite().all():
-            raise UsageError(f"{key!r} is not finite in the state, so that state is damaged")
-    # A parameter that was frozen then has no state at all, and starts from none.
-    names = {key.partition("/")[2] for key in stored}
-    absent = [key for key in ours if key not in stored]
-    if lacking := [key for key in absent if not names or key.partition("/")[2] in names]:
-        raise UsageError(f"the state is incomplete: it lacks {lacking[0]!r}")
-    if ours and (state["rank"], state["world_size"]) != (site.channel.rank, site.channel.size):
+    _check_header(stats, state)
+    site, progress = exchange.site, state.get("progress", {})
+    with exchange.expecting(progress, state["tensors"].keys()):
+        if lacking := exchange.progress().keys() - progress.keys():
+            raise UsageError(f"the state is incomplete: its progress lacks {min(lacking)!r}")
+        stored = _checked(site, state["tensors"], frozen)
+    place = site.channel.group.rank(), site.channel.group.size()
+    if stored and (state["rank"], state["world_size"]) != place:
         warn(
-            f"rank {site.channel.rank} of {site.channel.size} is loading the state of rank "
+            f"rank {place[0]} of {place[1]} is loading the state of rank "
             f"{state['rank']} of {state['world_size']}. Each rank holds its own unsent gradients, "
             "so for an exact resume save and load wire.state_dict() on every rank."
         )
     with torch.no_grad():
-        for key, tensor in stored.items():
-            ours[key].copy_(tensor)
-        for key in absent:
-            if not key.startswith("q/"):  # PowerSGD's directions are a guess, and never zero.
-                ours[key].zero_()
+        for slot in site.slots:
+            for kind, tensor in slot.state.items():
+                if (key := f"{kind}/{slot.name}") in stored:
+                    tensor.copy_(stored[key])
+                elif kind == SHARED:
+                    tensor.copy_(slot.param)
+                elif kind not in ("q", LOCAL):  # PowerSGD's directions are a guess, and never zero.
+                    tensor.zero_()
+    exchange.resume(progress)
     return dataclasses.replace(stats, **{name: state["counters"][name] for name in _COUNTERS})
 
 
@@ -71,18 +71,71 @@ def reshard_state(
     A step applies the mean over ranks, so the mean is what is still owed, and every rank takes it.
     """
     first = next(states)
-    _check_header(site, stats, first)
+    _check_header(stats, first)
     if first["world_size"] != ranks:
         raise UsageError("a wire on a subgroup of the ranks resumes only with the same ranks")
-    owed = {key: t.double() for key, t in first["tensors"].items() if not key.startswith("q/")}
-    for state in states:
+    relays = {key: t for key, t in first["tensors"].items() if key.startswith(RELAY)}
+    common = {key: t for key, t in first["tensors"].items() if key.startswith(_COMMON)}
+    owed = {
+        k: t.double() for k, t in first["tensors"].items() if k not in relays and k not in common
+    }
+    present = 1
+    for present, state in enumerate(states, 2):  # noqa: B007
+        relays |= {key: t for key, t in state["tensors"].items() if key.startswith(RELAY)}
         for key, total in owed.items():
             total += state["tensors"][key]
-    tensors = first["tensors"] | {key: (total / ranks).float() for key, total in owed.items()}
-    return {**first, "rank": site.channel.rank, "world_size": site.channel.size, "tensors": tensors}
+    # A lost rank's residual is gone, but its weights were not zero.
+    means = {k: (t / (present if k.startswith(LOCAL) else ranks)).float() for k, t in owed.items()}
+    _fold_into_weights(site, relays, means)
+    group = site.channel.group
+    return {**first, "rank": group.rank(), "world_size": group.size(), "tensors": common | means}
 
 
-def _check_header(site: Site, stats: Stats, state: Mapping[str, Any]) -> None:
+def stand_in(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """From another rank's state: one for a rank whose own is lost, with nothing unsent."""
+    given, tensors = state["tensors"], {}
+    for key, tensor in given.items():
+        if key.startswith(LOCAL):
+            tensors[key] = given[key.replace(LOCAL, SHARED, 1)]
+        elif not key.startswith(RELAY):
+            tensors[key] = tensor if key.startswith(_COMMON) else torch.zeros_like(tensor)
+    return {**state, "rank": rank, "tensors": tensors}
+
+
+def _fold_into_weights(site: Site, relays: Mapping[str, Tensor], means: dict[str, Tensor]) -> None:
+    """Slices will have other owners, so what the old ones had not passed on goes to all ranks."""
+    slots = {slot.name: slot for slot in site.slots}
+    for key, relay in relays.items():
+        start, _, name = key.removeprefix(RELAY).partition("/")
+        own = means.get(f"{LOCAL}/{name}")
+        if name in slots and own is not None and own.shape == slots[name].param.shape:
+            flat = slots[name].flatten(own)
+            flat[int(start) :][: len(relay)] += relay
+            means[f"{LOCAL}/{name}"] = slots[name].shaped(flat)
+
+
+def _checked(site: Site, given: Mapping[str, Any], frozen: Collection[str]) -> dict[str, Tensor]:
+    ours = _tensors(site)
+    stored = {key: value for key, value in given.items() if key.partition("/")[2] not in frozen}
+    for key, tensor in list(stored.items()):
+        if key.startswith(RELAY) and (key not in ours or tensor.shape != ours[key].shape):
+            del stored[key]  # The ranks are spread over machines in another way now.
+        elif key not in ours:
+            raise UsageError(f"the state has {key!r}, which this model and method do not")
+        elif not isinstance(tensor, Tensor) or tensor.shape != ours[key].shape:
+            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise UsageError(f"{key!r} is {found} in the state, but {tuple(ours[key].shape)} here")
+        elif not tensor.isfinite().all():
+            raise UsageError(f"{key!r} is not finite in the state, so that state is damaged")
+    # A parameter that was frozen then has no state at all, and starts from none.
+    names = {key.partition("/")[2] for key in stored}
+    absent = [key for key in ours if key not in stored and not key.startswith(RELAY)]
+    if lacking := [key for key in absent if not names or key.partition("/")[2] in names]:
+        raise UsageError(f"the state is incomplete: it lacks {lacking[0]!r}")
+    return stored
+
+
+def _check_header(stats: Stats, state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise UsageError("this is not the result of wire.state_dict()")
     if state["format"] != FORMAT:
@@ -90,8 +143,9 @@ def _check_header(site: Site, stats: Stats, state: Mapping[str, Any]) -> None:
             f"the state has format {state['format']!r}, and this thinwire reads format {FORMAT}; "
             "upgrade thinwire"
         )
-    missing = [key for key in export_state(site, stats) if key not in state]
-    missing = missing or [k for k in ("counters", "tensors") if not isinstance(state[k], Mapping)]
+    missing = [key for key in ("method", "rank", "world_size") if key not in state]
+    missing += [key for key in ("counters", "tensors") if not isinstance(state.get(key), Mapping)]
+    missing += ["progress"] * (not isinstance(state.get("progress", {}), Mapping))
     missing = missing or [n for n in _COUNTERS if not isinstance(state["counters"].get(n), int)]
     if missing:
         raise UsageError(f"the state is incomplete: it lacks {', '.join(missing)}")

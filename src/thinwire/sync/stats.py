@@ -8,9 +8,11 @@ class Stats:
     """Totals for this rank. Bytes are payloads as collectives move them, without headers."""
 
     method: str
-    """The method's name."""
+    """The name of the method in use, which under `auto` is the one that it has chosen."""
     spec: str
-    """The method with all of its options."""
+    """The method that was asked for, with all of its options."""
+    chosen: str | None = None
+    """Under `auto`, the spec of the method in use."""
     kernels: str
     """The kernel back end in use."""
     collective: str

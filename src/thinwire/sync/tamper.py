@@ -1,9 +1,10 @@
-"""Notice a script that edits DGC's gradients between the hook and the optimizer's step."""
+"""Notice a script that edits gradients between the hook and the optimizer's step."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from thinwire.errors import warn
 from thinwire.sync.exchange import Step
 from thinwire.sync.slots import Slot
 
@@ -15,7 +16,9 @@ _COMPARISONS_BETWEEN_DEVICE_READS = 64
 class TamperCheck:
     """Watches the norms of the smallest matrices: clipping scales them all, so that is enough."""
 
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, slots: list[Slot], on_edit: Callable[[], None]) -> None:
+        """`on_edit` is called at most once."""
+        self._on_edit = on_edit
         matrices = sorted((slot for slot in slots if not slot.is_vector), key=lambda s: s.numel)
         self._watched = set(matrices[:_WATCHED_TENSORS])
         self._expected: dict[Slot, Tensor] = {}
@@ -33,13 +36,13 @@ class TamperCheck:
         tolerance = _TOLERANCE + torch.finfo(grad.dtype).eps
         self._changed |= (grad.float().norm() - expected).abs() > tolerance * expected
         self._comparisons += 1
-        # Reading the flag waits on a GPU, so there it is read only now and then.
-        due = grad.is_cpu or self._comparisons % _COMPARISONS_BETWEEN_DEVICE_READS == 0
+        # Reading the flag waits on a GPU, so there it is read only at first, and now and then.
+        is_early = self._comparisons <= 2 * _WATCHED_TENSORS
+        due = grad.is_cpu or is_early or self._comparisons % _COMPARISONS_BETWEEN_DEVICE_READS == 0
         if due and self._changed:
             self._watched, self._expected = set(), {}
-            warn(
-                "gradients changed between backward() and optimizer.step(). Under dgc, .grad holds "
-                "momentum gathered over many steps, so clip_grad_norm_ clips the wrong quantity: "
-                "remove it and use 'dgc:clip=MAX_NORM'. If you use a GradScaler, pass it as "
-                "compress(..., scaler=scaler)."
-            )
+            self._on_edit()
+
+    def compare_all(self) -> None:
+        for slot in list(self._expected):
+            self.compare(slot)

@@ -68,6 +68,18 @@ def join_shrinks_divisor(ddp: DistributedDataParallel) -> bool:
     return not getattr(ddp, "_divide_by_initial_world_size", True)
 
 
+def has_joinable_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether ranks may run out of batches one by one. `throw_on_early_termination` stops all."""
+    join = getattr(ddp, "_join_config", None)
+    return bool(join and join.enable and not join.throw_on_early_termination)
+
+
+def exchanges_weights(optimizer: torch.optim.Optimizer) -> bool:
+    """As ZeRO and torch's local SGD do."""
+    kinds = type(optimizer).__mro__
+    return any(kind.__module__.startswith("torch.distributed.optim") for kind in kinds)
+
+
 def static_graph_is_recorded(ddp: DistributedDataParallel) -> bool:
     return getattr(ddp, "_static_graph_delay_allreduce_enqueued", True)
 

@@ -13,14 +13,17 @@ from thinwire.kernels import kernels_for
 from thinwire.sync import limits, torch_internals
 from thinwire.sync.agreement import require_agreement
 from thinwire.sync.carryover import Carryover
-from thinwire.sync.channel import Channel
+from thinwire.sync.channel import average_cost
 from thinwire.sync.driver import Driver
 from thinwire.sync.exchange import Site, Training
 from thinwire.sync.hook import Hook
 from thinwire.sync.host import DdpHost, Host
+from thinwire.sync.machines import channel_for
 from thinwire.sync.options import Method
+from thinwire.sync.spec import family
 from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
+from thinwire.sync.updates.local import Local
 
 FIRST_STEP_PATIENCE_SECONDS = 1800.0
 """As long as torch waits for a collective: a first step may have data to load or code to build."""
@@ -34,7 +37,8 @@ class Wire:
     ) -> None:
         self._host = host = host if isinstance(host, Host) else DdpHost(host)
         slots = host.slots
-        self._site = Site(slots, Channel(host.group), kernels_for(host.device), training)
+        channel, kernels = channel_for(host.group), kernels_for(host.device)
+        self._site = Site(slots, channel, kernels, training, ddp=host.ddp, beside=host.beside)
         self._exchange = method._exchange(self._site)
         self._stats = Stats(
             method=method.name,
@@ -42,22 +46,27 @@ class Wire:
             kernels=self._site.kernels.NAME,
             collective=self._exchange.collective,
         )
-        self._dense_cost = int(self._site.channel.average_cost(sum(s.param.nbytes for s in slots)))
+        self._dense_cost = int(average_cost(sum(s.param.nbytes for s in slots), host.group.size()))
         self._has_stepped = False
         self._warned: set[str] = set()
         self._on_step: Callable[[Stats], None] = lambda _: None
 
     def stats(self) -> Stats:
         """What this rank has sent so far."""
-        return self._stats
+        # Methods that act on updates send after the backward pass, which has been counted.
+        sent = self._stats.bytes_sent + int(self._site.channel.bytes_sent)
+        chosen = self._exchange.chosen
+        method = family(chosen) if chosen else self._stats.method
+        return dataclasses.replace(self._stats, method=method, chosen=chosen, bytes_sent=sent)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's unsent gradients and counters. As in torch, the tensors are not copies."""
-        return export_state(self._site, self._stats)
+        return export_state(self._exchange, self.stats())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict()` returned on this rank. A refused state changes nothing."""
-        self._stats = import_state(self._site, self._stats, state, self._host.frozen)
+        self._stats = import_state(self._exchange, self._stats, state, self._host.frozen)
+        self._site.channel.take_count()
 
     @contextmanager
     def synced(self) -> Iterator[None]:
@@ -65,13 +74,15 @@ class Wire:
 
         Methods that exchange gradients keep those weights in the model at all times.
         """
-        yield
+        with self._exchange.synced():
+            yield
 
     def flush(self) -> None:
-        """Carry out any exchange that a method has put off. Call it on every rank.
+        """Exchange now, and leave every rank with the same weights. Call it on every rank.
 
-        Methods that exchange gradients do so in each backward pass, so they have none.
+        Methods that exchange gradients do so in each backward pass, so they have nothing to do.
         """
+        self._exchange.flush()
 
     def _install(self, ddp: DistributedDataParallel) -> None:
         partial = ddp.find_unused_parameters or ddp.static_graph
@@ -84,7 +95,10 @@ class Wire:
 
     def _driver(self, *, may_leave_parameters_out: bool = False, **scales: float) -> Driver:
         carryover = None
-        if self._exchange.sets_results_aside or any(slot.state for slot in self._site.slots):
+        has_state = any(slot.state for slot in self._site.slots)
+        if self._exchange.sets_results_aside or (
+            has_state and not isinstance(self._exchange, Local)
+        ):
             # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
             sets_aside = self._exchange.sets_results_aside or may_leave_parameters_out
             advice = self._host.for_discarded_passes
@@ -94,11 +108,15 @@ class Wire:
     def _inherit(self, earlier: "Wire") -> None:
         """Take over the counters, and the state of the parameters that both wires have."""
         states = {slot.param: slot.state for slot in earlier._site.slots}
+        saved = earlier.state_dict()
+        with self._exchange.expecting(saved["progress"], saved["tensors"].keys()):
+            self._stats = earlier.stats()
         for slot in self._site.slots:
             for key, tensor in states.get(slot.param, {}).items():
                 if key in slot.state and slot.state[key].shape == tensor.shape:
                     slot.state[key].copy_(tensor)
-        self._stats = earlier._stats
+        self._exchange.resume(saved["progress"])
+        earlier._exchange.retire()
 
     def _resharded(self, states: Iterator[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
         return reshard_state(self._site, self._stats, states, ranks)
@@ -131,12 +149,14 @@ class Wire:
             buffer_bytes=stats.buffer_bytes + buffers,
             dense_bytes=stats.dense_bytes + self._dense_cost + buffers,
         )
-        self._on_step(self._stats)
+        self._on_step(self.stats())
+        if buffers and self._exchange.keeps_gradients_local:
+            payload = int(self._exchange.traffic().bytes)
         if 2 * buffers > payload:
             self._warn_once(
                 "buffers",
                 f"DDP broadcasts {buffers:,} bytes of buffers every step, uncompressed, beside "
-                f"{payload:,} bytes of gradients. If they are constants or batch-norm statistics, "
+                f"{payload:,} bytes of payloads. If they are constants or batch-norm statistics, "
                 f"wrap the model with {torch_internals.BUFFER_SYNC_ARGUMENT}=False.",
             )
         if thawed := [name for name, param in self._host.frozen.items() if param.requires_grad]:

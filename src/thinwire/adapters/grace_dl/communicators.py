@@ -15,7 +15,8 @@ from thinwire.adapters.horovod import named
 from thinwire.errors import UsageError
 from thinwire.kernels import kernels_for
 from thinwire.sync.channel import Channel
-from thinwire.sync.exchange import Collective, Exchange, Site, Step, Training
+from thinwire.sync.costs import Collective
+from thinwire.sync.exchange import Exchange, Site, Step, Training
 from thinwire.sync.methods.coded import COLLECTIVES
 from thinwire.sync.options import Method
 from thinwire.sync.pipeline import Pipeline, Stages

@@ -12,7 +12,8 @@ from thinwire.adapters.horovod.buckets import shaped
 from thinwire.codecs.messages import from_bytes, to_bytes
 from thinwire.errors import UsageError
 from thinwire.sync.channel import Channel
-from thinwire.sync.exchange import Collective, Exchange, Site, Step
+from thinwire.sync.costs import Collective
+from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.options import Method
 from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.slots import Bucket

@@ -2,12 +2,15 @@
 
 from thinwire.kernels.cpu.fused import (
     accumulate,
+    add_picks,
     decode_blocks,
     decode_halves,
     decode_sparse,
     encode_blocks,
     encode_halves,
+    encode_picks,
     encode_sparse,
+    settle_picks,
 )
 from thinwire.kernels.cpu.parts import (
     add_by_mark,

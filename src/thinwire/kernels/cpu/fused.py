@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout
-from thinwire.kernels.cpu import dense, sparse
+from thinwire.kernels.cpu import dense, picks, sparse
 from thinwire.kernels.cpu.floats import Array
-from thinwire.kernels.interface import Factor, Feed
+from thinwire.kernels.interface import Drift, Factor, Feed
 
 _NO_VELOCITY = np.empty(0, np.float32)
 
@@ -56,6 +56,31 @@ def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
 def decode_sparse(payloads: Tensor, out: Tensor, weight: Factor, count: int) -> None:
     fields = map(_array, layout.sparse_fields(payloads, out.numel(), count))
     sparse.decode(*fields, out.numpy(), _scalar(weight))
+
+
+def encode_picks(source: Tensor | Drift, payload: Tensor, ways: int) -> None:
+    drift = source if isinstance(source, Drift) else (source, source[:0], source[:0])
+    fields = _picks(payload, len(drift[0]), ways)
+    picks.encode(*map(_array, drift), *fields, layout.pick_bits(ways))
+
+
+def add_picks(payloads: Tensor, out: Tensor, weight: float, ways: int) -> None:
+    fields = _picks(payloads, len(out), ways)
+    picks.add(*fields, out.numpy(), _scalar(weight), layout.pick_bits(ways))
+
+
+def settle_picks(
+    drift: Drift, sent: Tensor, agreed: Tensor, weight: float, kept: float, ways: int
+) -> None:
+    rows = (_picks(each, len(drift.own), ways) for each in (sent, agreed))
+    rates = _scalar(weight), _scalar(kept)
+    picks.settle(tuple(map(_array, drift)), *rows, *rates, layout.pick_bits(ways))
+
+
+def _picks(payloads: Tensor, numel: int, ways: int) -> tuple[Array, ...]:
+    # One layout of array, so that each kernel compiles once. The copy is a fiftieth of the weights.
+    fields = layout.picks_fields(payloads, numel, ways)
+    return tuple(_array(field.contiguous()) for field in fields)
 
 
 def _inputs(feed: Feed) -> tuple[Array, Array, np.float32]:

@@ -32,5 +32,6 @@ from thinwire.kernels.reference.marks import (
     take_marked,
     take_random,
 )
+from thinwire.kernels.reference.picks import add_picks, encode_picks, settle_picks
 
 NAME = "reference"

@@ -46,7 +46,7 @@ def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:
     peak = total.abs().amax(dim=1)
     if bits == 1:
         starts = torch.arange(0, numel, BLOCK, device=total.device)
-        scales.copy_(_sum_by_halving(total.abs()) / (numel - starts).clamp(max=BLOCK))
+        scales.copy_(sum_by_halving(total.abs()) / (numel - starts).clamp(max=BLOCK))
         levels = torch.where(total < 0, -1.0, 1.0).float()
     else:
         scales.copy_((peak / (2 ** (bits - 1) - 1)).clamp(min=SMALLEST_SCALE))
@@ -114,7 +114,7 @@ def _in_blocks(flat: Tensor) -> Tensor:
     return flat.view(-1, BLOCK)
 
 
-def _sum_by_halving(rows: Tensor) -> Tensor:
+def sum_by_halving(rows: Tensor) -> Tensor:
     """Row sums in an order that every device and back end can reproduce."""
     while rows.shape[1] > 1:
         left, right = rows.chunk(2, dim=1)

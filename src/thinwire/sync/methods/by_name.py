@@ -27,6 +27,11 @@ class ByName(Method):
             if patterns.count(pattern) > 1:
                 subject = "all other parameters" if pattern == OTHERWISE else repr(pattern)
                 raise UsageError(f"two methods are given for {subject}")
+        for _, method in self.rules if patterns != [OTHERWISE] else ():
+            if method.takes_whole_model:
+                raise UsageError(
+                    f"{method.name} takes the whole model, and cannot be one of several rules"
+                )
         ordered = sorted(self.rules, key=lambda rule: rule[0] == OTHERWISE)
         object.__setattr__(self, "rules", tuple(ordered))
 

@@ -6,8 +6,9 @@ from typing import NoReturn
 
 from thinwire.codecs import Codec
 from thinwire.errors import UsageError
+from thinwire.sync.costs import Collective
 from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Collective, Exchange, Site
+from thinwire.sync.exchange import Exchange, Site
 from thinwire.sync.memory import Memory, NoMemory
 from thinwire.sync.options import POSITIVE, Method, between, one_of, option
 from thinwire.sync.sliced import Sliced
@@ -48,10 +49,10 @@ class Coded(Method):
         if self.exchange == "alltoall" and (codec.summable_as or codec.varies):
             instead = "allreduce, for the same bytes" if codec.summable_as else "allgather"
             self._refuse(f"alltoall does not suit these payloads; use {instead}")
-        if self.exchange == "alltoall" and codec.variance(1) is None and not codec.votes:
+        if self.exchange == "alltoall" and self._needs_feedback() and not self._feeds_back():
             self._refuse(
                 "alltoall encodes the sum a second time, and no memory would catch that bias. "
-                "Use allgather; alltoall suits qsgd, terngrad, natural, signsgd and signum"
+                "Use allgather, or memory=residual"
             )
 
     @abstractmethod
@@ -60,6 +61,10 @@ class Coded(Method):
     def _vectors(self) -> Codec | None:
         """For tensors with fewer than two dimensions, if they are treated apart."""
         return None
+
+    def _may_encode_twice(self) -> bool:
+        """Whether it goes in two stages where that is cheaper. Baselines stay as published."""
+        return False
 
     def _needs_feedback(self) -> bool:
         codec = self._codec()
@@ -82,9 +87,18 @@ class Coded(Method):
                     "a residual could grow without bound. It is right on average, and needs none"
                 )
         # A vote comes out the same either way, and from three ranks up this sends less.
-        if collective == "all-to-all" or (not collective and codec.votes and site.channel.size > 2):
+        if not collective and codec.votes and site.channel.size > 2:
+            collective = "all-to-all"
+        if collective == "all-to-all" and not self._feeds_back():
             return Sliced(site, codec, memory=memory)
-        return Encoded(site, codec, vectors=self._vectors(), memory=memory, collective=collective)
+        return Encoded(
+            site,
+            codec,
+            vectors=self._vectors(),
+            memory=memory,
+            collective=collective,
+            may_encode_twice=self._may_encode_twice() and self._feeds_back(),
+        )
 
     def _refuse(self, reason: str) -> NoReturn:
         raise UsageError(f"{self.name}: {reason}")

@@ -27,7 +27,13 @@ _VECTORS = Blocks(8)
 """Biases and norms are few and sensitive, so the harsher methods send them at 8 bits."""
 
 _SCOPES = one_of("matrix", "tensor", "global")
-_GATHERS = one_of("allgather", "broadcast")
+_EXCHANGES = one_of("allgather", "broadcast", "alltoall")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scalable(Coded):
+    def _may_encode_twice(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +67,7 @@ class BF16(Coded):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8(Coded):
+class Int8(_Scalable):
     """8 bits an entry, scaled in blocks of 128."""
 
     name = "int8"
@@ -71,7 +77,7 @@ class Int8(Coded):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int4(Coded):
+class Int4(_Scalable):
     """4 bits an entry, scaled in blocks of 128. The first choice for AdamW."""
 
     name = "int4"
@@ -84,7 +90,7 @@ class Int4(Coded):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sign(Coded):
+class Sign(_Scalable):
     """1 bit an entry, scaled in blocks of 128."""
 
     name = "sign"
@@ -104,8 +110,16 @@ class TopK(Coded):
     density: float = option(0.01, FRACTION, "fraction of entries to send")
     scope: str | None = option(None, _SCOPES, "matrix (vectors go as int8), tensor, or global")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scope == "global" and self.exchange == "alltoall":
+            self._refuse("alltoall takes the largest of each slice, so the scope cannot be global")
+
     def _codec(self) -> Codec:
         return Largest(self.density)
+
+    def _may_encode_twice(self) -> bool:
+        return self.scope != "global"
 
     def _vectors(self) -> Codec | None:
         return _VECTORS if self.scope in (None, "matrix") else None
@@ -127,7 +141,7 @@ class DGC(Method):
     warmup_steps: int = option(0, COUNT, "steps over which the density falls to its final value")
     clip: float | None = option(None, POSITIVE, "gradient norm limit, in place of clip_grad_norm_")
     masking: bool = option(True, SWITCH, "clear an entry's momentum when it is sent")
-    exchange: str | None = option(None, _GATHERS, _GATHERS.wording)
+    exchange: str | None = option(None, _EXCHANGES, _EXCHANGES.wording)
 
     def _exchange(self, site: Site) -> Exchange:
         require_sgd(site)

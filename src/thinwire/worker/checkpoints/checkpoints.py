@@ -5,7 +5,8 @@ import operator
 import os
 import signal
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -155,7 +156,8 @@ class Checkpoints:
             best = {"step": step, "score": score}
         self._serial += 1
         try:
-            saving.save(shelf, self._objects.state, step, self._serial, best)
+            with self._shared_weights():  # A wire's state has its rank's own.
+                saving.save(shelf, self._objects.state, step, self._serial, best)
         finally:
             self._saved_at = time.monotonic()
         self._best, self._earliest = best, step
@@ -170,9 +172,7 @@ class Checkpoints:
                 key for key, each in self._objects.named.items() if isinstance(each, nn.Module)
             ]
             raise UsageError(f"{name!r} is not a model here; choose from: {', '.join(models)}")
-        with ExitStack() as stack:
-            for wire in self._all(Wire):
-                stack.enter_context(wire.synced())
+        with self._shared_weights():
             if self._shelf.rank == 0:
                 write_weights(_path(path), model, {})
 
@@ -188,6 +188,13 @@ class Checkpoints:
         if kind:
             self._listener.received = 0  # The exception says more than the signal would.
         self.close()
+
+    @contextmanager
+    def _shared_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wire in self._all(Wire):
+                stack.enter_context(wire.synced())
+            yield
 
     def _go_on_from(self, chosen: Candidate, entry: Entry) -> None:
         shelf, manifest = self._shelf, chosen.manifest

@@ -94,7 +94,8 @@ class Objects:
 
     def load(self, states: Mapping[str, Any], contents: Contents, rank: int) -> None:
         stepped = contents.state(_STEPPED)
-        for name, thing in self.named.items():
+        # Where ranks train apart, a wire replaces the model's shared weights with its rank's own.
+        for name, thing in sorted(self.named.items(), key=lambda item: isinstance(item[1], Wire)):
             try:
                 _load(thing, states[name])
                 if stepped[name] and stepped[name] == _stepped_by(thing):

@@ -1,0 +1,128 @@
+"""When to measure, and what to make of it. Every rank comes to the same choice on the same step."""
+
+import math
+
+from thinwire.sync.auto import forecast, ladder
+from thinwire.sync.auto.ladder import DENSE, RUNGS, THIN, Rung
+from thinwire.sync.auto.link import Link, highest, in_ms, probe
+from thinwire.sync.auto.pace import Laps, copy_seconds, free_memory
+from thinwire.sync.costs import Traffic
+from thinwire.sync.exchange import Site
+
+_FIRST_REVIEW = 3
+"""DDP regroups its buckets in the second step, and the first pays for every start-up."""
+
+_FEWEST_STEPS, _MOST_STEPS = 8, 200
+_PATIENCE = 100
+"""Reviews and routine probes each wait for so many times what they cost."""
+
+_SLOWER_WITHOUT_FUSION = 10
+_SECONDS_A_TENSOR = 50e-6
+"""Python's share of encoding and decoding."""
+
+
+class Chooser:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._device = site.device
+        self._numel = sum(slot.numel for slot in site.slots)
+        self._traffic: dict[str, Traffic] = {}
+        self._copy = 0.0
+        self.laps = Laps(site.channel.waiting, self._device)
+        self.last_bucket = self._numel
+        self.edits_gradients = False
+        self.start_over(has_chosen=False)
+
+    def start_over(self, *, has_chosen: bool) -> None:
+        """As after a resume, which may be on another network."""
+        self.has_chosen = has_chosen
+        self._link: Link | None = None
+        self._steps, self._next_review, self._next_probe = 0, _FIRST_REVIEW, 0
+        self._usual_wait: float | None = None
+
+    def step(self, current: Rung) -> tuple[Rung, str] | None:
+        """Call as each step begins. Returns any new choice, with a sentence on why."""
+        self.laps.stop()
+        news = self._review(current) if self._steps == self._next_review else None
+        self._steps += 1
+        self.laps.start()
+        return news
+
+    def _review(self, current: Rung) -> tuple[Rung, str] | None:
+        work, window, waited = self.laps.take()
+        self._copy = self._copy or copy_seconds(self._numel, self._device)
+        kernels = [self._kernel_seconds(rung) for rung in RUNGS.values()]
+        # The rank that waits least is the slowest, and so waits only for the link.
+        own = [work, window, -waited, self.edits_gradients, -free_memory(self._device), *kernels]
+        work, window, waited, edits, free, *kernels = highest(self._site, own)
+        costs = dict(zip(RUNGS, kernels, strict=True))
+        job = forecast.Job(
+            compute=max(work - costs[current.spec], work / 2),
+            window=window,
+            last_bucket=self.last_bucket / self._numel,
+        )
+        link = self._current_link(current, job, -waited)
+        pause = math.ceil(_PATIENCE * 2 * link.hop / job.compute)
+        self._next_review += min(max(pause, _FEWEST_STEPS), _MOST_STEPS)
+
+        rungs = ladder.suitable(self._site, edits_gradients=bool(edits))
+        steps = {r.spec: job.compute + costs[r.spec] + self._waiting(r, job, link) for r in rungs}
+        obstacles = {r.spec: why for r in rungs if (why := self._obstacle(r, current, -free))}
+        allowed = {spec: seconds for spec, seconds in steps.items() if spec not in obstacles}
+        choice = RUNGS[forecast.choose(allowed, current.spec if self.has_chosen else None)]
+        if self.has_chosen and choice is current:
+            return None
+        self.has_chosen, self._usual_wait = True, None
+        reason = _reason(choice, link, job, steps)
+        if (ideal := forecast.choose(steps, choice.spec)) in obstacles:
+            reason += (
+                f" {RUNGS[ideal].name} would take {in_ms(steps[ideal])}, but {obstacles[ideal]}."
+            )
+        elif len(rungs) == len(ladder.FOR_ANY) and steps[choice.spec] > 1.25 * job.compute:
+            reason += " Faster methods need optimizer= to be one SGD, or under DDP one Adam."
+        return choice, reason
+
+    def _current_link(self, current: Rung, job: forecast.Job, waited: float) -> Link:
+        """A link that slows down shows in the waiting. One that speeds up may not, so look."""
+        usual = self._usual_wait
+        if usual is None and self._link:
+            usual = self._usual_wait = min(waited, 2 * self._waiting(current, job, self._link))
+        margin = job.compute / 20
+        has_changed = usual is not None and not usual / 2 - margin < waited < 1.5 * usual + margin
+        is_due = current is not DENSE and self._steps >= self._next_probe
+        if not self._link or has_changed or is_due:
+            self._link, spent = probe(self._site)
+            self._next_probe = self._steps + math.ceil(_PATIENCE * spent / job.compute)
+            self._usual_wait = waited
+        return self._link
+
+    def _waiting(self, rung: Rung, job: forecast.Job, link: Link) -> float:
+        if rung.spec not in self._traffic:
+            self._traffic[rung.spec] = ladder.planned_traffic(rung.method, self._site)
+        return forecast.waiting(
+            job, link, self._traffic[rung.spec], overlaps_next_step=rung is THIN
+        )
+
+    def _kernel_seconds(self, rung: Rung) -> float:
+        slowness = _SLOWER_WITHOUT_FUSION if self._site.kernels.NAME == "reference" else 1
+        tensors = len(self._site.slots) * bool(rung.copies)
+        return slowness * (rung.copies * self._copy + tensors * _SECONDS_A_TENSOR)
+
+    def _obstacle(self, rung: Rung, current: Rung, free: float) -> str | None:
+        if rung is THIN and self._site.training.discovered:
+            return "it lets ranks' weights differ, so --compress uses it only if you name it"
+        needed = rung.memory * self._numel
+        if rung is not current and needed and needed > free / 2:
+            return f"its state needs {needed / 1e6:,.0f} MB, which is over half of the free memory"
+        return None
+
+
+def _reason(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
+    facts = f"a step computes for {in_ms(job.compute)}, and at {link}"
+    dense = in_ms(steps[DENSE.spec])
+    if choice is DENSE:
+        return f"{facts} it takes {dense} in all, so compression would not pay."
+    reason = f"{facts} it should take {in_ms(steps[choice.spec])} in all, against {dense} dense."
+    if choice is THIN:
+        reason += " Ranks' weights now differ: evaluate and save within wire.synced()."
+    return reason

@@ -1,0 +1,47 @@
+"""The cost model: how long a step would take under each method, and which to choose."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from thinwire.sync.auto.link import Link
+from thinwire.sync.costs import Traffic
+
+_GOOD_ENOUGH = 0.10
+"""A gentler method wins unless a harsher one saves this share of the step."""
+
+_HYSTERESIS = 0.05
+_NEGLIGIBLE_SECONDS = 0.002
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """In seconds a step, without communication."""
+
+    compute: float
+    window: float
+    """From the first bucket of gradients to the last."""
+    last_bucket: float
+    """Its share of the model, which nothing is left to overlap with."""
+
+
+def waiting(job: Job, link: Link, traffic: Traffic, *, overlaps_next_step: bool) -> float:
+    if overlaps_next_step:
+        return max(link.seconds_for(traffic) - job.compute, 0)
+    transfer = traffic.bytes / link.rate
+    return traffic.trips * link.hop + max(job.last_bucket * transfer, transfer - job.window)
+
+
+def choose(steps: Mapping[str, float], current: str | None) -> str:
+    """`steps` has each method's seconds, the gentlest first. Noise alone never unseats one."""
+
+    def is_within(spec: str, margin: float) -> bool:
+        return steps[spec] <= min(steps.values()) * (1 + margin) + _NEGLIGIBLE_SECONDS
+
+    choice = next(spec for spec in steps if is_within(spec, _GOOD_ENOUGH))
+    if (
+        current is None
+        or current not in steps
+        or not is_within(current, _GOOD_ENOUGH + _HYSTERESIS)
+    ):
+        return choice
+    return next(s for s in steps if s == current or is_within(s, _GOOD_ENOUGH - _HYSTERESIS))

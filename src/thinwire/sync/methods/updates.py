@@ -1,0 +1,150 @@
+"""The methods that act on the optimizer's updates."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from thinwire.codecs import Blocks, Codec, Halves, NormSigns, TileCosines, TileLargest
+from thinwire.errors import UsageError
+from thinwire.sync.costs import Traffic
+from thinwire.sync.encoded import Encoded
+from thinwire.sync.exchange import Exchange, Site, Uncompressed
+from thinwire.sync.memory import Memory, NoMemory
+from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.options import (
+    AT_LEAST_ONE,
+    COUNT,
+    FRACTION,
+    POSITIVE,
+    Method,
+    Range,
+    between,
+    one_of,
+    option,
+)
+from thinwire.sync.updates import thin
+from thinwire.sync.updates.outer import Outer
+from thinwire.sync.updates.takeover import DecoupledMomentum, OneBitMomentum
+
+_SHARE = between(0.0, 1.0)
+_HALVINGS = Range(float, "a number from 1/64 to 1", lambda value: 1 / 64 <= value <= 1)
+_EXCHANGES = one_of("allgather", "alltoall")
+_INTERVAL = "optimizer steps between a parameter's exchanges"
+_ROUNDED: dict[int, Codec] = {16: Halves(torch.bfloat16), 8: Blocks(8), 4: Blocks(4)}
+
+
+def _among(*numbers: int) -> Range:
+    return Range(int, one_of(*map(str, numbers)).wording, lambda value: value in numbers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnUpdates(Method):
+    takes_whole_model = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thin(_OnUpdates):
+    """The largest updates' signs, sent while the next step runs. The first choice for AdamW."""
+
+    name = "thin"
+    density: float = option(0.125, _HALVINGS, "fraction of entries to send, to the nearest 1/2^n")
+    interval: int = option(2, between(1, 1000), _INTERVAL)
+    outer_lr: float | None = option(None, POSITIVE, "the mean's weight; it grows with the ranks")
+    mix: float = option(0.5, _SHARE, "the share of its unsent updates that a rank's weights keep")
+    exchange: str | None = option(None, _EXCHANGES, _EXCHANGES.wording)
+
+    @property
+    def _ways(self) -> int:
+        return 2 ** round(-math.log2(self.density))
+
+    def _exchange(self, site: Site) -> Exchange:
+        return thin.Picked(
+            site,
+            ways=self._ways,
+            interval=self.interval,
+            rate=self.outer_lr or 1.0,
+            kept=self.mix,
+            collective=COLLECTIVES[self.exchange],
+        )
+
+    def _traffic(self, plan: Site) -> Traffic:
+        return thin.plan(plan, self._ways, self.interval, COLLECTIVES[self.exchange])[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(_OnUpdates):
+    """Local steps, then an outer one (Douillard et al., 2023), streamed if you like (2025)."""
+
+    name = "diloco"
+    interval: int = option(30, AT_LEAST_ONE, _INTERVAL)
+    outer_lr: float = option(0.7, POSITIVE, "the outer optimizer's rate")
+    momentum: float = option(
+        0.9, _SHARE, "its Nesterov momentum; 0 with outer_lr=1 is a plain mean"
+    )
+    fragments: int = option(1, AT_LEAST_ONE, "parts of the model, which take turns")
+    overlap: int = option(0, COUNT, "steps that training goes on while a fragment travels")
+    mix: float = option(0.5, _SHARE, "the share of its own weights that a rank then keeps")
+    bits: int = option(32, _among(32, 16, 8, 4), "for each entry: 32, 16, 8 or 4")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, value in (("fragments", self.fragments), ("overlap", self.overlap)):
+            if value > self.interval:
+                raise UsageError(f"diloco: {key} must be at most the interval, {self.interval}")
+
+    def _exchange(self, site: Site) -> Exchange:
+        codec = _ROUNDED.get(self.bits)
+        return Outer(
+            Encoded(site, codec, memory=NoMemory()) if codec else Uncompressed(site),
+            self.name,
+            interval=self.interval,
+            rate=self.outer_lr,
+            momentum=self.momentum,
+            fragments=self.fragments,
+            overlap=self.overlap,
+            mix=self.mix,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLoCo(_OnUpdates):
+    """Local steps, then the largest changes at 2 bits, with feedback (Sarfi et al., 2025)."""
+
+    name = "sparseloco"
+    interval: int = option(15, AT_LEAST_ONE, _INTERVAL)
+    density: float = option(0.03125, FRACTION, "fraction of each 64×64 tile to send")
+    beta: float = option(0.95, _SHARE, "the residual's decay in each exchange")
+    outer_lr: float = option(1.0, POSITIVE, "the rate at which the mean is applied")
+    exchange: str = option("allgather", _EXCHANGES, _EXCHANGES.wording)
+
+    def _exchange(self, site: Site) -> Exchange:
+        codec, collective = TileLargest(density=self.density), COLLECTIVES[self.exchange]
+        averaging = Encoded(site, codec, memory=Memory(decay=self.beta), collective=collective)
+        return Outer(averaging, self.name, interval=self.interval, rate=self.outer_lr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeMo(_OnUpdates):
+    """Decoupled momentum: its largest cosine coefficients, then a sign step (Peng et al., 2024)."""
+
+    name = "demo"
+    k: int = option(32, AT_LEAST_ONE, "coefficients to send from each 64×64 tile")
+    beta: float = option(0.999, _SHARE, "the momentum's decay in each step")
+
+    def _exchange(self, site: Site) -> Exchange:
+        codec, memory = TileCosines(count=self.k), Memory(decay=self.beta)
+        gathering = Encoded(site, codec, memory=memory, collective="all-gather")
+        return DecoupledMomentum(gathering, self.name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneBitAdam(_OnUpdates):
+    """Dense at first, then signs of Adam's momentum, its variance frozen (Tang et al., 2021)."""
+
+    name = "onebit-adam"
+    freeze_step: int = option(1000, AT_LEAST_ONE, "dense steps, in which Adam finds its variance")
+
+    def _exchange(self, site: Site) -> Exchange:
+        signs = Encoded(site, NormSigns(), collective="all-to-all")
+        return OneBitMomentum(signs, self.name, freeze_step=self.freeze_step)

@@ -1,0 +1,134 @@
+"""DeMo and 1-bit Adam, which take the step in the optimizer's place, alike on every rank."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, Optimizer
+
+from thinwire.errors import UsageError
+from thinwire.sync.costs import Traffic
+from thinwire.sync.exchange import Exchange, Group, Step, Uncompressed
+from thinwire.sync.pipeline import Pipeline, Stages, Until
+from thinwire.sync.slots import Bucket, Slot, in_batches
+from thinwire.sync.stepping import Arguments, HiddenGradients, run_closure
+from thinwire.sync.torch_internals import leave_unscaling_to_scaler
+from thinwire.sync.updates.local import Local, through
+
+
+class _Takeover(Local):
+    def __init__(self, exchange: Exchange, name: str) -> None:
+        super().__init__(exchange.site, name)
+        self.collective = exchange.collective
+        self._exchange = exchange
+        self._hidden = HiddenGradients()
+
+    @abstractmethod
+    def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
+        """What to send, as a new tensor. `grad` is flat, and only to be read."""
+
+    @abstractmethod
+    def _descend(self, slot: Slot, agreed: Tensor, group: Group, state: dict[str, Any]) -> None: ...
+
+    def traffic(self) -> Traffic:
+        return self._exchange.traffic()
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        super()._adopt(optimizer)
+        leave_unscaling_to_scaler(optimizer)
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
+        args, kwargs = run_closure(args, kwargs)
+        self._hidden.forget()
+        groups = self._take_unstepped(optimizer)
+        # DDP gives a parameter a gradient on all ranks or on none.
+        slots = [slot for slot in groups if slot.param.grad is not None]
+        if not slots:
+            return args, kwargs
+        pipeline = Pipeline()
+        with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
+            for batch in in_batches(slots):
+                pipeline.start(self._step({slot: groups[slot] for slot in batch}, optimizer))
+            pipeline.drain()
+        for slot in slots:
+            self._hidden.hide(slot.param)
+        return args, kwargs
+
+    def _after_step(self, *_: object) -> None:
+        self._hidden.restore()
+
+    def _step(self, groups: dict[Slot, Group], optimizer: Optimizer) -> Stages:
+        offers = {}
+        for slot, group in groups.items():
+            grad = slot.flat_grad()
+            assert grad is not None
+            grad = -grad.float() if group.get("maximize") else grad.float()
+            offers[slot] = self._offer(slot, grad, group, optimizer.state.get(slot.param, {}))
+        for _ in through(self._exchange, offers):
+            yield Until.NEXT_BUCKET  # So that only two batches of offers exist at a time.
+        for slot, group in groups.items():
+            self._descend(slot, offers[slot], group, optimizer.state.get(slot.param, {}))
+
+
+class DecoupledMomentum(_Takeover):
+    """The momentum is the exchange's residual. The optimizer lends only its rate and decay."""
+
+    def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
+        return grad * float(group["lr"])
+
+    def _descend(self, slot: Slot, agreed: Tensor, group: Group, state: dict[str, Any]) -> None:
+        rate = float(group["lr"])
+        signs = torch.where(agreed.isnan(), agreed, agreed.sign())
+        slot.param.mul_(1 - rate * group.get("weight_decay", 0))
+        slot.param.sub_(slot.shaped(signs.mul_(rate)))
+
+
+class OneBitMomentum(_Takeover):
+    """Adam runs as it is until `freeze_step`. Its variance and its step count then stay fixed."""
+
+    def __init__(self, exchange: Exchange, name: str, *, freeze_step: int) -> None:
+        super().__init__(exchange, name)
+        self._freeze_step = freeze_step
+        self._dense = Uncompressed(self.site)
+        self.keeps_gradients_local = False
+
+    def begin(self, step: Step) -> None:
+        super().begin(step)
+        self.keeps_gradients_local = step.index >= self._freeze_step
+        self.collective = (self._exchange if self.keeps_gradients_local else self._dense).collective
+
+    def run(self, bucket: Bucket, step: Step) -> Stages:
+        if not self.keeps_gradients_local:
+            yield from self._dense.run(bucket, step)
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Adam) or any(g["amsgrad"] for g in optimizer.param_groups):
+            kind = "amsgrad" if isinstance(optimizer, Adam) else type(optimizer).__name__
+            raise UsageError(
+                f"{self.name} works only with torch.optim.Adam and AdamW, not {kind}; use 'thin'"
+            )
+        super()._adopt(optimizer)
+
+    def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
+        if not state:
+            raise UsageError(
+                f"{self.name} has frozen the variance, but Adam has none for {slot.name}. Raise "
+                "freeze_step until every parameter has had a step, and resume with the "
+                "optimizer's state as well as the wire's"
+            )
+        if group["weight_decay"] and not group["decoupled_weight_decay"]:
+            grad = grad + slot.flatten(slot.param) * group["weight_decay"]
+        momentum = slot.flatten(state["exp_avg"]).float().lerp(grad, 1 - group["betas"][0])
+        return momentum.masked_fill_(slot.flatten(state["exp_avg_sq"]) == 0, 0)
+
+    def _descend(self, slot: Slot, agreed: Tensor, group: Group, state: dict[str, Any]) -> None:
+        rate, variance = float(group["lr"]), state["exp_avg_sq"]
+        # One bit cannot say zero, and without a variance any other momentum would be huge.
+        momentum = state["exp_avg"].copy_(slot.shaped(agreed).masked_fill_(variance == 0, 0))
+        if group["decoupled_weight_decay"]:
+            slot.param.mul_(1 - rate * group["weight_decay"])
+        deviation = (variance / (1 - group["betas"][1] ** state["step"])).sqrt_().add_(group["eps"])
+        slot.param.sub_((momentum / deviation).mul_(rate))

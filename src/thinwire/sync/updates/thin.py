@@ -1,0 +1,156 @@
+"""`thin`: each rank's unsent updates, as the largest of every few, while the next step runs."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from thinwire.kernels import Drift, layout
+from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
+from thinwire.sync.exchange import Site, Step
+from thinwire.sync.pipeline import Stages, Until
+from thinwire.sync.slices import Parcel, Slice, cut
+from thinwire.sync.slots import RELAY, SHARED, Bucket, Slot
+from thinwire.sync.updates.apart import Apart
+from thinwire.sync.updates.weights import editing, read
+
+_VECTOR_WAYS = 2
+"""Biases and norms are few, so they can afford a bit an entry."""
+
+
+def plan(
+    site: Site, ways: int, interval: int, chosen: Collective | None
+) -> tuple[Collective, Traffic]:
+    ranks = site.channel.size
+    payload = sum(layout.picks_size(slot.numel, _ways_for(slot, ways)) for slot in site.slots)
+    payload //= interval
+    collective = chosen or cheapest({"all-gather": payload, "all-to-all": payload}, ranks)
+    return collective, traffic_of(collective, payload, ranks)
+
+
+class Picked(Apart):
+    def __init__(
+        self,
+        site: Site,
+        *,
+        ways: int,
+        interval: int,
+        rate: float,
+        kept: float,
+        collective: Collective | None,
+    ) -> None:
+        super().__init__(site, "thin", interval=interval, fragments=interval, overlap=1)
+        self._ways, self._rate, self._kept = ways, rate, kept
+        self.collective, self._traffic = plan(site, ways, interval, collective)
+        for slot in site.slots:
+            slot.keep("residual")
+            for piece in self._own_slices(slot):
+                relay = torch.zeros(piece.numel, dtype=torch.float32, device=slot.param.device)
+                slot.state[_relay_key(piece)] = relay
+
+    def traffic(self) -> Traffic:
+        return self._traffic
+
+    def end(self, buckets: list[Bucket], step: Step) -> Stages:
+        """No gradient needs the weights any more, and no step has moved them since the launch."""
+        self._land_all()
+        return super().end(buckets, step)
+
+    def _round(self, slots: list[Slot]) -> Stages:
+        if self.collective == "all-to-all":
+            return self._round_in_two_stages(slots)
+        return self._round_by_gathering(slots)
+
+    def _round_by_gathering(self, slots: list[Slot]) -> Stages:
+        kernels, channel = self.site.kernels, self.site.channel
+        sizes = [layout.picks_size(slot.numel, _ways_for(slot, self._ways)) for slot in slots]
+        payloads = torch.zeros(channel.size, sum(sizes), dtype=torch.uint8, device=self.site.device)
+        parts = list(zip(slots, payloads.split(sizes, dim=1), strict=True))
+        for slot, rows in parts:
+            kernels.encode_picks(_drift(slot), rows[channel.rank], _ways_for(slot, self._ways))
+        yield from channel.gather(payloads)
+        yield Until.LAST_BUCKET
+        for slot, rows in parts:
+            with _editable_drift(slot) as drift:
+                self._settle(slot, drift, rows[channel.rank, None], rows)
+
+    def _round_in_two_stages(self, slots: list[Slot]) -> Stages:
+        """The second rounding's error is kept apart. In one rank's weights it would be N-fold."""
+        kernels, channel = self.site.kernels, self.site.channel
+        ways = {
+            piece: _ways_for(slot, self._ways) for slot in slots for piece in self._slices[slot]
+        }
+        sizes = {piece: layout.picks_size(piece.numel, ways[piece]) for piece in ways}
+        first, second = (Parcel(channel, sizes, self.site.device) for _ in range(2))
+        drifts = {slot: _drift(slot) for slot in slots}
+        for piece in first.others:
+            kernels.encode_picks(_part(drifts[piece.slot], piece), first[piece], ways[piece])
+
+        means = {}
+        for piece, rows in (yield from first.deal(with_own=False)).items():
+            means[piece] = _part(drifts[piece.slot], piece).unsent().mul_(1 / channel.size)
+            means[piece] += piece.slot.state[_relay_key(piece)]
+            kernels.add_picks(rows, means[piece], 1 / channel.size, ways[piece])
+            kernels.encode_picks(means[piece], second[piece], ways[piece])
+        del drifts
+        yield from second.share()
+        yield Until.LAST_BUCKET
+
+        for slot in slots:
+            with _editable_drift(slot) as drift:
+                for piece in self._slices[slot]:
+                    sent, agreed = first[piece][None], second[piece][None]
+                    if piece in means:
+                        kernels.add_picks(agreed, means[piece], -1.0, ways[piece])
+                        slot.state[_relay_key(piece)].copy_(means[piece])
+                    self._settle(slot, _part(drift, piece), sent[: piece not in means], agreed)
+
+    def _settle(self, slot: Slot, drift: Drift, sent: Tensor, agreed: Tensor) -> None:
+        weight, ways = self._rate / len(agreed), _ways_for(slot, self._ways)
+        self.site.kernels.settle_picks(drift, sent, agreed, weight, self._kept, ways)
+
+    def _unsent(self, slot: Slot) -> Tensor:
+        """For a flush, which sends it all."""
+        unsent = _drift(slot).unsent()
+        slot.flat("residual").zero_()
+        for piece in self._own_slices(slot):
+            relay = slot.state[_relay_key(piece)]
+            unsent[piece.entries].add_(relay, alpha=self.site.channel.size)
+            relay.zero_()
+        return unsent.mul_(self._rate)
+
+    def _own_slices(self, slot: Slot) -> list[Slice]:
+        pieces = self._slices[slot] if self.collective == "all-to-all" else []
+        return [piece for piece in pieces if piece.owner == self.site.channel.rank]
+
+    @functools.cached_property
+    def _slices(self) -> dict[Slot, list[Slice]]:
+        """Each fragment is shared out by itself, so that every step loads all links alike."""
+        ranks = self.site.channel.size
+        return {
+            slot: pieces for each in self._fragments for slot, pieces in cut(each, ranks).items()
+        }
+
+
+def _ways_for(slot: Slot, ways: int) -> int:
+    return min(ways, _VECTOR_WAYS) if slot.is_vector else ways
+
+
+def _relay_key(piece: Slice) -> str:
+    return f"{RELAY}{piece.entries.start}"
+
+
+def _drift(slot: Slot) -> Drift:
+    return Drift(read(slot), slot.flat(SHARED), slot.flat("residual"))
+
+
+@contextmanager
+def _editable_drift(slot: Slot) -> Iterator[Drift]:
+    with editing(slot) as own:
+        yield Drift(own, slot.flat(SHARED), slot.flat("residual"))
+
+
+def _part(drift: Drift, piece: Slice) -> Drift:
+    return Drift(*(tensor[piece.entries] for tensor in drift))
