@@ -54,6 +54,10 @@ def check_distilgpt2(done):
     assert float(ratio) > 7
 
 
+def check_finetuning(done):
+    assert 2 < loss_in(done) < 6
+
+
 def learns(done):
     assert loss_in(done) < 0.5
 
@@ -61,6 +65,7 @@ def learns(done):
 CHECKS = {
     **dict.fromkeys(["dgc_script", "grace_by_hand", "grace_with_horovod"], learns),
     **dict.fromkeys(["horovod_script", "own_codec"], learns),
+    "compare_finetuning": check_finetuning,
     "compress": learns_with(ratio=20),
     "ddp": check_ddp,
     "finetune_distilgpt2": check_distilgpt2,

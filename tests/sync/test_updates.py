@@ -247,9 +247,9 @@ def test_a_parameter_that_was_frozen_keeps_its_weights_when_state_is_loaded(spec
 
 @pytest.mark.parametrize("exchange", ["allgather", "alltoall"])
 @on_ranks(3)
-def test_thin_loses_nothing_on_the_way_through_a_flush_or_to_other_ranks(exchange):
+def test_without_decay_thin_loses_nothing_on_the_way_through_a_flush_or_to_other_ranks(exchange):
     sizes = [(90, 70), (70,), (33, 5)]
-    run = Run(Probe(*sizes), f"thin:exchange={exchange},outer_lr=1", sgd=PLAIN_SGD)
+    run = Run(Probe(*sizes), f"thin:exchange={exchange},outer_lr=1,beta=1", sgd=PLAIN_SGD)
     expected = run.weights
     for step in range(8):
         grads = [noise(size, step) for size in sizes]
@@ -261,7 +261,7 @@ def test_thin_loses_nothing_on_the_way_through_a_flush_or_to_other_ranks(exchang
     dist.all_gather_object(states, run.wire.state_dict())
     tensors = run.wire._resharded(iter(states), 3)["tensors"]
     names = [name for name, _ in run.net.named_parameters()]
-    merged = flat(tensors[f"local/{name}"] + tensors[f"residual/{name}"] for name in names)
+    merged = flat(tensors[f"local/{name}"] for name in names)
     torch.testing.assert_close(merged, expected, atol=1e-4, rtol=0)
 
     run.wire._exchange.flush(exactly=True)

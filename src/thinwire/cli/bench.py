@@ -1,4 +1,4 @@
-"""`thinwire bench [steps|kernels|memory|loader|supervision|explain]`."""
+"""`thinwire bench [steps|model|kernels|memory|loader|supervision|explain]`."""
 
 import dataclasses
 import json
@@ -17,6 +17,7 @@ from thinwire.bench.kernels import WITH_KERNELS, time_kernels
 from thinwire.bench.loading import time_loading
 from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
+from thinwire.bench.projection import project
 from thinwire.bench.steps import time_steps
 from thinwire.bench.supervision import time_supervision
 from thinwire.bench.workload import ALONE, PEERS, STOCK, THROUGH_HOROVOD, Encoder
@@ -25,11 +26,14 @@ from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import kernels_for
 from thinwire.recipes.image.folders import every_image
 from thinwire.recipes.options import require_positive
+from thinwire.sync.auto.link import Link
 from thinwire.sync.spec import parse_method
 from thinwire.terminal import in_bytes, say, table
 
 _BYTES_A_PARAMETER = 24
 """Weights, gradients, buckets and momentum, and up to two tensors of a method's own."""
+
+_MOST_PROJECTED = 4096
 
 _COMMON = ("fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd")
 _Specs = Annotated[tuple[str, ...], arg(metavar="SPEC ...", aliases=["--compress"])]
@@ -62,7 +66,7 @@ class _Training:
 class Steps(_Training):
     """Time training steps beside no communication, stock DDP and torch's own hooks.
 
-    The others are `thinwire bench kernels`, `memory`, `loader`, `supervision` and `explain`.
+    See also `thinwire bench model`, `kernels`, `memory`, `loader`, `supervision` and `explain`.
     """
 
     link: Annotated[str | None, arg(metavar="SPEED")] = None
@@ -77,6 +81,23 @@ class Steps(_Training):
     """Whether to time torch's hooks and stock DDP, only the latter, or neither."""
     horovod: bool = False
     """Also time each method through the Horovod adapter's DistributedOptimizer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """Project a rank's traffic on any number of ranks, by the cost model. It runs nothing."""
+
+    methods: _Specs = ("dense", "int4", "dgc", "thin")
+    """The methods to project."""
+    ranks: Annotated[tuple[int, ...], arg(aliases=["-n"])] = (2, 4, 16, 64, 256)
+    """Numbers of ranks, each with a link of its own."""
+    link: Annotated[str, arg(metavar="SPEED")] = "1gbit"
+    """The speed of each link."""
+    delay: Annotated[str | None, arg(metavar="TIME")] = None
+    """The time of a round trip, such as 40ms."""
+    encoder: Encoder = field(default_factory=Encoder)
+    json: bool = False
+    """Print JSON, and no table."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +164,7 @@ def main(arguments: list[str]) -> int:
         return _steps(arguments)
     actions = {
         "steps": _steps,
+        "model": _model,
         "kernels": _kernels,
         "memory": _memory,
         "loader": _loader,
@@ -191,6 +213,21 @@ def _steps(arguments: list[str]) -> int:
     ]
     header = ["", "step", "over no communication", "bytes a step", "fewer than DDP"]
     return _show(options, results, table(header, rows))
+
+
+def _model(arguments: list[str]) -> int:
+    options = parse(Model, "bench model", arguments)
+    options.encoder.check()
+    if not all(2 <= ranks <= _MOST_PROJECTED for ranks in options.ranks):
+        raise UsageError(f"-n must be from 2 to {_MOST_PROJECTED}")
+    link = Link(links.parse_rate(options.link) / 8, links.parse_delay(options.delay))
+    setting = links.describe(options.link, options.delay)
+    say(f"projected, not measured: {options.encoder.parameters:,} parameters, over {setting}")
+    results = project(options.methods, options.ranks, options.encoder, link)
+    rows = [
+        [r.name, str(r.ranks), in_bytes(r.bytes), f"{r.seconds * 1000:,.1f} ms"] for r in results
+    ]
+    return _show(options, results, table(["", "ranks", "bytes a step", "on the link"], rows))
 
 
 def _kernels(arguments: list[str]) -> int:

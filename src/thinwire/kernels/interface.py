@@ -59,11 +59,9 @@ class Drift(NamedTuple):
 
     own: Tensor
     shared: Tensor
-    held: Tensor
-    """The part of its unsent updates that is not in its own weights."""
 
     def unsent(self) -> Tensor:
-        return self.own - self.shared + self.held
+        return self.own - self.shared
 
 
 class Kernels(Marks, Codes, Protocol):
@@ -109,5 +107,5 @@ class Kernels(Marks, Codes, Protocol):
         """Add the weighted sum of the `agreed` rows to the shared weights.
 
         `sent` is this rank's row, or no row if all of its drift was used. Of what that leaves
-        unsent, the share `kept` stays in its own weights, and the rest is held.
+        unsent, the share `kept` stays in its own weights.
         """

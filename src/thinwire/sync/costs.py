@@ -7,6 +7,9 @@ from thinwire.sync.channel import average_cost, gather_cost
 
 Collective = Literal["all-gather", "all-reduce", "broadcast", "all-to-all", "mixed"]
 
+_BYTES_A_MESSAGE = 330
+"""Gloo's headers and notices, and TCP's for those, as counted at an interface."""
+
 _WORTH_A_TRIP = 2048
 """Bytes for each peer that a second stage must save, to pay for its headers and its wait."""
 
@@ -14,17 +17,24 @@ _WORTH_A_TRIP = 2048
 class Traffic(NamedTuple):
     """Of one step."""
 
-    bytes: float
+    payload: float
+    """Bytes that a rank sends."""
+    messages: float
     trips: int
     """Times that a rank waits for a message to cross the network, one after another."""
 
+    @property
+    def bytes(self) -> float:
+        return self.payload + self.messages * _BYTES_A_MESSAGE
 
-def traffic_of(collective: Collective, nbytes: int, ranks: int) -> Traffic:
-    """`nbytes` is one rank's payload."""
+
+def traffic_of(collective: Collective, nbytes: int, ranks: int, parts: int = 1) -> Traffic:
+    """`nbytes` is one rank's encoded model, which travels in so many `parts`."""
     if collective in ("all-reduce", "all-to-all"):
-        return Traffic(float(average_cost(nbytes, ranks)), 2)
+        return Traffic(float(average_cost(nbytes, ranks)), parts * 2 * (ranks - 1), 2)
     # Two ranks gather through an all-reduce, and more of them around a ring.
-    return Traffic(gather_cost(nbytes, ranks), max(ranks - 1, 2))
+    trips = max(ranks - 1, 2)
+    return Traffic(gather_cost(nbytes, ranks), parts * trips, trips)
 
 
 def cheapest(payloads: Mapping[Collective, int], ranks: int) -> Collective:
@@ -32,6 +42,6 @@ def cheapest(payloads: Mapping[Collective, int], ranks: int) -> Collective:
 
     def cost(way: Collective) -> float:
         surcharge = _WORTH_A_TRIP * ranks if way == "all-to-all" else 0
-        return traffic_of(way, payloads[way], ranks).bytes + surcharge
+        return traffic_of(way, payloads[way], ranks).payload + surcharge
 
     return min(payloads, key=cost)

@@ -68,7 +68,7 @@ class Encoded(Exchange):
         self._nbytes = summed if self.collective == "all-reduce" else payload
 
     def traffic(self) -> Traffic:
-        return traffic_of(self.collective, self._nbytes, self.site.channel.size)
+        return traffic_of(self.collective, self._nbytes, self.site.channel.size, self.site.buckets)
 
     @functools.cached_property
     def slices(self) -> dict[Slot, list[Slice]]:

@@ -1,5 +1,6 @@
 """The part of a method that runs in the hook, and what it is given to work with."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -51,6 +52,11 @@ class Site:
     @property
     def device(self) -> torch.device:
         return self.slots[0].param.device
+
+    @property
+    def buckets(self) -> int:
+        """As many as DDP makes by default: one of 1 MiB, and the rest of 25."""
+        return 1 + math.ceil((sum(slot.param.nbytes for slot in self.slots) / 2**20 - 1) / 25)
 
     def memberships(self) -> Iterator[tuple[Optimizer, Group, Slot]]:
         """Looked up afresh: `load_state_dict` replaces groups, and `add_param_group` adds them."""
@@ -152,4 +158,4 @@ class Uncompressed(Exchange):
 
     def traffic(self) -> Traffic:
         nbytes = sum(slot.param.nbytes for slot in self.site.slots)
-        return traffic_of(self.collective, nbytes, self.site.channel.size)
+        return traffic_of(self.collective, nbytes, self.site.channel.size, self.site.buckets)

@@ -151,7 +151,7 @@ class Wire:
         )
         self._on_step(self.stats())
         if buffers and self._exchange.keeps_gradients_local:
-            payload = int(self._exchange.traffic().bytes)
+            payload = int(self._exchange.traffic().payload)
         if 2 * buffers > payload:
             self._warn_once(
                 "buffers",

@@ -59,7 +59,7 @@ def decode_sparse(payloads: Tensor, out: Tensor, weight: Factor, count: int) -> 
 
 
 def encode_picks(source: Tensor | Drift, payload: Tensor, ways: int) -> None:
-    drift = source if isinstance(source, Drift) else (source, source[:0], source[:0])
+    drift = source if isinstance(source, Drift) else (source, source[:0])
     fields = _picks(payload, len(drift[0]), ways)
     picks.encode(*map(_array, drift), *fields, layout.pick_bits(ways))
 
@@ -74,7 +74,7 @@ def settle_picks(
 ) -> None:
     rows = (_picks(each, len(drift.own), ways) for each in (sent, agreed))
     rates = _scalar(weight), _scalar(kept)
-    picks.settle(tuple(map(_array, drift)), *rows, *rates, layout.pick_bits(ways))
+    picks.settle(*map(_array, drift), *rows, *rates, layout.pick_bits(ways))
 
 
 def _picks(payloads: Tensor, numel: int, ways: int) -> tuple[Array, ...]:

@@ -30,8 +30,8 @@ from thinwire.kernels.cpu.lanes import (
 
 
 @kernel
-def encode(own: Array, shared: Array, held: Array, scales: Array, packed: Array, bits: int) -> None:
-    """`shared` and `held` are empty when `own` is to be sent as it is."""
+def encode(own: Array, shared: Array, scales: Array, packed: Array, bits: int) -> None:
+    """`shared` is empty when `own` is to be sent as it is."""
     ways = 1 << (bits - 1)
     for block in range(scales.size):
         start = block * ways * LANES
@@ -41,7 +41,7 @@ def encode(own: Array, shared: Array, held: Array, scales: Array, packed: Array,
             at = start + way * LANES
             values = stream(own, at)
             if shared.size:
-                values = values - stream(shared, at) + stream(held, at)
+                values = values - stream(shared, at)
             wins = largest < magnitude_bits(values)
             largest = where(wins, magnitude_bits(values), largest)
             first = (codes & 0) + 2 * way
@@ -63,14 +63,14 @@ def add(scales: Array, packed: Array, out: Array, weight: np.float32, bits: int)
 
 @kernel
 def settle(
-    drift: tuple[Array, Array, Array],
+    own: Array,
+    shared: Array,
     sent: tuple[Array, Array],
     agreed: tuple[Array, Array],
     weight: np.float32,
     kept: np.float32,
     bits: int,
 ) -> None:
-    own, shared, held = drift
     gone, moved = np.empty((2, LANES << (bits - 1)), np.float32)
     for block in range(agreed[0].shape[1]):
         _decode(sent[0], sent[1], block, np.float32(1), bits, gone)
@@ -79,11 +79,10 @@ def settle(
             at = block * moved.size + offset
             old, left = stream(shared, at), _zeros()
             if len(sent[0]):
-                left = stream(own, at) - old + stream(held, at) - load(gone, offset)
+                left = stream(own, at) - old - load(gone, offset)
             new = old + load(moved, offset)
             store(shared, at, new)
             store(own, at, new + left * kept)
-            store(held, at, left - left * kept)
 
 
 @inline

@@ -40,7 +40,6 @@ def settle_picks(
     )
     drift.shared.add_(_decoded(agreed, numel, weight, ways))
     drift.own.copy_(drift.shared + left * kept)
-    drift.held.copy_(left - left * kept)
 
 
 def _decoded(payloads: Tensor, numel: int, weight: float, ways: int) -> Tensor:

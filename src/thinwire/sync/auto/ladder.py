@@ -37,7 +37,7 @@ class Rung:
 
 
 DENSE = Rung(Dense(), 0, 0)
-THIN = Rung(Thin(), 1.5, 8)
+THIN = Rung(Thin(), 1.2, 4)
 _QUANTISERS = (Rung(BF16(memory="none"), 3, 0), Rung(Int8(), 2.2, 4), Rung(Int4(), 2.2, 4))
 _DGC = tuple(Rung(DGC(density=density), 2.2, 8) for density in (0.01, 0.001))
 _TOPK = tuple(Rung(TopK(density=density), 2.2, 4) for density in (0.01, 0.001))

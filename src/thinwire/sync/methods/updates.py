@@ -50,8 +50,8 @@ class Thin(_OnUpdates):
     name = "thin"
     density: float = option(0.125, _HALVINGS, "fraction of entries to send, to the nearest 1/2^n")
     interval: int = option(2, between(1, 1000), _INTERVAL)
-    outer_lr: float | None = option(None, POSITIVE, "the mean's weight; it grows with the ranks")
-    mix: float = option(0.5, _SHARE, "the share of its unsent updates that a rank's weights keep")
+    beta: float = option(0.6, _SHARE, "the share of its unsent updates that a rank keeps each time")
+    outer_lr: float = option(1.5, POSITIVE, "the rate at which the mean is applied")
     exchange: str | None = option(None, _EXCHANGES, _EXCHANGES.wording)
 
     @property
@@ -63,8 +63,8 @@ class Thin(_OnUpdates):
             site,
             ways=self._ways,
             interval=self.interval,
-            rate=self.outer_lr or 1.0,
-            kept=self.mix,
+            rate=self.outer_lr,
+            kept=self.beta,
             collective=COLLECTIVES[self.exchange],
         )
 

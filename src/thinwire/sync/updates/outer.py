@@ -39,8 +39,8 @@ class Outer(Apart):
                 slot.keep("sending")
 
     def traffic(self) -> Traffic:
-        nbytes, trips = self._averaging.traffic()
-        return Traffic(nbytes / self.interval, trips)
+        payload, messages, trips = self._averaging.traffic()
+        return Traffic(payload / self.interval, messages / self.interval, trips)
 
     def _prepare(self, slots: list[Slot]) -> None:
         for slot in slots if self._overlap else ():

@@ -31,6 +31,12 @@ def plan(
 
 
 class Picked(Apart):
+    """What a rank has not sent is its distance from the shared weights, so it needs no residual.
+
+    Each exchange shrinks that distance to the share `kept`. Old updates that arrive late act as
+    extra momentum, and cost more than they bring; `rate` makes up for the shorter steps.
+    """
+
     def __init__(
         self,
         site: Site,
@@ -45,7 +51,6 @@ class Picked(Apart):
         self._ways, self._rate, self._kept = ways, rate, kept
         self.collective, self._traffic = plan(site, ways, interval, collective)
         for slot in site.slots:
-            slot.keep("residual")
             for piece in self._own_slices(slot):
                 relay = torch.zeros(piece.numel, dtype=torch.float32, device=slot.param.device)
                 slot.state[_relay_key(piece)] = relay
@@ -112,14 +117,13 @@ class Picked(Apart):
         self.site.kernels.settle_picks(drift, sent, agreed, weight, self._kept, ways)
 
     def _unsent(self, slot: Slot) -> Tensor:
-        """For a flush, which sends it all."""
+        """For a flush. Nothing decays there, so nothing needs the outer rate to make up for it."""
         unsent = _drift(slot).unsent()
-        slot.flat("residual").zero_()
         for piece in self._own_slices(slot):
             relay = slot.state[_relay_key(piece)]
             unsent[piece.entries].add_(relay, alpha=self.site.channel.size)
             relay.zero_()
-        return unsent.mul_(self._rate)
+        return unsent
 
     def _own_slices(self, slot: Slot) -> list[Slice]:
         pieces = self._slices[slot] if self.collective == "all-to-all" else []
@@ -143,13 +147,13 @@ def _relay_key(piece: Slice) -> str:
 
 
 def _drift(slot: Slot) -> Drift:
-    return Drift(read(slot), slot.flat(SHARED), slot.flat("residual"))
+    return Drift(read(slot), slot.flat(SHARED))
 
 
 @contextmanager
 def _editable_drift(slot: Slot) -> Iterator[Drift]:
     with editing(slot) as own:
-        yield Drift(own, slot.flat(SHARED), slot.flat("residual"))
+        yield Drift(own, slot.flat(SHARED))
 
 
 def _part(drift: Drift, piece: Slice) -> Drift:
