@@ -216,6 +216,63 @@ def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
 
 
 @on_ranks(2)
+def test_a_job_on_dgc_can_go_back_to_an_earlier_checkpoint():
+    with Network(0.001) as network:
+        run = wide(sgd={"fused": True}).train(5, wide_loss)
+        state = copy.deepcopy(run.wire.state_dict())
+        network.seconds = 50
+        assert run.train(10, wide_loss).wire.stats().method == "dgc"
+        run.wire.load_state_dict(state)
+        assert run.train(2, wide_loss).wire.stats().method == "dense"
+    assert_ranks_agree(run.weights)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@on_ranks(2)
+def test_a_closure_changes_nothing_across_switches(clips):
+    def train(step_with):
+        with Network(5) as network:
+            run = wide()
+            for step in range(14):
+                network.seconds = 5 if step < 8 else 50
+
+                def closure(step=step):
+                    wide_loss(run.model, step).backward()
+                    nn.utils.clip_grad_norm_(run.net.parameters(), 1e-3 if clips else 1e9)
+
+                step_with(run.optimizer, closure)
+                run.optimizer.zero_grad()
+        assert run.wire.stats().chosen.startswith(f"{'topk' if clips else 'dgc'}:density=0.001")
+        return run.weights
+
+    plain = train(lambda optimizer, closure: (closure(), optimizer.step()))
+    assert_same_bits(train(lambda optimizer, closure: optimizer.step(closure)), plain)
+
+
+@on_ranks(2)
+def test_thin_gives_way_to_a_join_that_comes_later():
+    with Network(50) as network:
+        run = wide(adamw).train(6, wide_loss)
+        with run.model.join():
+            run.train(3 + dist.get_rank(), wide_loss)
+    assert "switches to int4 at step 6: thin cannot work with join()" in network.lines[1]
+    assert_ranks_agree(run.weights)
+
+
+@on_ranks(2)
+def test_backlogs_that_only_some_ranks_hold_are_shared_out():
+    with Network(0.5) as network:
+        run = Run(Probe((768, WIDTH), (768, 4)), "auto", find_unused_parameters=True)
+        for step in range(30):
+            network.seconds = 0.5 if step < 8 else 0.001
+            is_used = dist.get_rank() == 0 or step < 8
+            run.exchange([noise((768, WIDTH), step), noise((768, 4), step) if is_used else None])
+    dist.all_gather_object(states := [None, None], run.wire.state_dict())
+    merged = run.wire._resharded(iter(states), 2)["tensors"]
+    assert torch.equal(merged["backlog/weights.1"], states[1]["tensors"]["backlog/weights.1"] / 2)
+
+
+@on_ranks(2)
 def test_a_refused_state_leaves_the_choice_as_it_was():
     with Network(50) as network:
         state = copy.deepcopy(wide(adamw).train(5, wide_loss).wire.state_dict())

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -26,6 +27,7 @@ from support.models import (
 from support.ranks import on_ranks
 from thinwire.sync.slices import cut
 from thinwire.sync.slots import Slot
+from thinwire.sync.torch_internals import timeout_of
 
 SIZES = [(400, 330), (330,), (9, 7)]
 IN_TWO_STAGES = ["int8", "int4", "sign", "topk:density=0.1", "dgc:density=0.1"]
@@ -35,7 +37,9 @@ def on_machines(names, net, spec, **options):
     """With the variables that a launcher would set, and a group that has no layout yet."""
     name = names[dist.get_rank()]
     with mock.patch.dict(os.environ, GROUP_RANK=name, LOCAL_WORLD_SIZE=str(names.count(name))):
-        return Run(net, spec, process_group=dist.new_group(), **options)
+        return Run(
+            net, spec, process_group=dist.new_group(timeout=timedelta(seconds=99)), **options
+        )
 
 
 @pytest.mark.parametrize("spec", IN_TWO_STAGES)
@@ -126,6 +130,25 @@ def test_two_machines_of_two_ranks_train_as_two_ranks_with_their_mean_gradients(
     assert_same_bits(machines.weights, pair.weights)
     assert_ranks_agree(machines.shared)
     assert machines.wire.stats().bytes_sent == pair.wire.stats().bytes_sent
+
+
+@pytest.mark.parametrize("names", ["aabb", "abcd"])
+@on_ranks(4)
+def test_a_parameter_that_only_some_ranks_use_still_arrives(names):
+    def delivered(spec, steps):
+        run = on_machines(names, Probe(*[SIZES[0]] * 2), spec, find_unused_parameters=True)
+        grad = -torch.ones(SIZES[0])
+        grads = [grad, grad if dist.get_rank() % 2 else None]
+        return sum(run.exchange(grads)[1] for _ in range(steps)).mean() / (-0.5 * steps)
+
+    assert delivered("topk:density=0.2", 40) > 0.85
+    assert delivered("signsgd", 1) == 2
+
+
+@on_ranks(4)
+def test_the_groups_that_thinwire_makes_keep_the_jobs_timeout():
+    channel = on_machines("aabb", mlp(), "int8").wire._site.channel
+    assert timeout_of(channel._within.group) == timeout_of(channel.group) is not None
 
 
 @pytest.mark.parametrize("names", ["aaab", "abcb"])

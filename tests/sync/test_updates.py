@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -93,6 +94,7 @@ def test_synced_never_communicates_and_leaves_no_trace(spec):
             with watched.wire.synced(), watched.wire.synced():
                 watched.wire.state_dict()
     assert_same_bits(watched.weights, start(spec).train(7).weights)
+    loss_of(watched.model, 0).backward()
     with watched.wire.synced():
         for action in (watched.optimizer.step, watched.wire.flush):
             with pytest.raises(thinwire.UsageError, match="cannot run within"):
@@ -125,7 +127,7 @@ def test_all_ranks_skip_the_step_that_overflowed_on_one(spec, passed):
         scaler.update()
     assert scaler.get_scale() == 2.0**9
     plain = start(spec).train(3)
-    if spec.startswith("thin"):  # What is on its way arrives in any backward pass.
+    if spec in APART:  # A skipped step counts towards the interval.
         loss_of(plain.model, 3).backward()
     assert_same_bits(run.shared, plain.train(range(3, 6)).shared)
 
@@ -140,7 +142,7 @@ def test_a_nan_in_one_ranks_step_reaches_every_rank(spec):
 
 @pytest.mark.parametrize("spec", [each for each in ON_UPDATES if "onebit" not in each])
 @on_ranks(2)
-def test_accumulation_and_closures_count_as_one_step(spec):
+def test_accumulation_under_no_sync_and_closures_count_as_one_step(spec):
     def halves(model, step):
         return loss_of(model, step) / 2
 
@@ -158,7 +160,7 @@ def test_accumulation_and_closures_count_as_one_step(spec):
     plain.train(6)
     assert_same_bits(quiet.shared, plain.shared)
     assert_same_bits(closed.shared, plain.shared)
-    assert loud.wire.stats().bytes_sent == plain.wire.stats().bytes_sent
+    assert (loud.wire.stats().bytes_sent > plain.wire.stats().bytes_sent) == (spec in APART)
     assert_ranks_agree(loud.shared)
 
 
@@ -183,7 +185,7 @@ def test_odd_shapes_layouts_types_and_unused_parameters(spec):
 
 @training_apart
 @on_ranks(2)
-def test_each_of_several_optimizers_keeps_its_own_time(spec):
+def test_several_optimizers_may_step_at_their_own_times(spec):
     net = mlp()
     model = nn.parallel.DistributedDataParallel(net)
     often, seldom = adamw(net[0].parameters()), adamw(net[2:].parameters())
@@ -208,6 +210,78 @@ def test_weights_that_the_model_loads_become_the_shared_ones(spec):
     late.optimizer.param_groups[0]["lr"] = 0
     if "diloco" not in spec:  # Its outer momentum goes on, as an optimizer's would.
         torch.testing.assert_close(late.train(6).shared, flat(trained.parameters()))
+
+
+@training_apart
+@on_ranks(2)
+def test_all_ranks_may_load_what_rank_0_saved_in_whole_or_in_part(spec):
+    run = start(spec).train(3)
+    dist.broadcast_object_list(saved := [run.net.state_dict()])
+    run.net.load_state_dict(copy.deepcopy(saved[0]))
+    assert_same_bits(run.shared, flat(saved[0].values()))
+    run.train(3).net[0].load_state_dict(mlp()[0].state_dict())
+    loss_of(run.model, 0).backward()
+    assert_ranks_agree(run.shared)
+    assert_same_bits(run.shared[: 48 * 49], flat(mlp()[0].parameters()))
+
+
+@on_ranks(2)
+def test_a_rank_that_loads_alone_is_told_so():
+    run = start("thin", process_group=dist.new_group()).train(3)
+    if dist.get_rank() == 1:
+        run.net.load_state_dict(mlp().state_dict())
+        patient = mock.patch("thinwire.sync.updates.weights.PATIENCE_SECONDS", 0.05)
+        with patient, pytest.raises(thinwire.UsageError, match=r"loaded weights .* but rank 0"):
+            run.step(3)
+    dist.barrier()
+
+
+@training_apart
+@on_ranks(2)
+def test_weights_that_are_edited_after_a_flush_or_moved_in_memory_are_followed(spec):
+    run = start(spec).train(3)
+    for param in run.net.parameters():
+        param.data = param.data.clone()
+    assert torch.equal(run.train(2).state["local/0.weight"], run.net[0].weight)
+    run.wire.flush()
+    nn.init.zeros_(run.net[0].weight)
+    assert not run.shared[: 48 * 48].any()
+    loss_of(run.model, 0).backward()
+    assert not run.shared[: 48 * 48].any()
+
+
+@on_ranks(2)
+def test_a_flush_just_after_dilocos_round_sends_and_moves_nothing():
+    run = start("diloco:interval=3").train(6)
+    before, sent = run.weights, run.wire.stats().bytes_sent
+    run.wire.flush()
+    assert_same_bits(run.weights, before)
+    assert run.wire.stats().bytes_sent == sent
+
+
+@every_method
+@on_ranks(2)
+def test_an_optimizer_that_is_built_later_is_heard_too(spec):
+    runs = [start(spec) for _ in range(2)]
+    runs[0].optimizer = adamw(runs[0].net.parameters())
+    assert_same_bits(*(run.train(7).shared for run in runs))
+
+
+@every_method
+@on_ranks(2)
+def test_a_script_may_skip_a_step_whose_gradient_is_not_finite(spec):
+    run = start(spec)
+    for step in range(16):
+        run.optimizer.zero_grad()
+        is_spoilt = step > 3 and step % 3 == dist.get_rank()
+        loss = loss_of(run.model, step)
+        (loss * (math.nan if is_spoilt else 1)).backward()
+        if nn.utils.clip_grad_norm_(run.net.parameters(), 1.0).isfinite():
+            run.optimizer.step()
+        dist.all_reduce(loss.detach())  # As for a log.
+    run.wire.flush()
+    assert run.weights.isfinite().all()
+    assert_ranks_agree(run.weights)
 
 
 @training_apart

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.adapters import residuals
-from thinwire.adapters.attachment import Attachment, require_ddp
+from thinwire.adapters.attachment import Attachment, require_ddp, wrap
 from thinwire.errors import UsageError
 from thinwire.sync.spec import Spec
 from thinwire.sync.wire import Wire
@@ -56,27 +56,33 @@ def compress(
         return None
     # `register_for_checkpointing` would keep one rank's state, and refuse checkpoints without it.
     handles = (
-        accelerator.register_save_state_pre_hook(functools.partial(_save, wire, number)),
+        accelerator.register_save_state_pre_hook(
+            lambda _models, _weights, folder: residuals.save_in(Path(folder), wire, number)
+        ),
         accelerator.register_load_state_pre_hook(
             lambda _models, folder: residuals.load_from(Path(folder), wire, number)
         ),
     )
     for handle in handles:
         weakref.finalize(model, handle.remove)
+    # Both `save_state` and `save_model` go through this.
+    wrap(accelerator, "get_state_dict", functools.partial(_with_shared_weights, weakref.ref(wire)))
     return wire
 
 
-def _save(wire: Wire, number: int, _: object, weights: list[dict[str, Any]], folder: str) -> None:
-    """Accelerate writes `weights` afterwards, so the shared ones go in as copies."""
-    residuals.save_in(Path(folder), wire, number)
-    if not wire._exchange.keeps_weights_apart:
-        return
-    with wire.synced():
-        shared = {slot.param.data_ptr(): slot.param.detach().clone() for slot in wire._site.slots}
-    for state in weights:
+def _with_shared_weights(
+    wire: Callable[[], Wire | None], get: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Accelerate writes what it gets later on, so the shared weights go in as copies."""
+    state, alive = get(*args, **kwargs), wire()
+    if alive and alive._exchange.keeps_weights_apart:
+        with alive.synced():
+            params = (slot.param.detach() for slot in alive._site.slots)
+            shared = {param.data_ptr(): param.clone() for param in params}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.data_ptr() in shared:
                 state[key] = shared[value.data_ptr()]
+    return state
 
 
 def _number_of(model: nn.Module, accelerator: Accelerator) -> int:

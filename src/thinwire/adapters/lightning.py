@@ -1,6 +1,7 @@
 """Lightning: `Trainer(strategy="ddp", callbacks=[Compression("int4")])`."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from thinwire.adapters.collection import collect
 from thinwire.basics import peers
 from thinwire.errors import UsageError, warn
 from thinwire.sync.spec import Spec
+from thinwire.sync.state import COMMON
 from thinwire.sync.wire import Wire
 
 __all__ = ["Compression"]
@@ -80,9 +82,10 @@ class Compression(_Callback):
             self._use_shared_weights(trainer)
         self._resumes = False
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def _end_training(self, end: Callable[[], None]) -> None:
         self._attachment.flush()
         self._during_training.close()
+        end()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._loaded:  # A resumed fit that had no step left to take.
@@ -90,7 +93,12 @@ class Compression(_Callback):
         elif self.wire:
             in_doubt = trainer.is_global_zero or self._has_failed
             patience = _PATIENCE_SECONDS if in_doubt else _FOLLOWERS_PATIENCE_SECONDS
-            states = collect(self.wire.state_dict(), patience)
+            state = self.wire.state_dict()
+            if not trainer.is_global_zero:
+                state["tensors"] = {
+                    k: v for k, v in state["tensors"].items() if not k.startswith(COMMON)
+                }
+            states = collect(state, patience)
             checkpoint[_KEY] = {"format": residuals.FORMAT, "ranks": states}
             if 0 < len(states) < trainer.world_size:
                 warn(
@@ -104,12 +112,14 @@ class Compression(_Callback):
     def _use_shared_weights(self, trainer: Any) -> None:
         """Around all callbacks, some of which swap weights too. None runs in every kind of save."""
         self._during_training.close()
-        for owner, name in (
-            (trainer, "save_checkpoint"),
-            (trainer.fit_loop.epoch_loop.val_loop, "run"),
+        shared = self._attachment.with_shared_weights
+        for owner, name, wrapper in (
+            (trainer, "save_checkpoint", shared),
+            (trainer.fit_loop.epoch_loop.val_loop, "run", shared),
+            (trainer.fit_loop, "on_run_end", self._end_training),
         ):
             self._during_training.callback(_unwrap, owner, name, vars(owner).get(name))
-            wrap(owner, name, self._attachment.with_shared_weights)
+            wrap(owner, name, wrapper)
 
 
 def _unwrap(owner: object, name: str, earlier: object) -> None:
@@ -125,4 +135,9 @@ def _restore(wire: Wire, stored: Any, where: object) -> None:
             raise UsageError(f"the {_KEY!r} entry in {where} is not one that thinwire wrote")
         residuals.require_format(stored["format"], where)
         states = stored["ranks"]
-    residuals.restore(wire, range(len(states)), states.__getitem__, where)
+
+    def read(rank: int) -> dict[str, Any]:
+        alike = {k: v for k, v in states[0]["tensors"].items() if k.startswith(COMMON)}
+        return states[rank] | {"tensors": alike | states[rank]["tensors"]}
+
+    residuals.restore(wire, range(len(states)), read, where)

@@ -15,6 +15,9 @@ from thinwire.kernels.interface import Factor
 from thinwire.kernels.layout import aligned, ceil_div
 
 _SIDE = 64
+_ROUNDING = 2**-40
+"""Of a tile's largest coefficient: far more than float64 is off by, and so as good as zero."""
+
 _CODE_BITS = 14
 """A place in a tile, and a bin. Four codes fill seven bytes."""
 
@@ -106,25 +109,34 @@ class TileCosines(Composed):
         coefficients.copy_(spectra.gather(1, largest))
 
     def add(self, kernels: Kernels, message: Tensor, out: Tensor, weight: Factor) -> None:
-        self._add_mean(message[None], out, weight)
+        tiles, _ = self._layout(len(out))
+        tiles.add_to(out, _inverse(_mean_spectra(message[None], tiles) * weight))
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
-        self._add_mean(messages, out.zero_(), weight * len(messages))
-
-    def _add_mean(self, messages: Tensor, out: Tensor, weight: Factor) -> None:
         tiles, _ = self._layout(len(out))
-        sums, senders = out.new_zeros(2, tiles.count, tiles.area)
-        for message in messages:
-            places, coefficients = _fields(message, tiles)
-            sums.scatter_add_(1, places.long(), coefficients.float())
-            senders.scatter_add_(1, places.long(), (coefficients != 0).float())
-        spectra = sums.div_(senders.clamp_(min=1)).mul_(weight).view(-1, tiles.height, tiles.width)
-        down, across = _cosines(tiles.height, out.device), _cosines(tiles.width, out.device)
-        tiles.add_to(out, down.T @ spectra @ across)
+        # Processors multiply matrices in different orders, and ranks must get the same signs.
+        spectra = _mean_spectra(messages, tiles).double()
+        values, noise = _inverse(spectra), _ROUNDING * spectra.abs().amax(dim=(1, 2), keepdim=True)
+        values.masked_fill_(values.abs() < noise, 0)
+        tiles.add_to(out.zero_(), values.float().mul_(weight * len(messages)))
 
     def _layout(self, numel: int) -> tuple[_Tiles, int]:
         tiles = _Tiles(numel, self.occasion.rows, _SIDE)
         return tiles, min(self.count, tiles.area)
+
+
+def _mean_spectra(messages: Tensor, tiles: _Tiles) -> Tensor:
+    sums, senders = messages.new_zeros(2, tiles.count, tiles.area, dtype=torch.float32)
+    for message in messages:
+        places, coefficients = _fields(message, tiles)
+        sums.scatter_add_(1, places.long(), coefficients.float())
+        senders.scatter_add_(1, places.long(), (coefficients != 0).float())
+    return sums.div_(senders.clamp_(min=1)).view(-1, tiles.height, tiles.width)
+
+
+def _inverse(spectra: Tensor) -> Tensor:
+    down, across = (_cosines(side, spectra.device, spectra.dtype) for side in spectra.shape[1:])
+    return down.T @ spectra @ across
 
 
 def _fields(message: Tensor, tiles: _Tiles) -> tuple[Tensor, Tensor]:
@@ -137,8 +149,8 @@ def _steps(start: int, stop: int, like: Tensor) -> Tensor:
 
 
 @functools.cache
-def _cosines(side: int, device: torch.device) -> Tensor:
+def _cosines(side: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """The orthonormal DCT-II, with a frequency in each row."""
     steps = torch.arange(side, dtype=torch.float64, device="cpu")
     waves = torch.cos(math.pi / side * steps[:, None] * (steps + 0.5))
-    return (waves / waves.norm(dim=1, keepdim=True)).to(device, torch.float32)
+    return (waves / waves.norm(dim=1, keepdim=True)).to(device, dtype)

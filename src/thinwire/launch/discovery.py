@@ -61,7 +61,7 @@ class Discovery:
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
         register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
-        if families(self._spec) & {"dgc", "demo", "onebit-adam"}:
+        if families(self._spec) & {"auto", "dgc", "demo", "onebit-adam"}:
             register_optimizer_step_pre_hook(_run_closure_early)
         self._refuse_later_hooks()
         imposed.compression = imposed.Compression(self._spec, self._note_optimizer)

@@ -15,6 +15,9 @@ from thinwire.errors import UsageError
 PATIENCE_SECONDS = 120.0
 """How long `compress()` waits for the other ranks, which DDP's constructor has just lined up."""
 
+FIRST_STEP_PATIENCE_SECONDS = 1800.0
+"""As long as torch waits for a collective: a first step may have data to load or code to build."""
+
 _FAREWELL_SECONDS = 5
 
 

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinwire.sync.groups import lane_beside
 from thinwire.sync.pipeline import Stages, Until
+from thinwire.sync.slots import Bucket
 from thinwire.sync.stopwatch import Stopwatch
 from thinwire.sync.torch_internals import all_gather_single
 
@@ -27,7 +29,7 @@ def average_cost(nbytes: int, ranks: int) -> Fraction:
 
 class Channel:
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
+        self.group = self._lane = group
         self.rank = group.rank()
         self.size = group.size()
         """With `rank`, of the parties to an exchange. Here each is one rank of the group."""
@@ -45,8 +47,12 @@ class Channel:
     def average_cost(self, nbytes: int) -> Fraction:
         return average_cost(nbytes, self.size)
 
-    def pool(self, flat: Tensor, *, weighted: bool) -> None:
-        """Replace this rank's gradient with its party's."""
+    def pool(self, bucket: Bucket, *, weighted: bool) -> None:
+        """Replace this rank's gradients with its party's."""
+
+    def use_own_lane(self) -> None:
+        """For exchanges that stay under way while the script runs. Call it on every rank."""
+        self._lane = lane_beside(self.group)
 
     def gather(self, rows: Tensor, *, by_broadcast: bool = False) -> Stages:
         """Given this rank's row, fill in every other rank's."""
@@ -108,7 +114,7 @@ class Channel:
 
     def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
         """Every collective goes through here. `result` is all that it writes."""
-        works = [launch(group=self.group, async_op=True) for launch in launches]
+        works = [launch(group=self._lane, async_op=True) for launch in launches]
         yield until
         with self.waiting.running():
             for work in works:

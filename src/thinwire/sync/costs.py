@@ -22,6 +22,8 @@ class Traffic(NamedTuple):
     messages: float
     trips: int
     """Times that a rank waits for a message to cross the network, one after another."""
+    stalls: int = 0
+    """Further such times, within the backward pass, where each bucket needs a second stage."""
 
     @property
     def bytes(self) -> float:
@@ -31,7 +33,8 @@ class Traffic(NamedTuple):
 def traffic_of(collective: Collective, nbytes: int, ranks: int, parts: int = 1) -> Traffic:
     """`nbytes` is one rank's encoded model, which travels in so many `parts`."""
     if collective in ("all-reduce", "all-to-all"):
-        return Traffic(float(average_cost(nbytes, ranks)), parts * 2 * (ranks - 1), 2)
+        stalls = parts - 1 if ranks > 2 else 0
+        return Traffic(float(average_cost(nbytes, ranks)), parts * 2 * (ranks - 1), 2, stalls)
     # Two ranks gather through an all-reduce, and more of them around a ring.
     trips = max(ranks - 1, 2)
     return Traffic(gather_cost(nbytes, ranks), parts * trips, trips)

@@ -67,14 +67,16 @@ class MomentumCorrected(Encoded):
     def deliver(self, bucket: Bucket, step: Step) -> None:
         self._sgd.expect(bucket, step)
 
-    def retire(self) -> dict[Slot, Tensor]:
+    def retire(self) -> None:
+        self._sgd.give_back_buffers()
+
+    def owed(self) -> dict[Slot, Tensor]:
         """SGD will multiply a gradient by 1 / (1 - m) in the end, which these have had already."""
-        owed = super().retire()
+        owed = super().owed()
         for slot, group in self._sgd.groups.items():
             rate = float(group["momentum"])
             carry = rate * rate if group["nesterov"] else rate
             owed[slot].mul_(1 - rate).add_(slot.flat("velocity"), alpha=carry)
-        self._sgd.give_back_buffers()
         return owed
 
 

@@ -56,7 +56,7 @@ class Driver:
         self._buckets.append(bucket)
         if self._carryover:
             self._carryover.take_out(bucket)
-        self.site.channel.pool(bucket.buffer, weighted=not self._exchange.keeps_gradients_local)
+        self.site.channel.pool(bucket, weighted=not self._exchange.keeps_gradients_local)
         if not self._exchange.clip:
             self._start(bucket)
 

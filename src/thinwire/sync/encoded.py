@@ -68,7 +68,11 @@ class Encoded(Exchange):
         self._nbytes = summed if self.collective == "all-reduce" else payload
 
     def traffic(self) -> Traffic:
-        return traffic_of(self.collective, self._nbytes, self.site.channel.size, self.site.buckets)
+        nbytes = self._nbytes
+        if self.collective == "all-to-all":  # Each slice has its own header and rounding.
+            pieces = (piece for pieces in self.slices.values() for piece in pieces)
+            nbytes = sum(self._codec_for(piece.slot).size(piece.numel) for piece in pieces)
+        return traffic_of(self.collective, nbytes, self.site.channel.size, self.site.buckets)
 
     @functools.cached_property
     def slices(self) -> dict[Slot, list[Slice]]:

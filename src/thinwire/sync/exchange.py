@@ -133,8 +133,11 @@ class Exchange(ABC):
     def flush(self) -> None:  # noqa: B027
         """Leave all ranks with the same weights."""
 
-    def retire(self) -> dict[Slot, Tensor]:
-        """Make way for another method. Return the gradients that this one has yet to deliver."""
+    def retire(self) -> None:  # noqa: B027
+        """Make way for another exchange on the same parameters."""
+
+    def owed(self) -> dict[Slot, Tensor]:
+        """The gradients that it has yet to deliver. Its state is of no use afterwards."""
         return {slot: slot.flat("residual") for slot in self.site.slots if "residual" in slot.state}
 
     def expecting(

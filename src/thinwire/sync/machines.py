@@ -11,13 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.errors import UsageError
-from thinwire.sync.agreement import PATIENCE_SECONDS, ask_everyone
+from thinwire.sync import groups
+from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, ask_everyone
 from thinwire.sync.channel import Channel, Launch
 from thinwire.sync.pipeline import Pipeline, Stages, Until
+from thinwire.sync.slots import Bucket
 
 VARIABLE = "THINWIRE_HIERARCHY"
 
@@ -27,6 +30,8 @@ class _Layout:
     machine: int
     machines: int
     within: dist.ProcessGroup
+    on_cpu: dist.ProcessGroup
+    """The same ranks, for flags that a GPU would have to be waited for to read."""
     between: dist.ProcessGroup | None
     """Of each machine's first rank, and None on the others."""
 
@@ -34,12 +39,12 @@ class _Layout:
 _layouts: WeakKeyDictionary[dist.ProcessGroup, _Layout | None] = WeakKeyDictionary()
 
 
-def channel_for(group: dist.ProcessGroup) -> Channel:
+def channel_for(group: dist.ProcessGroup, patience: float = FIRST_STEP_PATIENCE_SECONDS) -> Channel:
     """Call it on every rank."""
     if group.size() < dist.get_world_size() or not _may_span_shared_machines(group.size()):
         return Channel(group)  # Making a group takes every rank of the job.
     if group not in _layouts:
-        _layouts[group] = _find_layout(group)
+        _layouts[group] = _find_layout(group, patience)
     return BetweenMachines(group, layout) if (layout := _layouts[group]) else Channel(group)
 
 
@@ -50,13 +55,24 @@ class BetweenMachines(Channel):
         super().__init__(group)
         self.rank, self.size = layout.machine, layout.machines
         self._within, self._between = Channel(layout.within), layout.between
+        self._on_cpu = layout.on_cpu
         self._weight = self._within.size * self.size / group.size()
 
-    def pool(self, flat: Tensor, *, weighted: bool) -> None:
+    def pool(self, bucket: Bucket, *, weighted: bool) -> None:
         """If `weighted`, the mean over machines is the mean over ranks, whatever their sizes."""
-        Pipeline.finish(self._within.average(flat))  # At once, so that the slow link starts early.
+        # At once, so that the slow link starts early.
+        Pipeline.finish(self._within.average(bucket.buffer))
         if weighted and self._weight != 1:
-            flat.mul_(self._weight)
+            bucket.buffer.mul_(self._weight)
+        if bucket.grads:  # A machine lacks a gradient only if all of its ranks do.
+            flags = [[slot.absent, slot.idle] for slot in bucket.grads]
+            on_all = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+            dist.all_reduce(on_all, dist.ReduceOp.MIN, self._on_cpu)
+            for slot, (absent, idle) in zip(bucket.grads, on_all.bool().tolist(), strict=True):
+                slot.absent, slot.idle = absent, idle
+
+    def use_own_lane(self) -> None:
+        """Its groups are its own already."""
 
     def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
         group = self._between
@@ -79,14 +95,12 @@ def _may_span_shared_machines(ranks: int) -> bool:
     return setting != "0" and not on_one and not one_each
 
 
-def _find_layout(group: dist.ProcessGroup) -> _Layout | None:
-    names = ask_everyone(
-        group, os.environ.get("GROUP_RANK") or socket.gethostname(), PATIENCE_SECONDS
-    )
+def _find_layout(group: dist.ProcessGroup, patience: float) -> _Layout | None:
+    names = ask_everyone(group, os.environ.get("GROUP_RANK") or socket.gethostname(), patience)
     ranks = dist.get_process_group_ranks(group)
     if None in names:
         raise UsageError(
-            f"rank {ranks[names.index(None)]} did not say within {PATIENCE_SECONDS:g} s which "
+            f"rank {ranks[names.index(None)]} did not say within {patience:g} s which "
             f"machine it is on. Every rank must compress the model, with the same {VARIABLE}"
         )
     machines = [
@@ -96,9 +110,10 @@ def _find_layout(group: dist.ProcessGroup) -> _Layout | None:
     if len(machines) in (1, len(ranks)):
         return None
     machines.sort(key=min)
-    backend = dist.get_backend_config(group)
-    groups = [dist.new_group(members, backend=backend) for members in machines]
+    within = [groups.like(group, members) for members in machines]
+    on_cpu = [groups.like(group, members, "gloo") for members in machines]
     firsts = [min(members) for members in machines]
-    between = dist.new_group(firsts, backend=backend)
+    between = groups.like(group, firsts)
     own = next(number for number, members in enumerate(machines) if dist.get_rank() in members)
-    return _Layout(own, len(machines), groups[own], between if dist.get_rank() in firsts else None)
+    leads = dist.get_rank() in firsts
+    return _Layout(own, len(machines), within[own], on_cpu[own], between if leads else None)

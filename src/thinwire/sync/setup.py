@@ -61,7 +61,7 @@ def compress(
 
 
 def attach_alone(ddp: DistributedDataParallel, spec: str, training: Training) -> Wire:
-    """Without waiting for other ranks, for a launcher that has given them all the same spec."""
+    """For a launcher that has given all ranks the same spec, which they need not compare."""
     require_supported(ddp, training)
     wire = Wire(ddp, parse_method(spec), training)
     wire._install(ddp)
@@ -73,7 +73,8 @@ def _attach_to_ddp(ddp: DistributedDataParallel, spec: object, training: Trainin
         require_supported(ddp, training)
         return Wire(ddp, method, training)
 
-    channel_for(ddp.process_group)  # It may ask all ranks, so it goes before one can have failed.
+    # This may ask all ranks, so it goes before one can have failed.
+    channel_for(ddp.process_group, PATIENCE_SECONDS)
     wire = _build_together([ddp.process_group], spec, build)
     wire._install(ddp)
     return wire

@@ -35,6 +35,8 @@ class Slot:
         """Whether it is absent, and the step's result may also be thrown away."""
         self.carried: Tensor | None = None
         """An earlier result that was still in `.grad` when the current step began."""
+        self.set_aside: Tensor | None = None
+        """This rank's own weights, while the parameter shows the shared ones."""
 
     @staticmethod
     def like(name: str, grad: Tensor) -> "Slot":
@@ -50,6 +52,12 @@ class Slot:
             return
         zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.param.device)
         self.state[key] = self.shaped(zeros)
+
+    def saved(self) -> dict[str, Tensor]:
+        """The state, and where ranks train apart, this rank's own weights."""
+        if SHARED not in self.state:
+            return self.state
+        return self.state | {LOCAL: self.param.data if self.set_aside is None else self.set_aside}
 
     def flat(self, key: str) -> Tensor:
         return self.state[key].as_strided((self.numel,), (1,))

@@ -1,6 +1,7 @@
 """The format of `Wire.state_dict()`: plain values and tensors, for one rank."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from thinwire.sync.stats import Stats
 FORMAT = 1
 
 _COUNTERS = ("steps", "all_reduce_steps", "bytes_sent", "buffer_bytes", "dense_bytes")
-_COMMON = ("q/", f"{SHARED}/", "outer/")
+COMMON = ("q/", f"{SHARED}/", "outer/")
 """State that is the same on every rank: PowerSGD's directions, and an outer optimizer's."""
 
 
@@ -52,7 +53,7 @@ def import_state(
         )
     with torch.no_grad():
         for slot in site.slots:
-            for kind, tensor in slot.state.items():
+            for kind, tensor in slot.saved().items():
                 if (key := f"{kind}/{slot.name}") in stored:
                     tensor.copy_(stored[key])
                 elif kind == SHARED:
@@ -74,16 +75,19 @@ def reshard_state(
     _check_header(stats, first)
     if first["world_size"] != ranks:
         raise UsageError("a wire on a subgroup of the ranks resumes only with the same ranks")
-    relays = {key: t for key, t in first["tensors"].items() if key.startswith(RELAY)}
-    common = {key: t for key, t in first["tensors"].items() if key.startswith(_COMMON)}
-    owed = {
-        k: t.double() for k, t in first["tensors"].items() if k not in relays and k not in common
-    }
-    present = 1
-    for present, state in enumerate(states, 2):  # noqa: B007
-        relays |= {key: t for key, t in state["tensors"].items() if key.startswith(RELAY)}
-        for key, total in owed.items():
-            total += state["tensors"][key]
+    common = {key: tensor for key, tensor in first["tensors"].items() if key.startswith(COMMON)}
+    relays: dict[str, Tensor] = {}
+    owed: dict[str, Tensor] = {}
+    present = 0
+    for state in itertools.chain([first], states):
+        present += 1
+        for key, tensor in state["tensors"].items():
+            if key.startswith(RELAY):
+                relays[key] = tensor
+            elif key not in common:
+                owed[key] = (
+                    owed[key].add_(tensor) if key in owed else tensor.to(torch.float64, copy=True)
+                )
     # A lost rank's residual is gone, but its weights were not zero.
     means = {k: (t / (present if k.startswith(LOCAL) else ranks)).float() for k, t in owed.items()}
     _fold_into_weights(site, relays, means)
@@ -98,7 +102,7 @@ def stand_in(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
         if key.startswith(LOCAL):
             tensors[key] = given[key.replace(LOCAL, SHARED, 1)]
         elif not key.startswith(RELAY):
-            tensors[key] = tensor if key.startswith(_COMMON) else torch.zeros_like(tensor)
+            tensors[key] = tensor if key.startswith(COMMON) else torch.zeros_like(tensor)
     return {**state, "rank": rank, "tensors": tensors}
 
 
@@ -154,4 +158,6 @@ def _check_header(stats: Stats, state: Mapping[str, Any]) -> None:
 
 
 def _tensors(site: Site) -> dict[str, Tensor]:
-    return {f"{key}/{slot.name}": value for slot in site.slots for key, value in slot.state.items()}
+    return {
+        f"{key}/{slot.name}": value for slot in site.slots for key, value in slot.saved().items()
+    }

@@ -1,12 +1,21 @@
 """What methods need to act around an optimizer's step."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
-from weakref import WeakMethod
+from weakref import WeakMethod, WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from thinwire.sync.torch_internals import uncompiled
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -18,6 +27,42 @@ def run_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             loss = closure()
         return args[:1], {"closure": lambda: loss}
     return args, kwargs
+
+
+class StepListener:
+    """Hears of every optimizer's step, so that one which a script builds later cannot slip by."""
+
+    def listen(self) -> None:
+        """For as long as it lives. These calls come before the optimizer's own hooks."""
+        _listeners()[next(_numbers)] = self
+
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        return arguments
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        pass
+
+
+_numbers = itertools.count()
+
+
+@functools.cache
+def _listeners() -> WeakValueDictionary[int, StepListener]:
+    """In the order of their making, which is the same on every rank."""
+    listeners = WeakValueDictionary[int, StepListener]()
+
+    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        for listener in list(listeners.values()):
+            args, kwargs = listener.before_step(optimizer, (args, kwargs))
+        return args, kwargs
+
+    def after(optimizer: Optimizer, *_: object) -> None:
+        for listener in list(listeners.values()):
+            listener.after_step(optimizer)
+
+    register_optimizer_step_pre_hook(uncompiled(before))
+    register_optimizer_step_post_hook(uncompiled(after))
+    return listeners
 
 
 class WeakHook:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +18,17 @@ BUFFER_SYNC_ARGUMENT = (
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     else "broadcast_buffers"
 )
+
+
+uncompiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+"""Unlike `torch.compiler.disable`, this does not import the compiler until it is called."""
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
 
 
 def without_compile_wrapper(model: object) -> object:
@@ -50,8 +62,6 @@ def before_every_forward(callback: Callable[[DistributedDataParallel], None]) ->
     """Call back from every DDP model, even under `torch.compile` or a direct `forward()`."""
     name = "_pre_forward" if hasattr(DistributedDataParallel, "_pre_forward") else "forward"
     original = getattr(DistributedDataParallel, name)
-    # Unlike `torch.compiler.disable`, this does not import the compiler until it is called.
-    uncompiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
     def method(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         callback(ddp)

@@ -44,6 +44,8 @@ def exchange_in_two_stages(
         if len(rows):
             received = torch.zeros_like(feed.residual)
             codec(piece, 1).decode(kernels, rows, received, 1.0)
+            if piece.slot.idle:
+                _take_backlog_if_used(piece, received, feed.residual)
             finite = kernels.accumulate(Feed(grad=received, residual=feed.residual))
             feed.grad[:1].masked_fill_(~finite, math.nan)
         codec(piece, 2).encode(kernels, feed, parcel[piece])
@@ -53,3 +55,11 @@ def exchange_in_two_stages(
         codec(piece, 2).decode(
             kernels, parcel[piece][None], outs[piece.slot][piece.entries], weight
         )
+
+
+def _take_backlog_if_used(piece: Slice, received: Tensor, fresh: Tensor) -> None:
+    """An idle owner's backlog holds its peers' gradients, and may go whenever they send more."""
+    backlog = piece.slot.flat("residual")[piece.entries]
+    taken = backlog * received.any()
+    backlog -= taken
+    fresh += taken

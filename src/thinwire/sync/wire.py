@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire.errors import warn
 from thinwire.kernels import kernels_for
 from thinwire.sync import limits, torch_internals
-from thinwire.sync.agreement import require_agreement
+from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, require_agreement
 from thinwire.sync.carryover import Carryover
 from thinwire.sync.channel import average_cost
 from thinwire.sync.driver import Driver
@@ -24,9 +24,6 @@ from thinwire.sync.spec import family
 from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
 from thinwire.sync.updates.local import Local
-
-FIRST_STEP_PATIENCE_SECONDS = 1800.0
-"""As long as torch waits for a collective: a first step may have data to load or code to build."""
 
 
 class Wire:

@@ -2,12 +2,15 @@
 
 import math
 
+import torch
+
 from thinwire.sync.auto import forecast, ladder
 from thinwire.sync.auto.ladder import DENSE, RUNGS, THIN, Rung
 from thinwire.sync.auto.link import Link, highest, in_ms, probe
 from thinwire.sync.auto.pace import Laps, copy_seconds, free_memory
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Site
+from thinwire.sync.updates.local import obstacle
 
 _FIRST_REVIEW = 3
 """DDP regroups its buckets in the second step, and the first pays for every start-up."""
@@ -24,12 +27,13 @@ _SECONDS_A_TENSOR = 50e-6
 class Chooser:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._device = site.device
+        self._device = site.device if site.slots else torch.device("cpu")
         self._numel = sum(slot.numel for slot in site.slots)
         self._traffic: dict[str, Traffic] = {}
         self._copy = 0.0
-        self.laps = Laps(site.channel.waiting, self._device)
-        self.last_bucket = self._numel
+        self._is_alone = not site.slots or site.channel.size == 1
+        self._laps = Laps(site.channel.waiting, self._device)
+        self._last_bucket = self._numel
         self.edits_gradients = False
         self.start_over(has_chosen=False)
 
@@ -42,14 +46,26 @@ class Chooser:
 
     def step(self, current: Rung) -> tuple[Rung, str] | None:
         """Call as each step begins. Returns any new choice, with a sentence on why."""
-        self.laps.stop()
+        if self._is_alone:
+            self._site.channel.waiting.take()
+            return None if current is DENSE else (DENSE, "there is nothing to exchange.")
+        if current is THIN and (problem := obstacle(self._site)):
+            return RUNGS["int4"], f"thin {problem}."
+        self._laps.stop()
         news = self._review(current) if self._steps == self._next_review else None
         self._steps += 1
-        self.laps.start()
+        self._laps.start()
         return news
 
+    def note_bucket(self, numel: int) -> None:
+        self._laps.note_bucket()
+        self._last_bucket = numel
+
+    def note_edits(self) -> None:
+        self.edits_gradients = True
+
     def _review(self, current: Rung) -> tuple[Rung, str] | None:
-        work, window, waited = self.laps.take()
+        work, window, waited = self._laps.take()
         self._copy = self._copy or copy_seconds(self._numel, self._device)
         kernels = [self._kernel_seconds(rung) for rung in RUNGS.values()]
         # The rank that waits least is the slowest, and so waits only for the link.
@@ -59,7 +75,7 @@ class Chooser:
         job = forecast.Job(
             compute=max(work - costs[current.spec], work / 2),
             window=window,
-            last_bucket=self.last_bucket / self._numel,
+            last_bucket=self._last_bucket / self._numel,
         )
         link = self._current_link(current, job, -waited)
         pause = math.ceil(_PATIENCE * 2 * link.hop / job.compute)
@@ -124,5 +140,7 @@ def _reason(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]
         return f"{facts} it takes {dense} in all, so compression would not pay."
     reason = f"{facts} it should take {in_ms(steps[choice.spec])} in all, against {dense} dense."
     if choice is THIN:
-        reason += " Ranks' weights now differ: evaluate and save within wire.synced()."
+        reason += (
+            " Ranks' gradients and weights now differ: evaluate and save within wire.synced()."
+        )
     return reason

@@ -28,7 +28,8 @@ def waiting(job: Job, link: Link, traffic: Traffic, *, overlaps_next_step: bool)
     if overlaps_next_step:
         return max(link.seconds_for(traffic) - job.compute, 0)
     transfer = traffic.bytes / link.rate
-    return traffic.trips * link.hop + max(job.last_bucket * transfer, transfer - job.window)
+    unhidden = transfer + traffic.stalls * link.hop - job.window
+    return traffic.trips * link.hop + max(job.last_bucket * transfer, unhidden)
 
 
 def choose(steps: Mapping[str, float], current: str | None) -> str:

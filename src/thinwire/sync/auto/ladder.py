@@ -58,12 +58,11 @@ def suitable(site: Site, *, edits_gradients: bool) -> list[Rung]:
 
 
 def sole_optimizer(site: Site) -> Optimizer | None:
-    """The one that holds every parameter. With several, no moment is between all their steps."""
+    """The one that holds every parameter."""
     if site.beside:  # The slots only stand for shards.
         return next(iter(site.training.optimizers)) if len(site.training.optimizers) == 1 else None
-    owners = {slot: optimizer for optimizer, _, slot in site.memberships()}
-    optimizers = set(owners.values())
-    return optimizers.pop() if len(optimizers) == 1 and len(owners) == len(site.slots) else None
+    owners = [optimizer for optimizer, _, _ in site.memberships()]
+    return owners[0] if len(set(owners)) == 1 and len(owners) >= len(site.slots) else None
 
 
 def planned_traffic(method: Method, site: Site) -> Traffic:

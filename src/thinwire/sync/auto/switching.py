@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -13,12 +12,14 @@ from torch.optim import Optimizer
 from thinwire.errors import UsageError
 from thinwire.sync.auto.chooser import Chooser
 from thinwire.sync.auto.ladder import DENSE, RUNGS, Rung, sole_optimizer
+from thinwire.sync.channel import Channel
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Pipeline, Stages
+from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.sgd import is_sgd
 from thinwire.sync.slots import Bucket
-from thinwire.sync.stepping import WeakHook
+from thinwire.sync.stepping import Arguments, StepListener, run_closure
 from thinwire.sync.tamper import TamperCheck
 from thinwire.sync.updates.apart import Apart
 from thinwire.terminal import say
@@ -28,38 +29,42 @@ _STEPS_TO_CLEAR = 16
 """A sparse method's residual is worth hundreds of steps, and must not land in one."""
 
 
-class Switching(Exchange):
+class Switching(Exchange, StepListener):
     sets_results_aside = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.follows_steps = True
-        self._chooser = Chooser(site) if site.slots and site.channel.size > 1 else None
-        self._tamper = TamperCheck(site.slots, self._note_edits)
-        self._watched: WeakSet[Optimizer] = WeakSet()
+        self._chooser = Chooser(site)
+        self._tamper = TamperCheck(site.slots, self._chooser.note_edits)
+        self._is_watching = False
         self._backlog_steps = 0
         self._next: Rung | None = None
+        """What follows `thin`, once this backward pass no longer needs the rank's own weights."""
         self._install(DENSE, self._build(DENSE))
         site.cleanup.callback(lambda: self._inner.site.cleanup.close())
+        if site.ddp is not None:
+            follow_scalers()  # Now, since `thin` would start within a pass that is already scaled.
+            self.listen()
 
     def begin(self, step: Step) -> None:
-        self._watch_optimizer()
-        if self._chooser and (news := self._chooser.step(self._rung)):
+        if news := self._chooser.step(self._rung):
             rung, reason = news
-            if dist.get_rank() == 0:
+            if not any(
+                group.rank() for group in (self.site.channel.group, self.site.beside) if group
+            ):
                 verb = "stays" if rung is self._rung else "switches to"
                 say(f"auto {verb} {rung.name} at step {step.index}: {reason}")
-            if isinstance(self._inner, Apart):
-                self._next = rung  # These gradients belong to this rank's own weights.
-            elif rung is not self._rung:
+            if rung is not self._rung and isinstance(self._inner, Apart):
+                self._next = rung
+                return
+            if rung is not self._rung:
                 self._switch(rung)
         self._inner.begin(step)
         self.collective = self._inner.collective
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
-        if self._chooser:
-            self._chooser.laps.note_bucket()
-            self._chooser.last_bucket = bucket.buffer.numel()
+        self._chooser.note_bucket(bucket.buffer.numel())
         for slot, grad in bucket.grads.items():
             if _BACKLOG in slot.state and not slot.idle:
                 share = slot.flat(_BACKLOG) / self._backlog_steps
@@ -71,13 +76,14 @@ class Switching(Exchange):
         if self._backlog_steps > 1:
             self._backlog_steps -= 1
         else:
-            for slot in self.site.slots:
+            for slot in (slot for bucket in buckets for slot in bucket.grads):
                 if not slot.idle:  # An unused parameter's waits for a step that uses it.
                     slot.state.pop(_BACKLOG, None)
-        return self._inner.end(buckets, step)
+        rung, self._next = self._next, None
+        return self._reunite(buckets, rung) if rung else self._inner.end(buckets, step)
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
-        for slot, grad in bucket.grads.items() if self._watched else ():
+        for slot, grad in bucket.grads.items() if self._is_watching else ():
             self._tamper.record(slot, grad, step)
         self._inner.deliver(bucket, step)
 
@@ -90,10 +96,14 @@ class Switching(Exchange):
     def flush(self) -> None:
         self._inner.flush()
 
+    def retire(self) -> None:
+        self._inner.retire()
+
     def progress(self) -> dict[str, Any]:
         return {
             "chosen": self._rung.spec,
-            "settled": bool(self._chooser and self._chooser.has_chosen),
+            "settled": self._chooser.has_chosen,
+            "edits_gradients": self._chooser.edits_gradients,
             "backlog_steps": self._backlog_steps,
             "inner": self._inner.progress(),
         }
@@ -124,8 +134,8 @@ class Switching(Exchange):
     def resume(self, progress: Mapping[str, Any]) -> None:
         self._backlog_steps, self._next = progress["backlog_steps"], None
         self._inner.resume(progress["inner"])
-        if self._chooser:
-            self._chooser.start_over(has_chosen=progress["settled"])
+        self._chooser.start_over(has_chosen=progress["settled"])
+        self._chooser.edits_gradients = progress["edits_gradients"]
 
     def _build(self, rung: Rung) -> Exchange:
         return rung.method._exchange(replace(self.site, cleanup=ExitStack()))
@@ -135,11 +145,10 @@ class Switching(Exchange):
         self.collective = inner.collective
         self.keeps_gradients_local = inner.keeps_gradients_local
         self.keeps_weights_apart = inner.keeps_weights_apart
-        if isinstance(inner, Apart):
-            inner.after_each_step = WeakHook(self._reunite)
 
     def _switch(self, rung: Rung) -> None:
-        owed = self._inner.retire()
+        owed = self._inner.owed()
+        self._inner.retire()
         self._inner.site.cleanup.close()
         for slot in self.site.slots:
             slot.state = {key: kept for key, kept in slot.state.items() if key == _BACKLOG}
@@ -149,32 +158,35 @@ class Switching(Exchange):
         self._backlog_steps = _STEPS_TO_CLEAR
         self._install(rung, self._build(rung))
 
-    def _reunite(self, optimizer: Optimizer) -> None:
+    def _reunite(self, buckets: list[Bucket], rung: Rung) -> Stages:
         """Ranks that are to share gradients again need the same weights and the same moments."""
-        if (rung := self._next) is None:
-            return
         assert isinstance(self._inner, Apart)
-        self._next = None
         self._inner.flush(exactly=True)
-        for slot in self.site.slots:
-            for _, moment in sorted(optimizer.state.get(slot.param, {}).items()):
-                if torch.is_tensor(moment) and moment.is_floating_point() and moment.dim():
-                    mean = moment.flatten().clone()
-                    Pipeline.finish(self.site.channel.average(mean))
-                    moment.copy_(mean.view(moment.shape))
+        for optimizer, _, slot in self.site.memberships():
+            _share_moments(optimizer.state.get(slot.param, {}), self.site.channel)
         self._switch(rung)
+        for bucket in buckets:
+            for slot, grad in bucket.grads.items():
+                if slot.carried is not None:  # An earlier pass's, which is this rank's own too.
+                    grad += slot.carried
+                    slot.carried = None
+            yield from self.site.channel.average(bucket.buffer)
 
-    def _watch_optimizer(self) -> None:
-        """A script that clips gradients would clip dgc's momentum."""
-        if self._watched or self.site.ddp is None:
-            return
-        if (optimizer := sole_optimizer(self.site)) and is_sgd(optimizer):
-            self._watched.add(optimizer)
-            optimizer.register_step_pre_hook(WeakHook(self._look_for_edits))
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        """A script that clips gradients would clip dgc's momentum, so look for that."""
+        if is_sgd(optimizer) and optimizer is sole_optimizer(self.site):
+            self._is_watching = True
+            arguments = run_closure(*arguments)
+            self._tamper.compare_all()
+        return arguments
 
-    def _look_for_edits(self, *_: object) -> None:
-        self._tamper.compare_all()
 
-    def _note_edits(self) -> None:
-        if self._chooser:
-            self._chooser.edits_gradients = True
+def _share_moments(state: Mapping[str, Any], channel: Channel) -> None:
+    moments = [each for _, each in sorted(state.items()) if torch.is_tensor(each) and each.dim()]
+    for moment in moments:
+        flat = moment.flatten().clone()
+        if all(each.is_floating_point() for each in moments):
+            Pipeline.finish(channel.average(flat))
+        else:  # Codes, as in an 8-bit Adam, have no mean.
+            dist.broadcast(flat, group=channel.group, group_src=0)
+        moment.copy_(flat.view(moment.shape))

@@ -1,7 +1,11 @@
-"""Ranks train apart, and exchange one fragment of the model after another as each falls due."""
+"""Ranks train apart, and exchange one fragment of the model after another as each falls due.
+
+The clock is the synchronised backward pass, which DDP makes all ranks run alike. Its tick comes
+once the optimizers have stepped. On a rank that skips the step, it comes in the next pass.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +19,7 @@ from thinwire.sync.encoded import Encoded
 from thinwire.sync.exchange import Exchange, Site, Step, Uncompressed
 from thinwire.sync.memory import NoMemory
 from thinwire.sync.pipeline import Pipeline, Stages, Until
-from thinwire.sync.slots import SHARED, Slot, in_batches
+from thinwire.sync.slots import SHARED, Bucket, Slot, in_batches
 from thinwire.sync.updates.local import Local, through
 from thinwire.sync.updates.weights import Weights, read
 
@@ -24,7 +28,7 @@ from thinwire.sync.updates.weights import Weights, read
 class _Flight:
     """An exchange that goes on beside training. After a resume it has to be launched again."""
 
-    slots: list[Slot]
+    fragment: int
     steps_left: int
     stages: Stages | None = None
     until: Until | None = None
@@ -38,17 +42,14 @@ class Apart(Local):
     ) -> None:
         super().__init__(site, name)
         self.interval, self._overlap = interval, overlap
-        self.after_each_step: Callable[[Optimizer], None] | None = None
+        site.channel.use_own_lane()
         self._weights = Weights(site)
         self._fragments = _divided(site.slots, fragments)
-        self._waits = {
-            slot: number * interval // fragments
-            for number, fragment in enumerate(self._fragments, 1)
-            for slot in fragment
-        }
-        """Steps until each parameter is next sent."""
+        self._due = {(n + 1) * interval // fragments % interval: n for n in range(fragments)}
+        """The fragment to send at each tick of an interval."""
+        self._ticks = 0
+        self._owes_tick = False
         self._flights: list[_Flight] = []
-        self._is_lined_up = self._has_moved = False
 
     @abstractmethod
     def _round(self, slots: list[Slot]) -> Stages:
@@ -66,10 +67,26 @@ class Apart(Local):
 
     def begin(self, step: Step) -> None:
         super().begin(step)
+        self._weights.require_own("a backward pass")
         self._catch_up()
+        if not self._step_will_wait():
+            self._tick()
         for flight in self._flights:
             if flight.stages and flight.until is Until.NEXT_BUCKET:
                 flight.until = next(flight.stages)
+
+    def end(self, buckets: list[Bucket], step: Step) -> Stages:
+        self._tick()  # A late one that moves the weights waits until no gradient needs them.
+        self._owes_tick = True
+        return super().end(buckets, step)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self._unstepped:
+            self._unstepped -= self._groups_in(optimizer).keys()
+            if not self._unstepped:
+                self._weights.require_own("optimizer.step()")
+                with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
+                    self._tick()
 
     def synced(self) -> AbstractContextManager[None]:
         return self._weights.shared()
@@ -77,11 +94,86 @@ class Apart(Local):
     @torch.no_grad()
     def flush(self, *, exactly: bool = False) -> None:
         self._weights.require_own("flush()")
-        self._catch_up()
-        self._land_all()
-        if self._has_moved:
-            self._has_moved = False
-            self._meet(exactly=exactly)
+        if not self._weights.are_apart:
+            return
+        if not self._catch_up():
+            self._tick()
+            self._land_all()
+            if self._overlap or len(self._fragments) > 1 or self._ticks % self.interval:
+                self._meet(exactly=exactly)
+        self._weights.are_apart = False
+
+    def retire(self) -> None:
+        self._flights, self._unstepped = [], set()
+
+    def progress(self) -> dict[str, Any]:
+        return {
+            "apart": not self._weights.are_new(),
+            "ticks": self._ticks,
+            "owes_tick": self._owes_tick,
+            "flights": [[flight.fragment, flight.steps_left] for flight in self._flights],
+        }
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        self._weights.resume(are_apart=progress["apart"])
+        self._ticks, self._owes_tick = progress["ticks"], progress["owes_tick"]
+        # If the options have changed, a later round sends what a dropped flight would have.
+        self._flights = [
+            _Flight(fragment, left)
+            for fragment, left in progress["flights"]
+            if left <= self._overlap and any(self._fragments[fragment:][:1])
+        ]
+
+    def _step_will_wait(self) -> bool:
+        if self._overlap:
+            return any(flight.steps_left == 1 for flight in self._flights)
+        return (self._ticks + 1) % self.interval in self._due
+
+    def _catch_up(self) -> bool:
+        """With whatever the script has loaded since the last step. Return whether all is new."""
+        if are_new := self._weights.line_up():
+            self._flights, self._owes_tick = [], False
+        for flight in self._flights:
+            if not flight.stages:
+                counted = self.site.channel.bytes_sent
+                self._launch(flight)
+                self.site.channel.bytes_sent = counted  # The saved counters have these.
+        return are_new
+
+    def _tick(self) -> None:
+        if not self._owes_tick:
+            return
+        self._owes_tick = False
+        self._ticks += 1
+        for flight in list(self._flights):
+            flight.steps_left -= 1
+            if not flight.steps_left:
+                self._land(flight)
+        fragment = self._due.get(self._ticks % self.interval)
+        if fragment is None or not (slots := self._fragments[fragment]):
+            return
+        self._prepare(slots)
+        if self._overlap:
+            self._flights.append(_Flight(fragment, self._overlap))
+            self._launch(self._flights[-1])
+            return
+        pipeline = Pipeline()
+        for batch in in_batches(slots):
+            pipeline.start(self._round(batch))
+        pipeline.drain()
+
+    def _launch(self, flight: _Flight) -> None:
+        flight.stages = self._round(self._fragments[flight.fragment])
+        flight.until = next(flight.stages)
+
+    def _land_all(self) -> None:
+        while self._flights:
+            self._land(self._flights[0])
+
+    def _land(self, flight: _Flight) -> None:
+        self._flights.remove(flight)
+        assert flight.stages
+        Pipeline.finish(flight.stages)
 
     def _meet(self, *, exactly: bool) -> None:
         """Add the mean of all that is unsent to the shared weights, and go on from those."""
@@ -93,89 +185,6 @@ class Apart(Local):
             Pipeline.finish(through(exchange, unsent))
             for slot, mean in unsent.items():
                 slot.param.data.copy_(slot.shaped(slot.flat(SHARED).add_(mean)))
-
-    def retire(self) -> dict[Slot, Tensor]:
-        """What is unsent here is not gradients, so flush first."""
-        self._flights = []
-        return {}
-
-    def progress(self) -> dict[str, Any]:
-        return {
-            "started": not self._weights.are_new(),
-            "moved": self._has_moved,
-            "waits": {slot.name: wait for slot, wait in self._waits.items()},
-            "flights": [[[slot.name for slot in f.slots], f.steps_left] for f in self._flights],
-        }
-
-    def resume(self, progress: Mapping[str, Any]) -> None:
-        self._weights.resume(has_started=progress["started"])
-        self._is_lined_up, self._has_moved = False, progress["moved"]
-        for slot, wait in self._waits.items():
-            self._waits[slot] = min(progress["waits"].get(slot.name, wait), self.interval)
-        flights = [
-            _Flight([slot for slot in self.site.slots if slot.name in names], steps_left)
-            for names, steps_left in progress["flights"]
-        ]
-        # With a shorter overlap than before, the next round sends what these would have.
-        self._flights = [f for f in flights if f.slots and f.steps_left <= self._overlap]
-
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._weights.require_own("optimizer.step()")
-
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if not (stepped := self._take_unstepped(optimizer)):
-            return
-        self._has_moved = True
-        with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
-            for flight in [each for each in self._flights if each.slots[0] in stepped]:
-                flight.steps_left -= 1
-                if not flight.steps_left:
-                    self._land(flight)
-            for slot in stepped:
-                self._waits[slot] = self._waits[slot] - 1 or self.interval
-            if due := [slot for slot in stepped if self._waits[slot] == self.interval]:
-                self._send(due)
-            if self.after_each_step:
-                self.after_each_step(optimizer)
-
-    def _catch_up(self) -> None:
-        """With whatever the script has loaded since the last step."""
-        if self._weights.are_new():
-            self._weights.start()
-            self._flights, self._is_lined_up, self._has_moved = [], False, False
-        self._weights.go_on()
-        if not self._is_lined_up:
-            self._is_lined_up = True
-            self._weights.line_up()
-        for flight in self._flights:
-            if not flight.stages:
-                counted = self.site.channel.bytes_sent
-                self._launch(flight)
-                self.site.channel.bytes_sent = counted  # The saved counters have these.
-
-    def _send(self, slots: list[Slot]) -> None:
-        self._prepare(slots)
-        if self._overlap:
-            self._flights.append(_Flight(slots, self._overlap))
-            self._launch(self._flights[-1])
-            return
-        pipeline = Pipeline()
-        for batch in in_batches(slots):
-            pipeline.start(self._round(batch))
-        pipeline.drain()
-
-    def _launch(self, flight: _Flight) -> None:
-        flight.stages = self._round(flight.slots)
-        flight.until = next(flight.stages)
-
-    def _land_all(self) -> None:
-        while self._flights:
-            self._land(self._flights[0])
-
-    def _land(self, flight: _Flight) -> None:
-        self._flights.remove(flight)
-        assert flight.stages
-        Pipeline.finish(flight.stages)
 
 
 def _divided(slots: list[Slot], count: int) -> list[list[Slot]]:

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange
-from thinwire.sync.pipeline import Pipeline, Stages, Until
-from thinwire.sync.slots import SHARED, Slot, in_batches
+from thinwire.sync.pipeline import Stages, Until
+from thinwire.sync.slots import SHARED, Slot
 from thinwire.sync.updates.apart import Apart
 from thinwire.sync.updates.local import through
 from thinwire.sync.updates.weights import editing
@@ -39,7 +39,7 @@ class Outer(Apart):
                 slot.keep("sending")
 
     def traffic(self) -> Traffic:
-        payload, messages, trips = self._averaging.traffic()
+        payload, messages, trips, _ = self._averaging.traffic()
         return Traffic(payload / self.interval, messages / self.interval, trips)
 
     def _prepare(self, slots: list[Slot]) -> None:
@@ -67,11 +67,3 @@ class Outer(Apart):
                 own.lerp_(shared, 1 - self._mix)
             else:
                 own.copy_(shared)
-
-    def _meet(self, *, exactly: bool) -> None:
-        """An outer step, ahead of its time."""
-        self._prepare(self.site.slots)
-        for slots in in_batches(self.site.slots):
-            Pipeline.finish(self._round(slots))
-            for slot in slots:
-                slot.param.data.copy_(slot.state[SHARED])

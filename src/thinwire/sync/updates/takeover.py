@@ -13,7 +13,6 @@ from thinwire.sync.exchange import Exchange, Group, Step, Uncompressed
 from thinwire.sync.pipeline import Pipeline, Stages, Until
 from thinwire.sync.slots import Bucket, Slot, in_batches
 from thinwire.sync.stepping import Arguments, HiddenGradients, run_closure
-from thinwire.sync.torch_internals import leave_unscaling_to_scaler
 from thinwire.sync.updates.local import Local, through
 
 
@@ -23,6 +22,8 @@ class _Takeover(Local):
         self.collective = exchange.collective
         self._exchange = exchange
         self._hidden = HiddenGradients()
+        for optimizer in dict.fromkeys(optimizer for optimizer, _, _ in self.site.memberships()):
+            self._require_suitable(optimizer)
 
     @abstractmethod
     def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
@@ -34,20 +35,18 @@ class _Takeover(Local):
     def traffic(self) -> Traffic:
         return self._exchange.traffic()
 
-    def _adopt(self, optimizer: Optimizer) -> None:
-        super()._adopt(optimizer)
-        leave_unscaling_to_scaler(optimizer)
-
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Arguments:
-        args, kwargs = run_closure(args, kwargs)
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        if not (groups := self._groups_in(optimizer)):
+            return arguments
+        arguments = run_closure(*arguments)
         self._hidden.forget()
-        groups = self._take_unstepped(optimizer)
         # DDP gives a parameter a gradient on all ranks or on none.
-        slots = [slot for slot in groups if slot.param.grad is not None]
-        if not slots:
-            return args, kwargs
+        slots = [s for s in groups if s in self._unstepped and s.param.grad is not None]
+        self._unstepped -= groups.keys()
+        # A GradScaler leaves it to a fused optimizer to skip a step, and to unscale.
+        if not slots or getattr(optimizer, "found_inf", False):
+            return arguments
+        self._require_suitable(optimizer)
         pipeline = Pipeline()
         with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
             for batch in in_batches(slots):
@@ -55,10 +54,13 @@ class _Takeover(Local):
             pipeline.drain()
         for slot in slots:
             self._hidden.hide(slot.param)
-        return args, kwargs
+        return arguments
 
-    def _after_step(self, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         self._hidden.restore()
+
+    def _require_suitable(self, optimizer: Optimizer) -> None:
+        pass
 
     def _step(self, groups: dict[Slot, Group], optimizer: Optimizer) -> Stages:
         offers = {}
@@ -66,6 +68,8 @@ class _Takeover(Local):
             grad = slot.flat_grad()
             assert grad is not None
             grad = -grad.float() if group.get("maximize") else grad.float()
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                grad = grad / scale
             offers[slot] = self._offer(slot, grad, group, optimizer.state.get(slot.param, {}))
         for _ in through(self._exchange, offers):
             yield Until.NEXT_BUCKET  # So that only two batches of offers exist at a time.
@@ -104,13 +108,12 @@ class OneBitMomentum(_Takeover):
         if not self.keeps_gradients_local:
             yield from self._dense.run(bucket, step)
 
-    def _adopt(self, optimizer: Optimizer) -> None:
+    def _require_suitable(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Adam) or any(g["amsgrad"] for g in optimizer.param_groups):
             kind = "amsgrad" if isinstance(optimizer, Adam) else type(optimizer).__name__
             raise UsageError(
                 f"{self.name} works only with torch.optim.Adam and AdamW, not {kind}; use 'thin'"
             )
-        super()._adopt(optimizer)
 
     def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:
         if not state:

@@ -63,6 +63,9 @@ class Picked(Apart):
         self._land_all()
         return super().end(buckets, step)
 
+    def _step_will_wait(self) -> bool:
+        return False
+
     def _round(self, slots: list[Slot]) -> Stages:
         if self.collective == "all-to-all":
             return self._round_in_two_stages(slots)

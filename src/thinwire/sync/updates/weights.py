@@ -1,15 +1,17 @@
 """A rank's own weights, beside the ones that all ranks share."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from thinwire.errors import UsageError
+from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, PATIENCE_SECONDS, ask_everyone
 from thinwire.sync.exchange import Site
-from thinwire.sync.slots import LOCAL, RELAY, SHARED, Slot
+from thinwire.sync.slots import RELAY, SHARED, Slot
 from thinwire.sync.stepping import WeakHook
 
 
@@ -18,96 +20,122 @@ class Weights:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._has_started = self._is_just_restored = False
-        self._restored: list[Tensor] = []
-        self._before_load: Tensor | None = None
-        self._is_showing_shared = False
+        self._slots = {slot.param: slot for slot in site.slots}
+        self.are_apart = False
+        """If not, as at first and after a flush, the model holds the only weights that count."""
+        self._is_restored = False
+        """Whether the wire has loaded its state since the last step."""
+        self._before_loads: dict[Slot, list[int]] = {}
+        """A checksum from before each `load_state_dict` since the last step."""
+        self._restored: dict[Slot, Tensor] = {}
         for slot in site.slots:
             slot.keep(SHARED)
-            slot.state[LOCAL] = slot.param.data
             slot.state[SHARED].copy_(slot.param.data)
         assert site.ddp is not None
-        for handle in (
-            site.ddp.module.register_load_state_dict_pre_hook(WeakHook(self._before_loading)),
-            site.ddp.module.register_load_state_dict_post_hook(WeakHook(self._after_loading)),
-        ):
-            site.cleanup.callback(handle.remove)
+        for module in site.ddp.module.modules():
+            if self._slots_of(module):
+                for handle in (
+                    module.register_load_state_dict_pre_hook(WeakHook(self._before_loading)),
+                    module.register_load_state_dict_post_hook(WeakHook(self._after_loading)),
+                ):
+                    site.cleanup.callback(handle.remove)
 
     def are_new(self) -> bool:
         """Whether training has yet to start from the model's weights, as after it loads some.
 
         A script that loads other weights for a while, and then the old ones, has changed nothing.
         """
-        if self._before_load is None or not self._has_started:
-            return not self._has_started
-        return not torch.equal(self._before_load, self._checksum(LOCAL))
+        return not self.are_apart or any(
+            (len(earlier) == 1 and not self._is_restored) or earlier[0] != _checksum(slot.param)
+            for slot, earlier in self._before_loads.items()
+        )
 
-    def resume(self, *, has_started: bool) -> None:
-        self._has_started = self._is_just_restored = has_started
-        self._before_load = None
+    def resume(self, *, are_apart: bool) -> None:
+        self.are_apart, self._is_restored, self._before_loads = are_apart, True, {}
 
-    def go_on(self) -> None:
-        self._has_started, self._is_just_restored, self._before_load = True, False, None
-
-    def start(self) -> None:
-        """What was unsent belongs to other weights."""
-        for slot in self._site.slots:
-            slot.state[SHARED].copy_(slot.param.data)
-            for key, tensor in slot.state.items():
-                if key == "residual" or key.startswith(RELAY):
-                    tensor.zero_()
-
-    def line_up(self) -> None:
-        """Ranks that loaded different files would never meet again, so rank 0's weights win."""
-        group, checksum = self._site.channel.group, self._checksum(SHARED)
-        extremes = torch.cat([checksum, -checksum])
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        differ = (extremes.view(2, -1).sum(dim=0) != 0).tolist()
-        for slot, differs in zip(self._site.slots, differ, strict=True):
-            if differs:
-                dist.broadcast(slot.flat(SHARED), group=group, group_src=0)
+    def line_up(self) -> bool:
+        """See that all ranks share the same weights. Return whether those are new."""
+        are_new, is_in_doubt = self.are_new(), self.are_apart and not self._is_restored
+        must_ask = are_new or self._is_restored
+        self.are_apart, self._is_restored, self._before_loads = True, False, {}
+        if not must_ask:
+            return False
+        slots = self._site.slots
+        sums = [[_checksum(slot.param), _checksum(slot.state[SHARED])] for slot in slots]
+        answers = self._ask([are_new, sums], is_in_doubt=is_in_doubt)
+        are_new = any(new for new, _ in answers)
+        for number, slot in enumerate(slots):
+            if are_new:
+                _start_from_own(slot)
+            # Ranks that loaded different files would never meet again, so rank 0's weights win.
+            if len({theirs[number][not are_new] for _, theirs in answers}) > 1:
+                dist.broadcast(slot.flat(SHARED), group=self._site.channel.group, group_src=0)
                 slot.param.data.copy_(slot.state[SHARED])
+        return are_new
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        if self._is_showing_shared or self.are_new():
+        if self._are_showing_shared() or self.are_new():
             yield
             return
-        slots = self._site.slots
-        own = [slot.param.data.clone() for slot in slots]
-        self._is_showing_shared = True
-        for slot, kept in zip(slots, own, strict=True):
-            slot.state[LOCAL] = kept
+        own = {slot: slot.param.data.clone() for slot in self._site.slots}
+        for slot, kept in own.items():
+            slot.set_aside = kept
             slot.param.data.copy_(slot.state[SHARED])
         try:
             yield
         finally:
-            self._is_showing_shared = False
-            for slot, kept in zip(slots, own, strict=True):
-                slot.state[LOCAL] = slot.param.data.copy_(kept)
+            for slot, kept in own.items():
+                slot.set_aside = None
+                slot.param.data.copy_(kept)
 
     def require_own(self, action: str) -> None:
-        if self._is_showing_shared:
+        if self._are_showing_shared():
             raise UsageError(f"{action} cannot run within `with wire.synced():`; move it below")
 
-    def _before_loading(self, *_: object) -> None:
-        if self._before_load is None:
-            self._before_load = self._checksum(LOCAL)
-        if self._is_just_restored:
-            self._restored = [slot.param.data.clone() for slot in self._site.slots]
+    def _are_showing_shared(self) -> bool:
+        return any(slot.set_aside is not None for slot in self._site.slots[:1])
 
-    def _after_loading(self, *_: object) -> None:
+    def _ask(self, own: object, *, is_in_doubt: bool) -> list[tuple[bool, list[list[int]]]]:
+        """Through the store, since only this rank may have loaded, and a collective would abort."""
+        group = self._site.channel.group
+        patience = PATIENCE_SECONDS if is_in_doubt else FIRST_STEP_PATIENCE_SECONDS
+        answers = ask_everyone(group, json.dumps(own), patience)
+        if None in answers:
+            absent = dist.get_process_group_ranks(group)[answers.index(None)]
+            raise UsageError(
+                f"rank {dist.get_rank()} has loaded weights or a wire's state, but rank {absent} "
+                "has not. Call load_state_dict() on every rank or on none"
+            )
+        return [json.loads(answer) for answer in answers if answer]
+
+    def _slots_of(self, module: nn.Module) -> list[Slot]:
+        return [self._slots[p] for p in module.parameters(recurse=False) if p in self._slots]
+
+    def _before_loading(self, module: nn.Module, *_: object) -> None:
+        for slot in self._slots_of(module) if not self._are_showing_shared() else ():
+            self._before_loads.setdefault(slot, []).append(_checksum(slot.param))
+            if self._is_restored:
+                self._restored[slot] = slot.param.data.clone()
+
+    def _after_loading(self, module: nn.Module, *_: object) -> None:
         """A model that loads a checkpoint's shared weights after its wire keeps this rank's own."""
-        restored, self._restored = self._restored, []
-        pairs = list(zip(self._site.slots, restored, strict=False))
-        if all(torch.equal(s.param, s.state[SHARED].to(s.param.dtype)) for s, _ in pairs):
-            for slot, own in pairs:
+        for slot in self._slots_of(module):
+            own = self._restored.pop(slot, None)
+            if own is not None and torch.equal(slot.param, slot.state[SHARED].to(own.dtype)):
                 slot.param.data.copy_(own)
 
-    def _checksum(self, key: str) -> Tensor:
-        words = (slot.state[key].float().view(torch.int32) for slot in self._site.slots)
-        # Widened only once summed, so that there is no copy twice the size.
-        return torch.stack([each.sum(dtype=torch.int32) for each in words]).long()
+
+def _start_from_own(slot: Slot) -> None:
+    if not torch.equal(slot.param, slot.state[SHARED].to(slot.param.dtype)):
+        for key, tensor in slot.state.items():
+            if key == "residual" or key.startswith(RELAY):  # They belong to other weights.
+                tensor.zero_()
+    slot.state[SHARED].copy_(slot.param.data)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return int(tensor.detach().float().view(torch.int32).sum(dtype=torch.int32))
 
 
 @contextmanager
