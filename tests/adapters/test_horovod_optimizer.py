@@ -28,6 +28,7 @@ from support.models import (
     mlp,
     noise,
 )
+from support.network import Network
 from thinwire import ThinwireWarning, UsageError
 from thinwire.adapters.horovod import buckets
 from thinwire.sync.exchange import Uncompressed
@@ -372,3 +373,14 @@ def test_a_wrong_call_on_one_rank_raises_on_all():
     optimizer.add_param_group({"params": nn.Linear(2, 2).parameters()})
     with pytest.raises(UsageError, match="added to the optimizer"):
         optimizer.step()
+
+
+@in_horovod(2)
+def test_auto_switches_on_the_lane_and_methods_for_updates_are_refused():
+    with Network(50):
+        run = Wrapped(mlp(width=256), "auto")
+        run.train(6, lambda model, step: loss_of(model, step, 256))
+    assert run.wire.stats().method == "topk"
+    assert_ranks_agree(run.weights)
+    with pytest.raises(UsageError, match="thin works only with DistributedDataParallel"):
+        Wrapped(mlp(), "thin")

@@ -50,6 +50,16 @@ def test_steps_count_bytes_at_the_interface():
     assert rows["dgc"]["fewer_bytes"] > 5 * rows["torch PowerSGD hook"]["fewer_bytes"]
 
 
+def test_the_cost_model_foretells_what_consecutive_steps_send():
+    methods = [*SMALL, "-n", "3", "--methods", "dense", "int4", "thin"]
+    with hosts_or_skip(3):
+        counted = results(*methods, "--peers", "none", "--rounds", "1")
+    for name, row in results("model", *methods).items():
+        assert row["bytes"] == pytest.approx(counted[name]["bytes"], rel=0.1)
+    assert "does not cover" in in_process("bench", "model", "--methods", "demo", status=2).stderr
+    assert "misjudge" in in_process("bench", *methods, "--consecutive", "1", status=2).stderr
+
+
 def test_a_killed_benchmark_leaves_nothing_behind():
     def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -1,8 +1,6 @@
 """`auto`'s choices and switches, on real ranks. Only the clock's readings are scripted."""
 
-import contextlib
 import copy
-import io
 from unittest import mock
 
 import pytest
@@ -23,48 +21,15 @@ from support.models import (
     mlp,
     noise,
 )
+from support.network import Network
 from support.ranks import on_ranks
-from thinwire.sync.auto import chooser, forecast, ladder
-from thinwire.sync.auto.link import Link, probe
+from thinwire.sync.auto import forecast, ladder
+from thinwire.sync.auto.link import probe
 from thinwire.sync.exchange import Training
 from thinwire.sync.setup import attach_alone
 
 WIDTH = 256
 DENSE_BYTES = 4 * 3 * WIDTH * (WIDTH + 1)
-
-
-class Network:
-    """A step computes for one second, and the dense gradients take `seconds` to cross."""
-
-    def __init__(self, seconds, hop=0.0, free=2**40):
-        self.seconds, self.hop, self.free = seconds, hop, free
-
-    def __enter__(self):
-        def measured(_):
-            return Link(DENSE_BYTES / self.seconds, self.hop), 0.0
-
-        def laps(_):
-            # Ranks never read quite the same.
-            return 1.0 - 0.3 * (dist.get_rank() > 0), 0.0, self.seconds
-
-        self._stack = contextlib.ExitStack()
-        for patch in (
-            mock.patch.object(chooser, "probe", measured),
-            mock.patch.object(chooser.Laps, "take", laps),
-            mock.patch.object(chooser, "free_memory", return_value=self.free),
-        ):
-            self._stack.enter_context(patch)
-        self._said = self._stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        return self
-
-    def __exit__(self, *_):
-        self._stack.close()
-
-    @property
-    def lines(self):
-        said = [self._said.getvalue()]
-        dist.broadcast_object_list(said)
-        return said[0].splitlines()
 
 
 def wide(optimizer=None, **options):

@@ -26,6 +26,7 @@ from support.models import (
     from_every_rank,
     noise,
 )
+from support.network import Network
 from support.ranks import on_ranks
 
 SHARDABLE = [name for name in METHODS if name != "dgc"]
@@ -98,6 +99,18 @@ class Sharded:
 
     def assert_replicas_agree(self):
         assert_ranks_agree(self.weights, self.mesh.get_group(0))
+
+
+@on_ranks(4)
+def test_auto_switches_every_shard_on_one_step():
+    with Network(0.7, free=0 if dist.get_rank() == 3 else 2**40) as network:
+        run = Sharded("auto").train(6)
+    assert run.wire.stats().method == "bf16"
+    assert len(network.lines) == 1
+    run.assert_replicas_agree()
+    Sharded("auto").train(5).assert_replicas_agree()  # With the real measurements.
+    with pytest.raises(thinwire.UsageError, match="thin works only with DistributedDataParallel"):
+        Sharded("thin")
 
 
 def bytes_all_reduced(run, *arguments):

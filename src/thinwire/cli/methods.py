@@ -1,5 +1,6 @@
 """`thinwire methods`."""
 
+import textwrap
 from dataclasses import Field, dataclass
 from typing import Annotated, Any
 
@@ -44,7 +45,9 @@ def _list() -> None:
         print(f"{name:<12}{method.__doc__}")
         _show([field for field in options_of(method) if field not in shared])
     others = [name for name, method in METHODS.items() if not issubclass(method, Coded)]
-    print(f"\nAll but {', '.join(others)} also take:")
+    print(
+        "\n" + textwrap.fill(f"All but {', '.join(others)} also take:", 100, subsequent_indent="  ")
+    )
     _show(shared)
     print(_SPECS)
 

@@ -78,7 +78,7 @@ class Int8(_Scalable):
 
 @dataclass(frozen=True, kw_only=True)
 class Int4(_Scalable):
-    """4 bits an entry, scaled in blocks of 128. The first choice for AdamW."""
+    """4 bits an entry, scaled in blocks of 128. It suits any optimizer."""
 
     name = "int4"
 

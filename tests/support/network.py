@@ -1,0 +1,44 @@
+"""Scripted readings of the clock and the link, for `auto`."""
+
+import contextlib
+import io
+from unittest import mock
+
+import torch.distributed as dist
+
+from thinwire.sync.auto import chooser
+from thinwire.sync.auto.link import Link
+
+
+class Network:
+    """A step computes for one second, and the dense gradients take `seconds` to cross."""
+
+    def __init__(self, seconds, hop=0.0, free=2**40):
+        self.seconds, self.hop, self.free = seconds, hop, free
+
+    def __enter__(self):
+        def measured(site):
+            return Link(sum(slot.param.nbytes for slot in site.slots) / self.seconds, self.hop), 0.0
+
+        def laps(_):
+            # Ranks never read quite the same.
+            return 1.0 - 0.3 * (dist.get_rank() > 0), 0.0, self.seconds
+
+        self._stack = contextlib.ExitStack()
+        for patch in (
+            mock.patch.object(chooser, "probe", measured),
+            mock.patch.object(chooser.Laps, "take", laps),
+            mock.patch.object(chooser, "free_memory", return_value=self.free),
+        ):
+            self._stack.enter_context(patch)
+        self._said = self._stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    @property
+    def lines(self):
+        said = [self._said.getvalue()]
+        dist.broadcast_object_list(said)
+        return said[0].splitlines()
