@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JOBS := tests/launch tests/bench
 
-.PHONY: setup demo test examples soak lint docs
+.PHONY: setup demo test jobs examples soak lint docs
 
 setup: .venv/.installed
 
@@ -14,7 +15,10 @@ demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS))
+
+jobs: setup
+	$(BIN)/pytest -n 3 --dist loadfile $(JOBS)
 
 examples: setup
 	$(BIN)/pytest -n 2 tests/examples

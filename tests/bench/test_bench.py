@@ -136,7 +136,7 @@ def test_without_namespaces_the_demo_says_so_and_the_benchmark_refuses(workdir, 
         ("--width 100", "a multiple of 64"),
         ("--width 4096 --layers 64", "of memory"),
         ("kernels --floats 0", "above 0"),
-        ("kernel", "choose from: steps, kernels, memory"),
+        ("kernel", "choose from: steps, model, kernels"),
     ],
 )
 def test_wrong_flags(flags, message):

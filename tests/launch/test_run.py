@@ -79,7 +79,7 @@ def test_a_taken_port_is_named():
     [
         ("-n 0", "-n takes a number from 1 to 256"),
         ("-n two", "-n takes a number"),
-        ("--compress dgx", "unknown method 'dgx'; choose from: dense"),
+        ("--compress dgx", "unknown method 'dgx'; choose from: auto, dense"),
         ("--compress topk:density=2", "density must be a number in (0, 1]"),
         ("--nnodes 2", "needs --master-addr"),
         ("--nnodes 3:2", "--nnodes takes N or MIN:MAX"),

@@ -1,5 +1,6 @@
 """The examples in the docs run, and their links and flags exist."""
 
+import itertools
 import re
 import runpy
 import shlex
@@ -23,14 +24,14 @@ def test_python_examples_run(code, workdir):
 
 
 def test_commands_use_flags_that_exist():
-    lines = [line for block in blocks("sh") for line in block.splitlines()]
+    lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     commands = [
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith("thinwire")
     ]
     assert len(commands) > 10
     for words in commands:
-        if words[0] == "run":
-            words = words[: next(at for at, word in enumerate(words) if word.endswith(".py"))]
+        if words[0] in ("run", "compare"):  # Flags that follow a script or a recipe are its own.
+            words = list(itertools.takewhile(lambda w: not re.search(r"\.py$|^text$", w), words))
         command = [word for word in words[:2] if re.fullmatch("[a-z][a-z-]*", word)]
         known = in_process(*command, "--help").stdout
         assert all(word in known for word in words if word.startswith("--")), words

@@ -183,7 +183,7 @@ def test_folders_and_the_built_in_data(workdir):
         ("--heads 5", "does not divide"),
         ("--width 100000", "limits"),
         ("--seed -1", "--seed must be from 0"),
-        ("--compress dgc --optimizer adamw", "with AdamW use int4"),
+        ("--compress dgc --optimizer adamw", "with AdamW use thin"),
         ("--compress int3", "unknown method"),
         ("--run-dir story.txt", "is a file"),
     ],

@@ -1,6 +1,7 @@
 """The two-stage exchange, and ranks that share machines."""
 
 import copy
+import functools
 import math
 import os
 from datetime import timedelta
@@ -33,13 +34,22 @@ SIZES = [(400, 330), (330,), (9, 7)]
 IN_TWO_STAGES = ["int8", "int4", "sign", "topk:density=0.1", "dgc:density=0.1"]
 
 
+@functools.cache
+def group_for(layout):
+    """A group keeps the layout that it was first used with. Each has threads that never rest."""
+    return dist.new_group(timeout=timedelta(seconds=99))
+
+
+@functools.cache
+def own_pair():
+    return [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][dist.get_rank() // 2]
+
+
 def on_machines(names, net, spec, **options):
-    """With the variables that a launcher would set, and a group that has no layout yet."""
+    """With the variables that a launcher would set."""
     name = names[dist.get_rank()]
     with mock.patch.dict(os.environ, GROUP_RANK=name, LOCAL_WORLD_SIZE=str(names.count(name))):
-        return Run(
-            net, spec, process_group=dist.new_group(timeout=timedelta(seconds=99)), **options
-        )
+        return Run(net, spec, process_group=group_for(names), **options)
 
 
 @pytest.mark.parametrize("spec", IN_TWO_STAGES)
@@ -124,8 +134,7 @@ def test_two_machines_of_two_ranks_train_as_two_ranks_with_their_mean_gradients(
     spec = spec.replace("*.bias", "*.1")
     options = {"optimizer": adamw if spec in ON_UPDATES else None, **SMALL_BUCKETS}
     machines = on_machines("abab", net(), spec, **options).train(7, loss([rank]))
-    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
-    pair = Run(net(), spec, process_group=pairs[rank // 2], **options)
+    pair = Run(net(), spec, process_group=own_pair(), **options)
     pair.train(7, loss([rank % 2, rank % 2 + 2]))
     assert_same_bits(machines.weights, pair.weights)
     assert_ranks_agree(machines.shared)

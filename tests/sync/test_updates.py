@@ -4,12 +4,14 @@ import copy
 import io
 import math
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import thinwire
 from support.models import (
@@ -28,6 +30,7 @@ from support.models import (
     noise,
 )
 from support.ranks import on_ranks
+from thinwire.sync.slots import Bucket
 
 every_method = pytest.mark.parametrize("spec", ON_UPDATES)
 training_apart = pytest.mark.parametrize("spec", APART)
@@ -181,6 +184,35 @@ def test_odd_shapes_layouts_types_and_unused_parameters(spec):
     for size, old, new in list(zip(sizes, before, net.parameters(), strict=True))[1:-1]:
         assert ((old - new) * noise(size, rank=0).sign()).sum() > 0, size
     assert torch.equal(before[-1], net.weights[-1])
+
+
+@pytest.mark.parametrize("spec", APART[1:4])
+@on_ranks(2)
+def test_going_around_the_reducer_changes_nothing(spec):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            x = self[1](self[0](x))
+            for layer in list(self)[2:]:
+                x = checkpoint(layer, x, use_reentrant=True)
+            return x
+
+    class Opaque(nn.Sequential):
+        def forward(self, x):
+            return SimpleNamespace(float=super().forward(x).float)
+
+    direct, compiled = start(spec), start(spec)
+    with mock.patch.object(Bucket, "of", wraps=Bucket.of) as reduced:
+        runs = [
+            start(spec, kind(*mlp())).train(7) for kind in (nn.Sequential, Checkpointed, Opaque)
+        ]
+        assert not reduced.called
+        direct.model = direct.model.forward
+        direct.train(7)
+        assert reduced.called
+    compiled.model = torch.compile(compiled.model, backend="eager")
+    for run in (*runs, compiled.train(7), start(spec, static_graph=True).train(7)):
+        assert_same_bits(run.weights, direct.weights)
+        assert run.wire.stats() == direct.wire.stats()
 
 
 @training_apart

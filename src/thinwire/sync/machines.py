@@ -111,7 +111,9 @@ def _find_layout(group: dist.ProcessGroup, patience: float) -> _Layout | None:
         return None
     machines.sort(key=min)
     within = [groups.like(group, members) for members in machines]
-    on_cpu = [groups.like(group, members, "gloo") for members in machines]
+    on_cpu = within
+    if "cpu" not in dist.get_backend_config(group):
+        on_cpu = [groups.like(group, members, "gloo") for members in machines]
     firsts = [min(members) for members in machines]
     between = groups.like(group, firsts)
     own = next(number for number, members in enumerate(machines) if dist.get_rank() in members)

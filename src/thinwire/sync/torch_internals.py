@@ -1,7 +1,7 @@
 """Every private or version-dependent name that thinwire needs from torch."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -97,6 +97,11 @@ def static_graph_is_recorded(ddp: DistributedDataParallel) -> bool:
 def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
     """A fused optimizer would otherwise be stepped with scaled, and even infinite, gradients."""
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+
+
+def tensors_in(output: object) -> Iterable[Tensor]:
+    """As DDP looks for them."""
+    return getattr(torch.nn.parallel.distributed, "_find_tensors", lambda _: ())(output)
 
 
 def times_modified(param: Tensor) -> int:

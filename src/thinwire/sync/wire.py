@@ -23,6 +23,8 @@ from thinwire.sync.options import Method
 from thinwire.sync.spec import family
 from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
+from thinwire.sync.updates.apart import Apart
+from thinwire.sync.updates.bypass import Bypass
 from thinwire.sync.updates.local import Local
 
 
@@ -87,6 +89,9 @@ class Wire:
         hook = Hook(driver, may_leave_parameters_out=partial)
         if ddp.static_graph:
             ddp.register_forward_pre_hook(limits.refuse_early_no_sync)
+        shares_machine = self._site.channel.size < self._site.channel.group.size()
+        if isinstance(self._exchange, Apart) and self._site.slots:
+            self._bypass = None if ddp.static_graph or shares_machine else Bypass(ddp, driver)
         torch_internals.register_hook(ddp, hook.compress_bucket)
         weakref.finalize(ddp, self._close)
 

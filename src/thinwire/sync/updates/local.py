@@ -36,6 +36,7 @@ class Local(Exchange, StepListener):
         super().__init__(site)
         self.name = name
         self.follows_steps = True
+        self._is_scaled = False
         self._unstepped: set[Slot] = set()
         """Parameters that no optimizer has stepped since the last synchronised backward pass."""
         self._refuse_obstacles()
@@ -51,16 +52,20 @@ class Local(Exchange, StepListener):
 
     def begin(self, step: Step) -> None:
         self._refuse_obstacles()
+        scaler = scaler_in_use()
+        self._is_scaled = isinstance(step.loss_scale, Tensor) or bool(
+            scaler and scaler.is_enabled()
+        )
 
     def run(self, bucket: Bucket, step: Step) -> Stages:
         yield from ()
 
     def end(self, buckets: list[Bucket], step: Step) -> Stages:
         """Show one rank's overflow to all, so that all skip the step or none does."""
-        scaler = scaler_in_use()
-        is_scaled = isinstance(step.loss_scale, Tensor) or (scaler and scaler.is_enabled())
         filled = [bucket for bucket in buckets if bucket.grads]
-        if not (filled and self.keeps_gradients_local and (is_scaled or self._step_will_wait())):
+        if not (
+            filled and self.keeps_gradients_local and (self._is_scaled or self._step_will_wait())
+        ):
             return
         extremes = [each.float() for bucket in filled for each in torch.aminmax(bucket.buffer)]
         overflowed = (~torch.stack(extremes).isfinite().all()).int().view(1)
