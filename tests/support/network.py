@@ -11,7 +11,7 @@ from thinwire.sync.auto.link import Link
 
 
 class Network:
-    """A step computes for one second, and the dense gradients take `seconds` to cross."""
+    """A step computes for two seconds, and the dense gradients take `seconds` to cross."""
 
     def __init__(self, seconds, hop=0.0, free=2**40):
         self.seconds, self.hop, self.free = seconds, hop, free
@@ -22,7 +22,7 @@ class Network:
 
         def laps(_):
             # Ranks never read quite the same.
-            return 1.0 - 0.3 * (dist.get_rank() > 0), 0.0, self.seconds
+            return 2.0 - 0.3 * (dist.get_rank() > 0), 0.0, self.seconds
 
         self._stack = contextlib.ExitStack()
         for patch in (

@@ -61,7 +61,7 @@ def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, with_sgd, wit
         assert (stats.spec, stats.method) == ("auto", expected.partition(":")[0])
         [line] = network.lines
         assert f" {stats.method}" in line
-        assert "at step 3: a step computes for 1,000 ms" in line
+        assert "at step 3: a step computes for 2,000 ms" in line
         assert_ranks_agree(run.shared)
 
 
@@ -97,7 +97,7 @@ def test_under_the_launchers_flag_ranks_keep_the_same_weights():
         wire = attach_alone(run.model, "auto", Training([run.optimizer], discovered=True))
         assert_ranks_agree(run.train(14, wide_loss).weights)
     assert wire.stats().method == "int4"
-    assert "thin would take 1,0" in network.lines[0]
+    assert "thin would take 2,0" in network.lines[0]
     assert "--compress uses it only if you name it" in network.lines[0]
 
 
@@ -263,9 +263,9 @@ def test_the_real_measurements_give_all_ranks_one_choice():
 
 
 def test_noise_around_a_threshold_does_not_unseat_a_choice():
-    for dense in (1.08, 1.12):
+    for dense in (1.04, 1.06):
         steps = {"dense": dense, "int8": 1.0}
         assert [forecast.choose(steps, current) for current in steps] == [*steps]
-    assert forecast.choose({"dense": 1.2, "int8": 1.0}, "dense") == "int8"
-    assert forecast.choose({"dense": 1.03, "int8": 1.0}, "int8") == "dense"
+    assert forecast.choose({"dense": 1.1, "int8": 1.0}, "dense") == "int8"
+    assert forecast.choose({"dense": 1.02, "int8": 1.0}, "int8") == "dense"
     assert forecast.choose({"dense": 0.002, "int8": 0.001}, None) == "dense"

@@ -104,9 +104,9 @@ class Chooser:
         if usual is None and self._link:
             usual = self._usual_wait = min(waited, 2 * self._waiting(current, job, self._link))
         margin = job.compute / 20
-        has_changed = usual is not None and not usual / 2 - margin < waited < 1.5 * usual + margin
-        is_due = current is not DENSE and self._steps >= self._next_probe
-        if not self._link or has_changed or is_due:
+        is_slower = usual is not None and waited > 1.5 * usual + margin
+        may_be_faster = self._steps >= self._next_probe or waited < (usual or 0) / 2 - margin
+        if not self._link or is_slower or (may_be_faster and current is not DENSE):
             self._link, spent = probe(self._site)
             self._next_probe = self._steps + math.ceil(_PATIENCE * spent / job.compute)
             self._usual_wait = waited

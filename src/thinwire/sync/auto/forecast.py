@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from thinwire.sync.auto.link import Link
 from thinwire.sync.costs import Traffic
 
-_GOOD_ENOUGH = 0.10
+_GOOD_ENOUGH = 0.05
 """A gentler method wins unless a harsher one saves this share of the step."""
 
-_HYSTERESIS = 0.05
+_HYSTERESIS = 0.025
 _NEGLIGIBLE_SECONDS = 0.002
 
 
