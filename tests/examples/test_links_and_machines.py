@@ -81,7 +81,7 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
     for wanted in ("dense", "thin", "dense"):
         steps = 0
         while steps < 5 or wire.stats().method != wanted:
-            time.sleep(0.1)
+            time.sleep(0.3)
             step(model, optimizer)
             steps += 1
         with open(f"reached-{job.rank}", "a") as file:
