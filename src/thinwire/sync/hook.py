@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -10,7 +9,7 @@ from torch.futures import Future
 from thinwire.errors import UsageError
 from thinwire.sync.driver import Driver
 from thinwire.sync.limits import SPARSE_GRADIENTS
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.slots import Bucket, Slot, plain_arithmetic
 from thinwire.sync.torch_internals import before_accumulation
 
 
@@ -38,7 +37,7 @@ class Hook:
         ours = Bucket.of(bucket, self._slots)
         device = ours.buffer.device
         future: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with plain_arithmetic(device):
             if bucket.index() == 0:
                 self._pending = []
                 self._driver.begin(self._driver.loss_scale(device))

@@ -14,7 +14,7 @@ from thinwire.sync.exchange import Training
 from thinwire.sync.fsdp_internals import Scattered, Shard, Sharding
 from thinwire.sync.host import Host
 from thinwire.sync.options import Method
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.slots import Bucket, Slot, plain_arithmetic
 from thinwire.sync.wire import Wire
 
 
@@ -141,8 +141,7 @@ class _Relay:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        plain = torch.autocast(self._host.device.type, enabled=False)
-        with torch.no_grad(), plain, self._streams.stream(self._stream):
+        with plain_arithmetic(self._host.device), self._streams.stream(self._stream):
             yield
 
     def _refuse_thawed(self, shards: list[Shard]) -> None:

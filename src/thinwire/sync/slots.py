@@ -130,6 +130,13 @@ def in_batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
 
 
 @contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """For exchanges, which run within the script's autograd and autocast."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
 def as_float32(grad: Tensor) -> Iterator[Tensor]:
     """Where to decode for this gradient: itself, or zeros that are copied to it afterwards."""
     out = grad if grad.dtype == torch.float32 else torch.zeros_like(grad, dtype=torch.float32)

@@ -19,7 +19,7 @@ from thinwire.sync.encoded import Encoded
 from thinwire.sync.exchange import Exchange, Site, Step, Uncompressed
 from thinwire.sync.memory import NoMemory
 from thinwire.sync.pipeline import Pipeline, Stages, Until
-from thinwire.sync.slots import SHARED, Bucket, Slot, in_batches
+from thinwire.sync.slots import SHARED, Bucket, Slot, in_batches, plain_arithmetic
 from thinwire.sync.updates.local import Local, through
 from thinwire.sync.updates.weights import Weights, read
 
@@ -85,7 +85,7 @@ class Apart(Local):
             self._unstepped -= self._groups_in(optimizer).keys()
             if not self._unstepped:
                 self._weights.require_own("optimizer.step()")
-                with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
+                with plain_arithmetic(self.site.device):
                     self._tick()
 
     def synced(self) -> AbstractContextManager[None]:
@@ -121,7 +121,9 @@ class Apart(Local):
         self._flights = [
             _Flight(fragment, left)
             for fragment, left in progress["flights"]
-            if left <= self._overlap and any(self._fragments[fragment:][:1])
+            if left <= self._overlap
+            and fragment < len(self._fragments)
+            and self._fragments[fragment]
         ]
 
     def _step_will_wait(self) -> bool:

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.sync import torch_internals
 from thinwire.sync.driver import Driver
-from thinwire.sync.slots import Bucket
+from thinwire.sync.slots import Bucket, plain_arithmetic
 from thinwire.sync.stepping import WeakHook
 
 
@@ -46,12 +46,12 @@ class Bypass:
     def _begin(self, *_: object) -> None:
         if self._is_due:
             self._is_due = False
-            with torch.no_grad(), torch.autocast(self._site.device.type, enabled=False):
+            with plain_arithmetic(self._site.device):
                 self._driver.begin(self._driver.loss_scale(self._site.device))
             torch_internals.after_backward(self._finish)
 
     def _finish(self) -> None:
-        with torch.no_grad(), torch.autocast(self._site.device.type, enabled=False):
+        with plain_arithmetic(self._site.device):
             for slot in self._site.slots:
                 grad = slot.flat_grad()
                 grad = slot.param.new_zeros(1) if grad is None else grad

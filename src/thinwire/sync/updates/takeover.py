@@ -11,7 +11,7 @@ from thinwire.errors import UsageError
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange, Group, Step, Uncompressed
 from thinwire.sync.pipeline import Pipeline, Stages, Until
-from thinwire.sync.slots import Bucket, Slot, in_batches
+from thinwire.sync.slots import Bucket, Slot, in_batches, plain_arithmetic
 from thinwire.sync.stepping import Arguments, HiddenGradients, run_closure
 from thinwire.sync.updates.local import Local, through
 
@@ -48,7 +48,7 @@ class _Takeover(Local):
             return arguments
         self._require_suitable(optimizer)
         pipeline = Pipeline()
-        with torch.no_grad(), torch.autocast(self.site.device.type, enabled=False):
+        with plain_arithmetic(self.site.device):
             for batch in in_batches(slots):
                 pipeline.start(self._step({slot: groups[slot] for slot in batch}, optimizer))
             pipeline.drain()
