@@ -1,14 +1,16 @@
 """`thinwire compare`. Scripts, interruptions and real links are in tests/examples/."""
 
 import json
+import math
 import statistics
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from support.commands import hosts_or_skip, in_process, script
+from support.commands import hosts_or_skip, in_process, run, script
 from support.comparing import OUT, TINY_TEXT, rows, runs_made
 from thinwire import UsageError
 from thinwire.bench.compare import outcome, report, tables
@@ -106,6 +108,32 @@ def test_edited_data_and_codecs_count_as_changes():
         path = Path(script(source + edit, "edited_codec.py"))
         facts.append((describe_method("edited_codec:Peaks"), Recipe("text", [], [path]).settings()))
     assert all(before != after for before, after in zip(*facts, strict=True))
+
+
+METERED = """
+    import torch
+    from pathlib import Path
+    from thinwire.launch.meter import Meter
+
+    Meter(Path("samples"), None).install()
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    torch.nn.init.ones_(model.module.weight)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu")
+    for value in (2.0**120, 1.0, float("inf")):
+        loss = model(torch.tensor([value])).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+"""
+
+
+def test_each_step_has_its_own_loss_even_if_the_scaler_skips_it():
+    run(sys.executable, script(METERED))
+    samples = map(json.loads, Path("samples").read_text().splitlines())
+    assert {each["step"]: each["loss"] for each in samples} == {1: 2.0**120, 2: 1, 3: math.inf}
 
 
 def test_the_frontier_leaves_out_what_is_beaten_on_both():

@@ -28,7 +28,7 @@ from thinwire.terminal import report
 
 
 class Meter:
-    """A step is an optimizer step that follows a DDP model's forward pass."""
+    """A step is an optimizer step, taken or skipped, that follows a DDP model's forward pass."""
 
     def __init__(self, path: Path, interface: str | None, *, must_compress: bool = False) -> None:
         """`must_compress` refuses a model with a hook of its own, which would hide the method."""
@@ -91,7 +91,8 @@ class Meter:
 
     def _update_scale(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
-        self._losses.clear()  # Any that are left belong to a step that the scaler skipped.
+        if self._losses:  # The scaler skipped the step, as it does all of a run that has diverged.
+            self._after_step()
 
     def _after_step(self, *_: object) -> None:
         if self._is_under_way:

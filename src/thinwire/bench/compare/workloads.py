@@ -80,9 +80,7 @@ class Recipe:
                 return outcome.diverged(f"the loss is not finite at step {record['step']}")
         if error := outcome.first_error(reports):
             return outcome.failed(error)
-        if not (steps := outcome.each_step(reports)):
-            return outcome.diverged("every step overflowed")
-        first = reports[0]["samples"][0]
+        steps, first = outcome.each_step(reports), reports[0]["samples"][0]
         # The recipe's own clock stops for validation.
         curve = [
             Point(
