@@ -124,6 +124,7 @@ METERED = """
     for value in (2.0**120, 1.0, float("inf")):
         loss = model(torch.tensor([value])).sum()
         scaler.scale(loss).backward()
+        loss *= 2
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

@@ -79,7 +79,7 @@ class Meter:
         self._scaled = (None, None)
         backward(tensors, *args, **more)
         if self._is_under_way and isinstance(root, Tensor) and root.numel() == 1:
-            self._losses.append(root.detach())
+            self._losses.append(root.detach().clone())  # A script may all-reduce it, for a log.
         # Always the last hook, so that a step includes a method's exchange after the optimizer.
         if self._hook:
             self._hook.remove()
