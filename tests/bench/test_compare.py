@@ -137,6 +137,14 @@ def test_each_step_has_its_own_loss_even_if_the_scaler_skips_it():
     assert {each["step"]: each["loss"] for each in samples} == {1: 2.0**120, 2: 1, 3: math.inf}
 
 
+def test_an_image_model_that_diverges_in_validation_has_not_failed(tmp_path):
+    records = [{"format": 1}, {"step": 4, "loss/test": None, "acc/test_top1": 10.0}]
+    (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in records))
+    OUT.mkdir(parents=True)
+    reports = [{"rank": 0, "error": "the model has diverged at step 4", "samples": []}]
+    assert Recipe("image", []).read(reports, OUT, tmp_path).status == "diverged"
+
+
 def test_the_frontier_leaves_out_what_is_beaten_on_both():
     results = {"a": finished(1, 900), "b": finished(3, 500), "c": finished(2, 100)}
     plan = make_plan(list(results), [0], [], all_rates=False)

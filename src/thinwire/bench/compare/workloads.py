@@ -76,7 +76,9 @@ class Recipe:
             lines = (folder / metrics.LINES).read_text(encoding="utf-8").split("\n")
             records = list(map(json.loads, lines[1:-1]))  # A kill may have cut the last one short.
         for record in records:
-            if None in (record.get("train/loss", 0), record.get(self._kind.metric, 0)):
+            # A model of NaNs still has an accuracy, so any of a validation's figures counts.
+            is_validation = self._kind.metric in record
+            if None in (record.values() if is_validation else [record.get("train/loss", 0)]):
                 return outcome.diverged(f"the loss is not finite at step {record['step']}")
         if error := outcome.first_error(reports):
             return outcome.failed(error)
