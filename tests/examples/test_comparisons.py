@@ -51,6 +51,7 @@ TRAIN = """
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+    assert not any(map(os.listdir, sys.argv[3:]))
     print(f"first 0\\nlast {total}")
     torch.distributed.destroy_process_group()
 """
@@ -71,7 +72,7 @@ def stalled_ranks():
 
 def test_a_script_whose_runs_finish_diverge_and_fail():
     flags = ["--methods", "int4", "--lr", "0.1,1e30,7", "--score", r"(?:first|last) (\S+)"]
-    done = in_process("compare", *flags, script(TRAIN), "{lr}", "{seed}", status=1)
+    done = in_process("compare", *flags, script(TRAIN), "{lr}", "{seed}", "{dir}", status=1)
     good, blown, broken = rows("runs.csv")
     assert (good["steps"], blown["status"]) == ("10", "diverged")
     assert broken["reason"] == "rank 1: ValueError: no such <b>rate</b>"

@@ -145,7 +145,9 @@ class Script:
         }
 
     def command(self, trial: Trial, scratch: Path) -> list[str]:
-        values = {"method": trial.method, "seed": trial.seed, "lr": trial.lr, "dir": scratch}
+        own = scratch / "script"  # Apart from our notes, which it might delete or try to load.
+        own.mkdir(exist_ok=True)
+        values = {"method": trial.method, "seed": trial.seed, "lr": trial.lr, "dir": own}
         placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
         filled = (placeholder.sub(lambda key: str(values[key[1]]), each) for each in self.arguments)
         return [*self.python, *filled]
