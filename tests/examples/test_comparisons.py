@@ -71,7 +71,7 @@ def stalled_ranks():
 
 
 def test_a_script_whose_runs_finish_diverge_and_fail():
-    flags = ["--methods", "int4", "--lr", "0.1,1e30,7", "--score", r"(?:first|last) (\S+)"]
+    flags = ["--methods", "int4", "--lr", "0.1,1e30,7", "--score", r"(?:first|last|sent) (\S+)"]
     done = in_process("compare", *flags, script(TRAIN), "{lr}", "{seed}", "{dir}", status=1)
     good, blown, broken = rows("runs.csv")
     assert (good["steps"], blown["status"]) == ("10", "diverged")

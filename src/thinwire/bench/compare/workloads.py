@@ -22,6 +22,8 @@ from thinwire.recipes.files import visible_files
 from thinwire.worker import metrics
 
 _LARGEST_HASHED_BYTES = 2**28
+_OUR_MESSAGE = re.compile(r"thinwire: .*")
+"""One ends rank 0's log, with numbers that would pass for the score."""
 
 
 class Workload(Protocol):
@@ -168,8 +170,8 @@ class Script:
             return outcome.failed("no loss was seen: the script must call backward() on a scalar")
         score = fmean(point.loss for point in known[-math.ceil(len(known) / 10) :])
         if self.pattern:
-            log = folder / "rank-0.log"
-            found = self.pattern.findall(log.read_text(encoding="utf-8", errors="replace"))
+            log = (folder / "rank-0.log").read_text(encoding="utf-8", errors="replace")
+            found = self.pattern.findall(_OUR_MESSAGE.sub("", log))
             try:
                 score = float(found[-1])
             except (IndexError, ValueError):
