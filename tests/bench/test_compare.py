@@ -209,6 +209,7 @@ def test_names_stay_text(capsys):
         ("text --compress int4", "compare sets each run's method"),
         ("text --steps 0", "--steps must be above 0"),
         ("text absent.txt", "no file or folder absent.txt"),
+        ("text --steps 1 .", "would become part of the data"),
         ("--methods dgc text --optimizer adamw", "only with --optimizer sgd"),
         ("--score (.) text", "is for scripts"),
         ("absent.py", "there is no file"),

@@ -174,6 +174,11 @@ def _recipe(options: Compare, arguments: list[str], plan: "Plan") -> "Recipe":
     inputs = [inputs] if isinstance(inputs, Path) else inputs
     if missing := [path for path in inputs if not path.exists()]:
         raise UsageError(f"there is no file or folder {missing[0]}")
+    if around := [path for path in inputs if options.out.resolve().is_relative_to(path.resolve())]:
+        raise UsageError(
+            f"--out {options.out} is inside {around[0]}, so the results would become part of the "
+            "data; choose a folder outside it"
+        )
     return Recipe(name, arguments, inputs)
 
 
