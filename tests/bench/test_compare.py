@@ -207,6 +207,7 @@ def test_names_stay_text(capsys):
         ("--out train.py text", "is a file"),
         ("text --seeds 1", "own flags go before text"),
         ("text --compress int4", "compare sets each run's method"),
+        ("text --log-dir logs", "--log-dir cannot follow text"),
         ("text --steps 0", "--steps must be above 0"),
         ("text absent.txt", "no file or folder absent.txt"),
         ("text --steps 1 .", "would become part of the data"),
