@@ -214,7 +214,9 @@ def test_names_stay_text(capsys):
         ("--methods dgc text --optimizer adamw", "only with --optimizer sgd"),
         ("--score (.) text", "is for scripts"),
         ("absent.py", "there is no file"),
-        ("-m absent.module", "there is no module"),
+        ("-m absent", "there is no module"),
+        ("-m absent.module", "No module named 'absent'"),
+        ("-m train.module", "ZeroDivisionError"),
         ("--lr 0.1 train.py", "write {lr} among its arguments"),
         ("train.py {lr}", "--lr has none for dense"),
         ("--score loss train.py", "needs one group"),
@@ -223,6 +225,6 @@ def test_names_stay_text(capsys):
     ],
 )
 def test_wrong_calls_start_nothing(flags, message):
-    script("")
+    script("1 / 0")
     assert message in in_process("compare", "--methods", "dense", *flags.split(), status=2).stderr
     assert not OUT.exists()

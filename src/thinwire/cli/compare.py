@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -206,13 +205,15 @@ def _script(options: Compare, arguments: list[str], plan: "Plan") -> "Script":
 
 def _source_of(module: str) -> Path:
     also_import_from(Path.cwd())
-    with suppress(ImportError, ValueError):
+    try:
         spec = importlib.util.find_spec(module)
         if spec and spec.submodule_search_locations is not None:
             spec = importlib.util.find_spec(f"{module}.__main__")
-        if spec and spec.origin:
-            return Path(spec.origin)
-    raise UsageError(f"there is no module {module!r} to run")
+    except Exception as error:  # The user's packages are imported, and may raise anything.
+        raise UsageError(f"cannot load {module!r}: {type(error).__name__}: {error}") from None
+    if not (spec and spec.origin):
+        raise UsageError(f"there is no module {module!r} to run")
+    return Path(spec.origin)
 
 
 def _show(summary: "Summary", setting: str, workload: "Workload", out: Path) -> int:
