@@ -145,6 +145,12 @@ def test_an_image_model_that_diverges_in_validation_has_not_failed(tmp_path):
     assert Recipe("image", []).read(reports, OUT, tmp_path).status == "diverged"
 
 
+def test_a_small_score_keeps_its_digits(capsys):
+    summary, _ = go_through(make_plan(["a"], [0], [], all_rates=False), lambda _: finished(3.21e-5))
+    assert "3.21e-05" in tables.overview(summary.chosen, "loss")[1][0]
+    assert "3.21e-05" in capsys.readouterr().err
+
+
 def test_the_frontier_leaves_out_what_is_beaten_on_both():
     results = {"a": finished(1, 900), "b": finished(3, 500), "c": finished(2, 100)}
     plan = make_plan(list(results), [0], [], all_rates=False)

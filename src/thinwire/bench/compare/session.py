@@ -7,6 +7,7 @@ from thinwire.bench.compare.plan import Plan, Trial
 from thinwire.bench.compare.shelf import Shelf
 from thinwire.bench.compare.site import Runner
 from thinwire.bench.compare.summary import Summary
+from thinwire.bench.compare.tables import score_style
 from thinwire.bench.compare.workloads import Workload
 from thinwire.terminal import in_bytes, say
 
@@ -26,9 +27,9 @@ def carry_out(plan: Plan, workload: Workload, shelf: Shelf, run: Runner) -> Summ
             shelf.store(trial, outcome)
         outcomes[trial] = outcome
         if outcome.status == "finished":
-            end = outcome.curve[-1]
+            end, score = outcome.curve[-1], format(outcome.score, score_style(outcome.score))
             cost = f"{end.seconds:.1f} s, {in_bytes(end.bytes)}"
-            say(f"{heading}: {workload.score_name} {outcome.score:.4f}, {cost}")
+            say(f"{heading}: {workload.score_name} {score}, {cost}")
         else:
             logs = shelf.folder(trial)
             say(f"{heading} {outcome.status}: {outcome.reason}. Logs: {logs}", "warning")

@@ -21,7 +21,7 @@ def overview(groups: Sequence[Group], score_name: str) -> tuple[list[str], list[
         figures = [""] * 5
         if base and group.finished:
             figures = [
-                _with_spread(group.score, ".4f" if abs(group.score.mean) < 1e6 else ".3g"),
+                _with_spread(group.score, score_style(group.score.mean)),
                 f"{_with_spread(group.seconds, '.1f')} s",
                 ratio(base.seconds.mean, group.seconds.mean),
                 in_bytes(group.bytes.mean),
@@ -30,6 +30,10 @@ def overview(groups: Sequence[Group], score_name: str) -> tuple[list[str], list[
         rate = f"{group.lr:g}" if group.lr else "default"
         rows.append([one_line(group.method), rate, _count(group), *figures])
     return header, rows
+
+
+def score_style(score: float) -> str:
+    return ".4f" if 0.01 <= abs(score) < 1e6 else ".3g"
 
 
 def ratio(more: float, fewer: float) -> str:
