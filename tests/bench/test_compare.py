@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 import sys
 from html.parser import HTMLParser
@@ -149,6 +150,17 @@ def test_a_small_score_keeps_its_digits(capsys):
     summary, _ = go_through(make_plan(["a"], [0], [], all_rates=False), lambda _: finished(3.21e-5))
     assert "3.21e-05" in tables.overview(summary.chosen, "loss")[1][0]
     assert "3.21e-05" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "what"), [("train.py", "script"), ("live_codec.py", "codec of")])
+def test_an_edit_between_two_runs_stops_the_comparison(name, what, monkeypatch):
+    script((Path(__file__).parents[1] / "support/own_codecs.py").read_text(), "live_codec.py")
+    monkeypatch.delitem(sys.modules, "live_codec", raising=False)
+    monkeypatch.syspath_prepend(Path.cwd())
+    editor = script(f"open({name!r}, 'a').write('# edited')")
+    done = in_process("compare", "--methods", "live_codec:Peaks", "--seeds", 0, 1, editor, status=1)
+    assert re.search(f"the {what} .*has changed since the comparison began", done.stderr)
+    assert len(list(OUT.rglob("rank-0.log"))) == 1
 
 
 def test_the_frontier_leaves_out_what_is_beaten_on_both():

@@ -16,7 +16,8 @@ from thinwire.basics.locks import claim
 from thinwire.bench import links
 from thinwire.bench.compare import machines, site
 from thinwire.bench.compare.crew import hired
-from thinwire.bench.compare.plan import Plan
+from thinwire.bench.compare.outcome import Outcome
+from thinwire.bench.compare.plan import Plan, Trial
 from thinwire.bench.compare.session import carry_out
 from thinwire.bench.compare.shelf import RUNS, Shelf, describe_method
 from thinwire.bench.compare.summary import Summary
@@ -62,8 +63,9 @@ class Comparison:
             crew = stack.enter_context(
                 hired(self.workload, site.seats_on(hosts, gpus), self.timeout)
             )
-            shelf = Shelf(self.out, self._settings(where), methods)
-            run = functools.partial(site.run_here, crew)
+            settings = self._settings(where)
+            shelf = Shelf(self.out, settings, methods)
+            run = self._while_unedited(functools.partial(site.run_here, crew), settings, methods)
             return carry_out(self.plan, self.workload, shelf, run), f"{ranks} ranks over {setting}"
 
     def span(self, launch: Launch) -> tuple[Summary, str] | None:
@@ -80,9 +82,28 @@ class Comparison:
             self._claim(stack)
             device = "gpu" if torch.cuda.device_count() else "cpu"
             shelf = Shelf(self.out, settings | {"link": team.names, "device": device}, methods)
-            summary = carry_out(self.plan, self.workload, shelf, functools.partial(team.lead, crew))
+            run = self._while_unedited(functools.partial(team.lead, crew), settings, methods)
+            summary = carry_out(self.plan, self.workload, shelf, run)
             team.dismiss()
         return summary, f"{count * each} ranks on {count} machines; bytes counted at the interface"
+
+    def _while_unedited(
+        self, run: site.Runner, settings: Mapping[str, Any], methods: Mapping[str, list[str]]
+    ) -> site.Runner:
+        """Each run reads the files anew, but is stored under the digests from the start."""
+
+        def checked(trial: Trial, folder: Path) -> Outcome:
+            edited = [key for key, now in self.workload.settings().items() if now != settings[key]]
+            if describe_method(trial.method) != methods[trial.method]:
+                edited.append(f"codec of {trial.method}")
+            if edited:
+                raise ThinwireError(
+                    f"the {edited[0]} has changed since the comparison began. Undo that to keep "
+                    "the finished runs, and give the same command again"
+                )
+            return run(trial, folder)
+
+        return checked
 
     def _methods(self) -> dict[str, list[str]]:
         return {spec: describe_method(spec) for spec in self.plan.rates}
