@@ -26,9 +26,9 @@ from thinwire.recipes.text.model import ByteTransformer, Shape
 pytestmark = pytest.mark.usefixtures("workdir")
 
 
-def finished(score, sent=1000):
+def finished(score, sent=1000, kernels="numba"):
     curve = [Point(step, step / 10, sent * step / 4, score + 4 - step) for step in (1, 2, 3, 4)]
-    return Outcome(status="finished", score=score, curve=curve)
+    return Outcome(status="finished", score=score, curve=curve, kernels=kernels)
 
 
 def go_through(plan, result, settings=None):
@@ -161,6 +161,13 @@ def test_an_edit_between_two_runs_stops_the_comparison(name, what, monkeypatch):
     done = in_process("compare", "--methods", "live_codec:Peaks", "--seeds", 0, 1, editor, status=1)
     assert re.search(f"the {what} .*has changed since the comparison began", done.stderr)
     assert len(list(OUT.rglob("rank-0.log"))) == 1
+
+
+def test_a_method_that_the_script_never_applied_gets_a_remark():
+    plan = make_plan(["dense", "int4", "int8"], [0], [], all_rates=False)
+    summary, _ = go_through(plan, lambda t: finished(1, kernels="numba" * (t.method == "int8")))
+    (remark,) = summary.remarks
+    assert "compressed nothing under int4" in remark
 
 
 def test_the_frontier_leaves_out_what_is_beaten_on_both():

@@ -136,6 +136,7 @@ def test_a_module_that_takes_the_method_but_ignores_the_seed_on_loopback(workdir
     script(OWN_CALL)
     done = in_process("compare", "--methods", "bf16", "--seeds", 0, 1, "-m", "train", "{method}")
     assert "loopback; bytes are payloads" in done.stdout
+    assert "compressed nothing" not in done.stdout
     assert "different seeds gave the same losses" in done.stdout
     assert float(rows("runs.csv")[0]["bytes"]) == pytest.approx(3 * 2 * 257 * 256, rel=0.01)
     assert (

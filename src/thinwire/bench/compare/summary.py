@@ -101,6 +101,11 @@ class Summary:
             if group.finished and len(rates) > 1 and group.lr in (rates[0], rates[-1]):
                 end = "lowest" if group.lr == rates[0] else "highest"
                 remarks.append(f"{group.method} did best at the {end} rate tried, {group.lr:g}")
+            if group.method != "dense" and any(not run.kernels for run in group.finished):
+                remarks.append(
+                    f"thinwire compressed nothing under {group.method}. A script that takes "
+                    "{method} must pass it to thinwire.compress()"
+                )
         curves = [[[p.loss for p in run.curve] for run in group.finished] for group in self.chosen]
         if any(len(each) > 1 and each[0] == each[1] for each in curves):
             remarks.append(
