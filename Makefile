@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS := tests/launch tests/bench
+TRITON := tests/kernels/test_codec_contract.py tests/kernels/test_picks.py tests/gpu
 
-.PHONY: setup demo test jobs examples soak lint docs
+.PHONY: setup demo test test-triton test-gpu jobs examples soak lint docs
 
 setup: .venv/.installed
 
@@ -16,6 +17,13 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS))
+
+test-triton: setup
+	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist loadfile $(TRITON)
+
+test-gpu: setup
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	THINWIRE_KERNELS=triton $(BIN)/pytest $(TRITON)
 
 jobs: setup
 	$(BIN)/pytest -n 3 --dist loadfile $(JOBS)

@@ -7,11 +7,17 @@ from hypothesis import settings
 from support import ranks
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ.pop("THINWIRE_KERNELS", None)
+if os.environ.get("THINWIRE_KERNELS") != "triton":
+    os.environ.pop("THINWIRE_KERNELS", None)
+IS_INTERPRETED = "THINWIRE_KERNELS" in os.environ and bool(os.environ.get("TRITON_INTERPRET"))
+if "THINWIRE_KERNELS" not in os.environ or IS_INTERPRETED:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile again.
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+EXAMPLES = 8 if IS_INTERPRETED else 40
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None
+)
 settings.load_profile("seeded")
 
 

@@ -76,7 +76,9 @@ def test_a_killed_benchmark_leaves_nothing_behind():
 def test_kernels():
     flags = ["bench", "kernels", "--floats", "100000", "--rounds", "2"]
     names = [line.split()[0] for line in in_process(*flags).stdout.splitlines()[1:]]
-    assert names == ["memory", *(name for name in METHODS if name not in ("dense", "powersgd"))]
+    assert {*names} == {"memory", "thin", *METHODS} - {"dense", "powersgd"}
+    both = json.loads(in_process(*flags, "--json", "--reference", "--methods", "int4").stdout)
+    assert [row["name"] for row in both["results"]] == ["memory copy", "int4", "int4, reference"]
     done = in_process(*flags, "--json", "--methods", "terngrad", "support.own_codecs:CoinFlips")
     bits = [row["bits"] for row in json.loads(done.stdout)["results"]]
     assert bits == pytest.approx([32, 2, 16], rel=0.02)
@@ -136,6 +138,7 @@ def test_without_namespaces_the_demo_says_so_and_the_benchmark_refuses(workdir, 
         ("--width 100", "a multiple of 64"),
         ("--width 4096 --layers 64", "of memory"),
         ("kernels --floats 0", "above 0"),
+        ("kernels --device cuda", "torch sees no GPU"),
         ("kernel", "choose from: steps, model, kernels"),
     ],
 )

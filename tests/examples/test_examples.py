@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support.commands import ROOT, run, thinwire
+from thinwire.worker.metrics import latest_values
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -103,3 +104,13 @@ def test_init_works_under_every_launcher(launcher, ranks):
     done = run(sys.executable, *launcher, "examples/compress.py")
     assert loss_in(done) < 0.5
     assert done.stdout.endswith(f" {ranks} ranks\n")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_recipe_under_autocast_trains_as_an_eager_one(workdir):
+    flags = "text train -n 2 --compress thin --precision bf16 --steps 20 --layers 1 --width 32"
+    thinwire(*flags.split(), "--run-dir", "eager")
+    done = thinwire(*flags.split(), "--run-dir", "compiled", "--compile", TORCH_LOGS="graph_code")
+    assert "TRACED GRAPH" in done.stdout + done.stderr
+    eager, compiled = (latest_values(workdir / name) for name in ("eager", "compiled"))
+    assert compiled["validation/loss"] == pytest.approx(eager["validation/loss"], abs=0.02)

@@ -17,7 +17,7 @@ def python(code):
 
 def test_numba_is_the_default_on_the_cpu_alone():
     assert kernels_for(CPU).NAME == "numba"
-    assert kernels_for(torch.device("cuda")).NAME == "reference"
+    assert kernels_for(torch.device("meta")).NAME == "reference"
 
 
 def test_the_environment_forces_a_back_end(monkeypatch):
@@ -27,18 +27,19 @@ def test_the_environment_forces_a_back_end(monkeypatch):
     with pytest.raises(thinwire.UsageError, match="needs CPU tensors"):
         kernels_for(torch.device("cuda"))
     monkeypatch.setenv("THINWIRE_KERNELS", "cuda")
-    with pytest.raises(thinwire.UsageError, match="choose from: numba, reference"):
+    with pytest.raises(thinwire.UsageError, match="choose from: numba, reference, triton"):
         kernels_for(CPU)
 
 
-def test_a_broken_numba_warns_once_and_falls_back():
+@pytest.mark.parametrize(("name", "device"), [("numba", "cpu"), ("triton", "cuda")])
+def test_a_missing_compiler_warns_once_and_falls_back(name, device):
     done = python(
-        "import sys, torch; sys.modules['numba'] = None\n"
+        f"import sys, torch; sys.modules[{name!r}] = None\n"
         "from thinwire.kernels import kernels_for\n"
-        "print([kernels_for(torch.device('cpu')).NAME for _ in range(2)])"
+        f"print([kernels_for(torch.device({device!r})).NAME for _ in range(2)])"
     )
     assert done.stdout.strip() == "['reference', 'reference']"
-    assert done.stderr.count("Numba failed to load") == 1
+    assert done.stderr.count(f"{name.title()} failed to load") == 1
 
 
 def test_kernels_release_the_gil():

@@ -7,9 +7,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from support.back_ends import fused
 from support.gradients import decode, encode, gradient, gradients, round_trip
 from thinwire.codecs import Blocks, Halves, Largest
-from thinwire.kernels import Feed, Momentum, cpu, reference
+from thinwire.kernels import Feed, Momentum, reference
 
 CODECS = {
     "fp16": Halves(torch.float16),
@@ -21,7 +22,7 @@ CODECS = {
     "top-30%": Largest(0.3),
 }
 every_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
-every_back_end = pytest.mark.parametrize("kernels", [reference, cpu], ids=["reference", "numba"])
+every_back_end = pytest.mark.parametrize("kernels", [reference, fused], ids=lambda each: each.NAME)
 
 
 def in_blocks(values):
@@ -70,7 +71,7 @@ def test_error_is_within_the_codecs_bound(codec, kernels, grad):
 
 @every_codec
 @given(grad=gradients, gain=st.sampled_from([1.0, 0.37, 2.0**-16]), masking=st.booleans())
-def test_numba_gives_the_references_bits(codec, grad, gain, masking):
+def test_fused_kernels_give_the_references_bits(codec, grad, gain, masking):
     def three_steps(kernels):
         residual, velocity, momentum = torch.zeros_like(grad), torch.zeros_like(grad), None
         if isinstance(codec, Largest):
@@ -83,8 +84,8 @@ def test_numba_gives_the_references_bits(codec, grad, gain, masking):
         ]
         return [*payloads, residual, velocity, decode(codec, kernels, payloads, len(grad), 1 / 3)]
 
-    for fused, plain in zip(three_steps(cpu), three_steps(reference), strict=True):
-        assert torch.equal(fused, plain)
+    for ours, plain in zip(three_steps(fused), three_steps(reference), strict=True):
+        assert torch.equal(ours, plain)
 
 
 @every_back_end
@@ -138,6 +139,6 @@ def test_a_garbled_sparse_payload_writes_nothing_outside_the_tensor(seed):
     codec, arena = Largest(0.3), torch.zeros(400_000)
     random = torch.Generator().manual_seed(seed)
     payloads = torch.randint(256, (2, codec.size(70_000)), generator=random, dtype=torch.uint8)
-    codec.decode(cpu, payloads, arena[100_000:170_000], 1.0)
+    codec.decode(fused, payloads, arena[100_000:170_000], 1.0)
     assert not arena[:100_000].any()
     assert not arena[170_000:].any()

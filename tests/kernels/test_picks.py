@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+from support.back_ends import fused
 from thinwire.codecs import Occasion, TileCosines, TileLargest
-from thinwire.kernels import Drift, Feed, cpu, layout, reference
+from thinwire.kernels import Drift, Feed, layout, reference
 
-each_back_end = pytest.mark.parametrize("kernels", [cpu, reference], ids=lambda each: each.NAME)
+each_back_end = pytest.mark.parametrize("kernels", [fused, reference], ids=lambda each: each.NAME)
 FILLS = [torch.clone, torch.zeros_like, torch.sign, lambda x: x * (x > 2), lambda x: x * 1e-30]
 
 
@@ -38,11 +39,11 @@ def test_each_lane_sends_the_sign_of_its_largest_at_the_blocks_mean(kernels):
 def test_back_ends_agree_and_a_round_only_moves_what_is_unsent(ways, numel):
     for fill in FILLS:
         begun, results = Drift(*fill(noise(2, numel))), []
-        for kernels in (cpu, reference):
+        for kernels in (fused, reference):
             drift = Drift(*(each.clone() for each in begun))
             payload, sent = picked(kernels, drift.unsent(), ways)
-            kernels.encode_picks(drift, fused := torch.zeros_like(payload[0]), ways)
-            assert torch.equal(fused, payload[0])
+            kernels.encode_picks(drift, direct := torch.zeros_like(payload[0]), ways)
+            assert torch.equal(direct, payload[0])
             assert (drift.unsent() - sent).norm() <= drift.unsent().norm()
 
             kernels.settle_picks(drift, payload, payload.repeat(2, 1), 0.5, 0.25, ways)
@@ -76,8 +77,8 @@ def test_tiles_of_any_shape_send_or_keep_every_entry(codec, shape):
         here = codec.on(Occasion(shape=grad.shape, strides=grad.stride()))
         payload = torch.zeros(here.size(grad.numel()), dtype=torch.uint8)
         residual, sent = torch.zeros(2, grad.numel())
-        here.encode(cpu, Feed(grad=grad.flatten().clone(), residual=residual), payload)
-        here.decode(cpu, payload[None], sent, 1.0)
+        here.encode(fused, Feed(grad=grad.flatten().clone(), residual=residual), payload)
+        here.decode(fused, payload[None], sent, 1.0)
         torch.testing.assert_close(sent + residual, grad.flatten())
         assert residual.norm() < grad.norm() or not grad.any()
         assert len(payload) % layout.ALIGNMENT == 0

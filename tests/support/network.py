@@ -20,7 +20,7 @@ class Network:
         def measured(site):
             return Link(sum(slot.param.nbytes for slot in site.slots) / self.seconds, self.hop), 0.0
 
-        def laps(_):
+        def laps(_, waiting):
             # Ranks never read quite the same.
             return 2.0 - 0.3 * (dist.get_rank() > 0), 0.0, self.seconds
 

@@ -82,7 +82,11 @@ def _serve(pipe, folder, rank, count):
 
     os.environ["GLOO_SOCKET_IFNAME"] = network.interface_with(network.LOOPBACK)
     store, timeout = dist.FileStore(f"{folder}/store", count), timedelta(seconds=_PATIENCE_SECONDS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+    backend = "gloo"
+    if os.environ.get("THINWIRE_KERNELS") == "triton" and torch.cuda.is_available():
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
     warnings.simplefilter("error", thinwire.ThinwireWarning)
     gc.freeze()
     while True:

@@ -23,7 +23,7 @@ from support.models import (
 )
 from support.network import Network
 from support.ranks import on_ranks
-from thinwire.sync.auto import forecast, ladder
+from thinwire.sync.auto import chooser, forecast, ladder
 from thinwire.sync.auto.link import probe
 from thinwire.sync.exchange import Training
 from thinwire.sync.setup import attach_alone
@@ -113,6 +113,34 @@ def test_a_script_that_clips_gets_no_dgc_and_one_that_joins_no_thin():
         with joined.model.join():
             joined.train(6 + 8 * dist.get_rank(), wide_loss)
     assert [run.wire.stats().method for run in (clipped, joined)] == ["topk", "int4"]
+
+
+@on_ranks(2)
+def test_a_fused_sgd_that_unscales_for_itself_is_not_taken_to_clip():
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    with Network(50):
+        run = wide(sgd={"fused": True}, scaler=scaler)
+        for step in range(5):
+            run.optimizer.zero_grad()
+            scaler.scale(wide_loss(run.model, step)).backward()
+            scaler.step(run.optimizer)
+            scaler.update()
+    assert run.wire.stats().method == "dgc"
+
+
+@on_ranks(2)
+def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
+    def train():
+        with Network(0.05) as network:
+            run = wide().train(5, wide_loss)
+            network.seconds = 0.7
+            run.train(range(5, 14), wide_loss)
+        assert run.wire.stats().method == "int4"
+        return run.weights
+
+    at_once = train()
+    with mock.patch.dict(chooser._LAG, cpu=4):
+        assert_same_bits(train(), at_once)
 
 
 @pytest.mark.parametrize("sgd", [{}, {"nesterov": True}, {"fused": True}, {"momentum": 0}], ids=str)

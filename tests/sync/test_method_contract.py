@@ -287,6 +287,33 @@ def test_several_models_and_a_compiled_one():
     assert_same_bits(runs[1].weights, Run(mlp(), "powersgd").train(3).weights)
 
 
+@pytest.mark.parametrize("spec", ["int4", "dgc:density=0.05", "thin"])
+@on_ranks(2)
+def test_a_compiled_model_and_step_under_autocast_compile_once(spec):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def train(compiled):
+        run = Run(mlp(), spec)
+        model, step, counts = compiled(run.model), compiled(lambda: run.optimizer.step()), []
+        for number in range(8):
+            run.optimizer.zero_grad()
+            with torch.autocast("cpu"):
+                loss = loss_of(model, number)
+            loss.backward()
+            step()
+            counts.append(len(graphs))
+        return run.weights, counts
+
+    torch.compiler.reset()
+    weights, counts = train(lambda function: torch.compile(function, backend=backend))
+    assert 0 < counts[1] == counts[-1]
+    assert_same_bits(weights, train(lambda function: function)[0])
+
+
 @on_ranks(2)
 def test_powersgd_is_exact_up_to_its_rank():
     left, right = noise((60, 3), rank=0), noise((3, 70))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,17 +11,20 @@ from torch import Tensor
 
 from thinwire.codecs import Codec, Largest, Occasion
 from thinwire.errors import UsageError
-from thinwire.kernels import Kernels, Momentum
+from thinwire.kernels import Drift, Kernels, Momentum, layout, reference
 from thinwire.sync.exchange import Step
 from thinwire.sync.memory import Memory
 from thinwire.sync.methods import METHODS
 from thinwire.sync.methods.coded import Coded
 from thinwire.sync.methods.core import DGC
+from thinwire.sync.methods.updates import Thin
 from thinwire.sync.slots import Slot
 from thinwire.sync.spec import parse_method
+from thinwire.sync.stopwatch import now, seconds_between
 
 COPY = "memory copy"
-WITH_KERNELS = tuple(name for name, kind in METHODS.items() if issubclass(kind, Coded | DGC))
+WITH_KERNELS = tuple(name for name, kind in METHODS.items() if issubclass(kind, Coded | DGC | Thin))
+FUSED = ("fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "thin")
 
 _LABELS = {"dgc": "dgc 0.1%", "topk": "topk 1%"}
 _SETTLING_ROUNDS = 2
@@ -40,23 +42,33 @@ class KernelResult:
 
 
 def time_kernels(
-    kernels: Kernels, specs: Sequence[str], numel: int, rounds: int
+    kernels: Kernels,
+    specs: Sequence[str],
+    numel: int,
+    rounds: int,
+    device: torch.device,
+    *,
+    beside_reference: bool = False,
 ) -> list[KernelResult]:
-    """On one thread. Each round has a new gradient, and state carries over as in training."""
+    """On one thread, or by a GPU's own clock. State carries over to each round's new gradient."""
     torch.set_num_threads(1)
-    fresh, grad, target = torch.empty(numel), torch.empty(numel), torch.zeros(numel)
+    fresh, grad, target = (torch.zeros(numel, device=device) for _ in range(3))
     work: dict[str, Callable[[], Tensor]] = {COPY: functools.partial(target.copy_, grad)}
-    work |= {_LABELS.get(spec, spec): _round_trip(kernels, spec, grad) for spec in specs}
+    for spec in specs:
+        label = _LABELS.get(spec, spec)
+        work[label] = _round_trip(kernels, spec, grad)
+        if beside_reference:
+            work[f"{label}, reference"] = _round_trip(reference, spec, grad)
     seconds: dict[str, list[float]] = {name: [] for name in work}
     sent = {}
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator(device).manual_seed(0)
     for _ in range(_SETTLING_ROUNDS + rounds):
         fresh.normal_(generator=random)
         for name, run in work.items():
             grad.copy_(fresh)
-            started = time.perf_counter()
+            started = now(device)
             sent[name] = run().nbytes
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(seconds_between(started, now(device)))
     medians = {name: statistics.median(each[_SETTLING_ROUNDS:]) for name, each in seconds.items()}
     return [
         KernelResult(
@@ -68,6 +80,8 @@ def time_kernels(
 
 def _round_trip(kernels: Kernels, spec: str, grad: Tensor) -> Callable[[], Tensor]:
     method, slot, momentum = parse_method(spec), Slot("", grad), None
+    if isinstance(method, Thin):
+        return _one_exchange(kernels, method, grad)
     codec: Codec
     if isinstance(method, DGC):
         codec, memory, velocity = Largest(method.density), Memory(), torch.zeros_like(grad)
@@ -79,15 +93,28 @@ def _round_trip(kernels: Kernels, spec: str, grad: Tensor) -> Callable[[], Tenso
     else:
         raise UsageError(f"{method.name} has no kernel of its own; time it with `thinwire bench`")
     memory.keep_for(slot)
-    room, steps = torch.zeros(codec.size(len(grad)), dtype=torch.uint8), itertools.count()
+    room, steps = grad.new_zeros(codec.size(len(grad)), dtype=torch.uint8), itertools.count()
 
     def run() -> Tensor:
         step = Step(next(steps), 1.0)
-        now = codec.on(Occasion(step=step.index))
+        current = codec.on(Occasion(step=step.index))
         with memory.feed(slot, grad, step, momentum) as feed:
-            used = now.encode(kernels, feed, room)
+            used = current.encode(kernels, feed, room)
         payload = room if used is None else used
-        now.decode(kernels, payload[None], grad, 1.0)
+        current.decode(kernels, payload[None], grad, 1.0)
         return payload
+
+    return run
+
+
+def _one_exchange(kernels: Kernels, method: Thin, weights: Tensor) -> Callable[[], Tensor]:
+    """A parameter has one in each `interval` steps."""
+    drift, ways = Drift(weights, torch.zeros_like(weights)), method._ways
+    rows = weights.new_zeros(1, layout.picks_size(len(weights), ways), dtype=torch.uint8)
+
+    def run() -> Tensor:
+        kernels.encode_picks(drift, rows[0], ways)
+        kernels.settle_picks(drift, rows, rows, method.outer_lr, method.beta, ways)
+        return rows
 
     return run

@@ -13,7 +13,7 @@ import torch
 from tyro.conf import Positional, arg
 
 from thinwire.bench import links
-from thinwire.bench.kernels import WITH_KERNELS, time_kernels
+from thinwire.bench.kernels import FUSED, WITH_KERNELS, time_kernels
 from thinwire.bench.loading import time_loading
 from thinwire.bench.logs import time_explain
 from thinwire.bench.memory import measure_memory
@@ -102,12 +102,16 @@ class Model:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """Time feedback, encoding and decoding on one thread, beside a memory copy."""
+    """Time feedback, encoding and decoding on one thread or a GPU, beside a memory copy."""
 
-    methods: _Specs = WITH_KERNELS
-    """The methods to measure."""
-    floats: int = 25_000_000
-    """Entries in the gradient."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """A GPU implies --reference."""
+    methods: _Specs = ()
+    """The methods to measure: by default, all that have kernels for the device."""
+    floats: int | None = None
+    """Entries in the gradient: by default 25 million, or 100 million on a GPU."""
+    reference: bool = False
+    """Also time the kernels in plain PyTorch."""
     rounds: int = 15
     """Timed runs of each kernel."""
     json: bool = False
@@ -233,12 +237,26 @@ def _model(arguments: list[str]) -> int:
 def _kernels(arguments: list[str]) -> int:
     options = parse(Kernels, "bench kernels", arguments)
     require_positive(options, "floats", "rounds")
-    _require_memory(options.floats * (24 + 8 * len(options.methods)))
-    kernels = kernels_for(torch.device("cpu"))
-    say(f"timing {options.rounds} rounds: {options.floats:,} floats, {kernels.NAME} kernels")
-    results = time_kernels(kernels, options.methods, options.floats, options.rounds)
+    is_gpu = options.device == "cuda"
+    if is_gpu and not torch.cuda.is_available():
+        raise UsageError("--device cuda, but torch sees no GPU; `thinwire doctor` says why")
+    methods = options.methods or (FUSED if is_gpu else WITH_KERNELS)
+    floats = options.floats or (100_000_000 if is_gpu else 25_000_000)
+    both = options.reference or is_gpu
+    options = dataclasses.replace(options, methods=methods, floats=floats, reference=both)
+    device = torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
+    _require_memory(floats * (24 + 8 * len(methods)) * (1 + both), device)
+    kernels = kernels_for(device)
+    place = f" on {torch.cuda.get_device_name(device)}" if is_gpu else ""
+    say(f"timing {options.rounds} rounds: {floats:,} floats, {kernels.NAME} kernels{place}")
+    results = time_kernels(kernels, methods, floats, options.rounds, device, beside_reference=both)
     rows = [
-        [r.name, f"{r.seconds * 1000:,.1f} ms", f"{r.copies:.2f}×", f"{r.bits:.3g}"]
+        [
+            r.name,
+            f"{r.seconds * 1000:,.{2 if is_gpu else 1}f} ms",
+            f"{r.copies:.2f}×",
+            f"{r.bits:.3g}",
+        ]
         for r in results
     ]
     return _show(options, results, table(["", "time", "memory copies", "bits an entry"], rows))
@@ -311,8 +329,10 @@ def _show(options: Any, results: Sequence[Any], text: str) -> int:
     return 0
 
 
-def _require_memory(needed: int) -> None:
-    if needed > (free := psutil.virtual_memory().available):
+def _require_memory(needed: int, device: torch.device | None = None) -> None:
+    is_gpu = device is not None and device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if is_gpu else psutil.virtual_memory().available
+    if needed > free:
         raise UsageError(
             f"that needs about {in_bytes(needed)} of memory, and {in_bytes(free)} is free; "
             "choose smaller sizes, or fewer --methods"

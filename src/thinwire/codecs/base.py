@@ -38,6 +38,8 @@ class Codec(ABC):
     """Whether a payload's length depends on the values. Finding it out waits on the device."""
     votes: ClassVar[bool] = False
     """Whether ranks' payloads decode to their majority, and not to their sum."""
+    is_fused: ClassVar[bool] = False
+    """Whether it only calls a fused kernel, and so takes any gradient in `Kernels.FLOATS`."""
     is_users: ClassVar[bool] = False
     follows_steps: ClassVar[bool] = False
     """Whether decoding depends on the step, as when it repeats the sender's random choices."""

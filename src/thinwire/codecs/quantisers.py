@@ -17,6 +17,8 @@ class Halves(Codec):
 
     dtype: torch.dtype
 
+    is_fused = True
+
     @property
     def summable_as(self) -> torch.dtype:
         return self.dtype
@@ -40,6 +42,8 @@ class Blocks(Codec):
     """
 
     bits: Literal[8, 4, 1]
+
+    is_fused = True
 
     def size(self, numel: int) -> int:
         return layout.blocks_size(numel, self.bits)

@@ -29,6 +29,8 @@ class Largest(Codec):
 
     density: float
 
+    is_fused = True
+
     def size(self, numel: int) -> int:
         return layout.sparse_size(numel, share_of(numel, self.density))
 

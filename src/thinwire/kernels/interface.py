@@ -1,7 +1,9 @@
 """What every kernel back end provides."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -30,7 +32,7 @@ class Momentum:
 
 @dataclass(frozen=True, kw_only=True)
 class Feed:
-    """One flat float32 gradient on its way into error feedback.
+    """One flat gradient on its way into error feedback.
 
     An encoder adds `gain * grad` to the residual, encodes that sum, and leaves in the residual
     what it did not send. Where the sum overflows or is NaN, state keeps its old value and the
@@ -55,13 +57,22 @@ class Feed:
 
 
 class Drift(NamedTuple):
-    """Flat float32 weights of a rank that trains apart from the others."""
+    """Flat weights of a rank that trains apart from the others."""
 
     own: Tensor
     shared: Tensor
 
     def unsent(self) -> Tensor:
         return self.own - self.shared
+
+
+Hold = Callable[[AbstractContextManager[Any]], AbstractContextManager[Any]]
+"""Wraps a context, so that it stays open until the kernels called within it have started."""
+
+
+def at_once() -> AbstractContextManager[Hold]:
+    """`together`, for a back end that finishes each call before it returns."""
+    return nullcontext(lambda context: context)
 
 
 class Kernels(Marks, Codes, Protocol):
@@ -73,8 +84,24 @@ class Kernels(Marks, Codes, Protocol):
 
     NAME: str
 
+    @property
+    def FLOATS(self) -> tuple[torch.dtype, ...]:
+        """The types of gradients and of a rank's own weights that the fused kernels take.
+
+        All else is float32, and so is the arithmetic.
+        """
+
     def accumulate(self, feed: Feed) -> Tensor:
         """Only add to the residual. Return whether every entry was finite."""
+
+    def together(self) -> AbstractContextManager[Hold]:
+        """Calls of the fused kernels, which are those below, may wait until this ends.
+
+        They can then share launches. None of them may touch what another writes.
+        """
+
+    def absorb(self, received: Tensor, feed: Feed) -> None:
+        """Add to the residual. An overflow is left out, and puts a NaN first in the gradient."""
 
     def encode_halves(self, feed: Feed, payload: Tensor, dtype: torch.dtype) -> None: ...
 

@@ -27,6 +27,8 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
     model = _wrap(task.model)
     scaler = torch.amp.GradScaler(job.device.type, enabled=options.precision == "fp16")
     wire = thinwire.compress(model, task.spec, optimizer=task.optimizer, scaler=scaler)
+    if options.compile:
+        model.compile()
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
     identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
     run = resuming.Run({**identity, **task.details}, options, job.device)

@@ -26,6 +26,8 @@ class Training(Launch):
     """Batches that each rank adds up for one step."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Mixed precision for the forward pass. Weights stay in float32."""
+    compile: bool = False
+    """Train under torch.compile. On a CPU that needs a C++ compiler."""
     seed: int = 42
     """Fixes the initial weights and the order of the data."""
     log_every: int = 20

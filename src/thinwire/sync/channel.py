@@ -101,10 +101,14 @@ class Channel:
         return received
 
     def average(self, flat: Tensor, until: Until = Until.LAST_BUCKET) -> Stages:
-        """Replace `flat` with its mean over ranks, whose bits don't depend on how it is packed."""
+        """Replace `flat` with its mean over ranks.
+
+        On the CPU, its bits don't depend on how it is packed. On GPUs that would cost NCCL's rings
+        and trees, which only its own all-reduce uses.
+        """
         self.bytes_sent += self.average_cost(flat.nbytes)
-        if self.size == 2:
-            yield from self.reduce(flat.mul_(0.5), dist.ReduceOp.SUM, until)
+        if self.size == 2 or (self.size > 2 and not flat.is_cpu):
+            yield from self.reduce(flat.mul_(1 / self.size), dist.ReduceOp.SUM, until)
         elif self.size > 2:
             yield from self._average_in_rank_order(flat)
 

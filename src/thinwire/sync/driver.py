@@ -13,6 +13,7 @@ from thinwire.sync.exchange import Exchange, Step
 from thinwire.sync.pipeline import Pipeline
 from thinwire.sync.scalers import scaler_in_use
 from thinwire.sync.slots import Bucket
+from thinwire.sync.torch_internals import norms
 
 
 class Driver:
@@ -92,7 +93,7 @@ class Driver:
     def _shrink(self, max_norm: float) -> Tensor:
         """Clip each rank to max_norm/√N: N independent gradients of that norm sum to max_norm."""
         grads = {slot: grad for bucket in self._buckets for slot, grad in bucket.grads.items()}
-        norms = [torch.linalg.vector_norm(grads[slot].float()) for slot in self.site.slots]
-        norm = torch.linalg.vector_norm(torch.stack(norms)) / self._step.loss_scale
+        each = norms([grads[slot] for slot in self.site.slots], 2)
+        norm = torch.linalg.vector_norm(each) / self._step.loss_scale
         shrink = max_norm / math.sqrt(self.site.channel.size) / (norm + 1e-6)
         return shrink.clamp(max=1)

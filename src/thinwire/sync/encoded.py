@@ -1,15 +1,15 @@
 """A memory around a codec: encode, gather, decode."""
 
 import functools
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from thinwire.codecs import Codec
-from thinwire.kernels import Momentum
+from thinwire.kernels import Feed, Momentum
 from thinwire.kernels.interface import Factor
 from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
 from thinwire.sync.exchange import Exchange, Site, Step
@@ -25,6 +25,11 @@ class _Part:
     slot: Slot
     grad: Tensor
     codec: Codec
+    is_in_place: bool
+    """Whether the kernels take the gradient as it is, and need no copy in float32."""
+
+    def out(self) -> AbstractContextManager[Tensor]:
+        return nullcontext(self.grad) if self.is_in_place else as_float32(self.grad)
 
 
 class Encoded(Exchange):
@@ -118,9 +123,8 @@ class Encoded(Exchange):
         with ExitStack() as stack:
             feeds, outs = {}, {}
             for part in parts:
-                feed = self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot))
-                feeds[part.slot] = stack.enter_context(feed)
-                outs[part.slot] = stack.enter_context(as_float32(part.grad))
+                feeds[part.slot] = stack.enter_context(self._feed(part, step))
+                outs[part.slot] = stack.enter_context(part.out())
             yield from exchange_in_two_stages(
                 self.site,
                 {piece: self._codec_for(slot) for slot in feeds for piece in self.slices[slot]},
@@ -131,21 +135,28 @@ class Encoded(Exchange):
             )
 
     def _part(self, slot: Slot, grad: Tensor, step: Step) -> _Part:
-        occasion = slot.occasion(step.index, self.site.channel.rank)
-        return _Part(slot, grad, self._codec_for(slot).on(occasion))
+        codec = self._codec_for(slot).on(slot.occasion(step.index, self.site.channel.rank))
+        return _Part(slot, grad, codec, codec.is_fused and grad.dtype in self.site.kernels.FLOATS)
+
+    def _feed(self, part: _Part, step: Step) -> AbstractContextManager[Feed]:
+        grad = part.grad if part.is_in_place else part.grad.float()
+        return self.memory.feed(part.slot, grad, step, self.momentum(part.slot))
 
     def _encode(self, parts: list[_Part], rooms: Iterable[Tensor], step: Step) -> list[Tensor]:
-        payloads = []
-        for part, room in zip(parts, rooms, strict=True):
-            with self.memory.feed(part.slot, part.grad, step, self.momentum(part.slot)) as feed:
-                used = part.codec.encode(self.site.kernels, feed, room)
-            payloads.append(room if used is None else used)
+        kernels, payloads = self.site.kernels, []
+        with kernels.together() as hold:
+            for part, room in zip(parts, rooms, strict=True):
+                with hold(self._feed(part, step)) as feed:
+                    used = part.codec.encode(kernels, feed, room)
+                payloads.append(room if used is None else used)
         return payloads
 
-    def _decode(self, parts: list[_Part], gathered: Iterable[Tensor], step: Step) -> None:
-        for part, rows in zip(parts, gathered, strict=True):
-            with as_float32(part.grad) as out:
-                part.codec.decode(self.site.kernels, rows, out, self.weight(step, len(rows)))
+    def _decode(self, parts: list[_Part], gathered: Sequence[Tensor], step: Step) -> None:
+        kernels, weight = self.site.kernels, self.weight(step, len(gathered[0]))
+        with kernels.together() as hold:
+            for part, rows in zip(parts, gathered, strict=True):
+                with hold(part.out()) as out:
+                    part.codec.decode(kernels, rows, out, weight)
 
     def _codec_for(self, slot: Slot) -> Codec:
         return self._vector_codec if self._vector_codec and slot.is_vector else self.codec

@@ -1,5 +1,6 @@
 """The part of a method that runs in the hook, and what it is given to work with."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -78,7 +79,7 @@ class Step:
     shrink: Factor = 1.0
     """The factor that local clipping applies."""
 
-    @property
+    @functools.cached_property
     def gain(self) -> Factor:
         return self.shrink / self.loss_scale
 

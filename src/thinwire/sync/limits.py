@@ -75,3 +75,11 @@ def refuse_shrinking_join(ddp: DistributedDataParallel) -> None:
             "join(divide_by_initial_world_size=False) has no effect on a communication hook, "
             "which always divides by the full number of ranks; remove that argument"
         )
+
+
+def refuse_graph_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UsageError(
+            "a compressed exchange cannot be captured in a CUDA graph, whose replays would skip "
+            "its bookkeeping. Capture only the model, with torch.cuda.make_graphed_callables()"
+        )

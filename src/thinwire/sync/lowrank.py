@@ -48,7 +48,7 @@ class LowRank(Exchange):
         with ExitStack() as residuals:
             matrices, lefts = {}, {}
             for slot, grad in factored.items():
-                feed = residuals.enter_context(self._memory.feed(slot, grad, step))
+                feed = residuals.enter_context(self._memory.feed(slot, grad.float(), step))
                 finite = self.site.kernels.accumulate(feed)
                 matrices[slot] = feed.residual.view(self._rows[slot], -1)
                 lefts[slot] = torch.where(finite, matrices[slot] @ slot.state["q"], math.nan)

@@ -37,7 +37,7 @@ class Memory:
         with slot.residual() as residual:
             if self.decay != 1:
                 residual.mul_(self.decay)
-            yield Feed(grad=grad.float(), residual=residual, gain=gain, momentum=momentum)
+            yield Feed(grad=grad, residual=residual, gain=gain, momentum=momentum)
 
 
 class NoMemory(Memory):
@@ -57,7 +57,7 @@ class NoMemory(Memory):
         if spare is None or len(spare) < slot.numel:
             spare = torch.empty_like(grad, dtype=torch.float32)
         scratch = spare[: slot.numel].zero_()
-        yield Feed(grad=grad.float(), residual=scratch, gain=step.gain, subtracts=False)
+        yield Feed(grad=grad, residual=scratch, gain=step.gain, subtracts=False)
         self._spare = spare
 
 
@@ -73,6 +73,4 @@ class RunningMean(Memory):
     ) -> Iterator[Feed]:
         gain = step.gain * (1 - self.decay if step.index else 1)
         with slot.residual("momentum") as mean:
-            yield Feed(
-                grad=grad.float(), residual=mean.mul_(self.decay), gain=gain, subtracts=False
-            )
+            yield Feed(grad=grad, residual=mean.mul_(self.decay), gain=gain, subtracts=False)

@@ -14,7 +14,7 @@ from thinwire.sync.exchange import Group, Site, Step
 from thinwire.sync.slots import Bucket, Slot
 from thinwire.sync.stepping import Arguments, HiddenGradients, WeakHook, run_closure
 from thinwire.sync.tamper import TamperCheck
-from thinwire.sync.torch_internals import leave_unscaling_to_scaler
+from thinwire.sync.torch_internals import leave_unscaling_to_scaler, uncompiled
 
 _REFRESHES_TO_FIND_OPTIMIZERS = 4
 """A script may build one after its first backward pass."""
@@ -106,9 +106,10 @@ class MomentumTakeover:
         self._hooked.add(optimizer)
         leave_unscaling_to_scaler(optimizer)
         optimizer.register_step_pre_hook(WeakHook(self._before_step))
-        optimizer.register_step_post_hook(WeakHook(self._hidden.restore))
+        optimizer.register_step_post_hook(WeakHook(self._after_step))
         optimizer.register_state_dict_post_hook(_add_missing_buffers)
 
+    @uncompiled
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
@@ -124,6 +125,10 @@ class MomentumTakeover:
                     descend(param, group, optimizer.state[param])
                     self._hidden.hide(param)
         return args, kwargs
+
+    @uncompiled
+    def _after_step(self, *_: object) -> None:
+        self._hidden.restore()
 
 
 def _warn_of_edits() -> None:

@@ -112,6 +112,8 @@ class _Relay:
             if scattered.factor != 1:
                 buffer.mul_(scattered.factor)  # First, so that residuals outlast a new factor.
             self._driver.add(Bucket(buffer, grads))
+        if not buffer.is_cpu:  # The backward pass has not waited, so `auto` must not count it.
+            self._driver.site.channel.waiting.take()
         self._pending += arrived
         self._under_way |= grads.keys()
 

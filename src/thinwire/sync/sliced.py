@@ -27,7 +27,7 @@ class Sliced(Encoded):
         sizes = {piece: self.codec.size(piece.numel) for piece in pieces}
         parcel = Parcel(self.site.channel, sizes, bucket.buffer.device)
         for slot, grad in bucket.grads.items():
-            with self.memory.feed(slot, grad, step) as whole:
+            with self.memory.feed(slot, grad.float(), step) as whole:
                 for piece in self.slices[slot]:
                     feed = whole.part(piece.entries)
                     self._codec(piece, step, 1).encode(kernels, feed, parcel[piece])

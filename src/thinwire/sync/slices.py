@@ -1,7 +1,7 @@
 """Share a model's entries out among ranks, each of which sums its own slices for all."""
 
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +81,13 @@ class Parcel:
         """Replace every slice's payload with its owner's."""
         own = self._bytes.split(self._shares)[self._channel.rank]
         self._bytes = yield from self._channel.gather_uneven(own, self._shares)
+
+
+def zeros_for(pieces: Collection[Slice], device: torch.device) -> dict[Slice, Tensor]:
+    """In float32, and cleared all at once."""
+    sizes = [piece.numel for piece in pieces]
+    zeros = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+    return dict(zip(pieces, zeros.split(sizes), strict=True))
 
 
 def spans(sizes: Sequence[int]) -> Iterator[slice]:

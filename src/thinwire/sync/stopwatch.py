@@ -1,10 +1,11 @@
-"""Time that a device spends, read without holding it up."""
+"""Time that a device spends, and numbers that it computes, read without holding it up."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 Moment = float | torch.cuda.Event
 
@@ -18,6 +19,10 @@ def now(device: torch.device) -> Moment:
     return event
 
 
+def has_passed(moment: Moment) -> bool:
+    return isinstance(moment, float) or moment.query()
+
+
 def seconds_between(start: Moment, end: Moment) -> float:
     if isinstance(start, float) and isinstance(end, float):
         return end - start
@@ -25,6 +30,22 @@ def seconds_between(start: Moment, end: Moment) -> float:
     assert not isinstance(end, float)
     end.synchronize()
     return start.elapsed_time(end) / 1000
+
+
+class Readout:
+    """A tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrival = now(tensor.device)
+
+    def has_arrived(self) -> bool:
+        return has_passed(self._arrival)
+
+    def wait(self) -> Tensor:
+        if not isinstance(self._arrival, float):
+            self._arrival.synchronize()
+        return self._copy
 
 
 class Stopwatch:

@@ -1,5 +1,6 @@
 """Notice a script that edits gradients between the hook and the optimizer's step."""
 
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from thinwire.sync.exchange import Step
 from thinwire.sync.slots import Slot
+from thinwire.sync.stopwatch import Readout
 
 _WATCHED_TENSORS = 4
 _TOLERANCE = 1e-3
-_COMPARISONS_BETWEEN_DEVICE_READS = 64
 
 
 class TamperCheck:
@@ -22,8 +23,7 @@ class TamperCheck:
         matrices = sorted((slot for slot in slots if not slot.is_vector), key=lambda s: s.numel)
         self._watched = set(matrices[:_WATCHED_TENSORS])
         self._expected: dict[Slot, Tensor] = {}
-        self._changed: Tensor | bool = False
-        self._comparisons = 0
+        self._verdicts: deque[Readout] = deque()
 
     def record(self, slot: Slot, grad: Tensor, step: Step) -> None:
         if slot in self._watched:
@@ -34,14 +34,13 @@ class TamperCheck:
         if expected is None or slot.idle or (grad := slot.flat_grad()) is None:
             return
         tolerance = _TOLERANCE + torch.finfo(grad.dtype).eps
-        self._changed |= (grad.float().norm() - expected).abs() > tolerance * expected
-        self._comparisons += 1
-        # Reading the flag waits on a GPU, so there it is read only at first, and now and then.
-        is_early = self._comparisons <= 2 * _WATCHED_TENSORS
-        due = grad.is_cpu or is_early or self._comparisons % _COMPARISONS_BETWEEN_DEVICE_READS == 0
-        if due and self._changed:
-            self._watched, self._expected = set(), {}
-            self._on_edit()
+        self._verdicts.append(
+            Readout((grad.float().norm() - expected).abs() > tolerance * expected)
+        )
+        while self._verdicts and self._verdicts[0].has_arrived():
+            if self._verdicts.popleft().wait():
+                self._watched, self._expected, self._verdicts = set(), {}, deque()
+                self._on_edit()
 
     def compare_all(self) -> None:
         for slot in list(self._expected):

@@ -1,7 +1,7 @@
 """Every private or version-dependent name that thinwire needs from torch."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -102,6 +102,18 @@ def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
 def tensors_in(output: object) -> Iterable[Tensor]:
     """As DDP looks for them."""
     return getattr(torch.nn.parallel.distributed, "_find_tensors", lambda _: ())(output)
+
+
+def norms(tensors: Sequence[Tensor], order: int) -> Tensor:
+    """Of each, in float32. On a GPU, this and `for_each` take a few launches for all tensors."""
+    precise = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=precise)).float()
+
+
+def for_each(method: str, tensors: Sequence[Tensor], operand: object) -> None:
+    """Call a method such as `add_` on each, with one operand for all or a list of them."""
+    if tensors:
+        getattr(torch, f"_foreach_{method}")(tensors, operand)
 
 
 def times_modified(param: Tensor) -> int:

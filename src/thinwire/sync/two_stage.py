@@ -5,10 +5,8 @@ sent to its own residual, and encodes that as it would anyway. So the second sta
 its own, and the owner's gradient is rounded only once.
 """
 
-import math
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from thinwire.codecs import Codec
@@ -16,7 +14,7 @@ from thinwire.kernels import Feed
 from thinwire.kernels.interface import Factor
 from thinwire.sync.exchange import Site
 from thinwire.sync.pipeline import Stages
-from thinwire.sync.slices import Parcel, Slice
+from thinwire.sync.slices import Parcel, Slice, zeros_for
 from thinwire.sync.slots import Slot
 
 
@@ -35,26 +33,35 @@ def exchange_in_two_stages(
         return codecs[piece].on(piece.occasion(step, channel.rank, stage))
 
     sizes = {piece: each.size(piece.numel) for piece, each in codecs.items()}
-    parcel = Parcel(channel, sizes, next(iter(outs.values())).device)
-    for piece in parcel.others:
-        codec(piece, 1).encode(kernels, feeds[piece.slot].part(piece.entries), parcel[piece])
+    parts = {piece: feeds[piece.slot].part(piece.entries) for piece in codecs}
+    parcel = Parcel(channel, sizes, site.device)
 
-    for piece, rows in (yield from parcel.deal(with_own=False)).items():
-        feed = feeds[piece.slot].part(piece.entries)
-        if len(rows):
-            received = torch.zeros_like(feed.residual)
-            codec(piece, 1).decode(kernels, rows, received, 1.0)
-            if piece.slot.idle:
-                _take_backlog_if_used(piece, received, feed.residual)
-            finite = kernels.accumulate(Feed(grad=received, residual=feed.residual))
-            feed.grad[:1].masked_fill_(~finite, math.nan)
-        codec(piece, 2).encode(kernels, feed, parcel[piece])
+    def encode(pieces: list[Slice], stage: int) -> None:
+        with kernels.together():
+            for piece in pieces:
+                codec(piece, stage).encode(kernels, parts[piece], parcel[piece])
 
+    def add_peers(dealt: Mapping[Slice, Tensor]) -> None:
+        received = zeros_for(dealt, site.device)
+        with kernels.together():
+            for piece, rows in dealt.items():
+                codec(piece, 1).decode(kernels, rows, received[piece], 1.0)
+        with kernels.together():
+            for piece in dealt:
+                if piece.slot.idle:
+                    _take_backlog_if_used(piece, received[piece], parts[piece].residual)
+                kernels.absorb(received[piece], parts[piece])
+
+    encode(parcel.others, 1)
+    dealt = yield from parcel.deal(with_own=False)
+    if channel.size > 1:
+        add_peers(dealt)
+    encode(parcel.own, 2)
     yield from parcel.share()
-    for piece in codecs:
-        codec(piece, 2).decode(
-            kernels, parcel[piece][None], outs[piece.slot][piece.entries], weight
-        )
+    with kernels.together():
+        for piece in codecs:
+            out = outs[piece.slot][piece.entries]
+            codec(piece, 2).decode(kernels, parcel[piece][None], out, weight)
 
 
 def _take_backlog_if_used(piece: Slice, received: Tensor, fresh: Tensor) -> None:

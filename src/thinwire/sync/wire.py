@@ -127,6 +127,7 @@ class Wire:
         self._site.cleanup.close()
 
     def _begin_step(self) -> int:
+        limits.refuse_graph_capture(self._host.device)
         self._host.check_step()
         if self._exchange.follows_steps and not self._has_stepped:
             require_agreement(

@@ -19,11 +19,13 @@ _BYTE_COUNTS = slice(120, 136)
 
 def collectives_started() -> dict[str, int]:
     """For each process group, in the order that this rank made them."""
-    return {
-        group: max(int(status["last_enqueued_collective"]), 0)
-        for record in _records(with_entries=False)
-        for group, status in record.get("pg_status", {}).items()
-    }
+    started: dict[str, int] = {}
+    for record in _records(with_entries=False):
+        for group, status in record.get("pg_status", {}).items():
+            if group in started:  # Gloo and NCCL number theirs alike.
+                started[f"{group} on the CPU"] = started[group]
+            started[group] = max(int(status["last_enqueued_collective"]), 0)
+    return started
 
 
 def pending_collectives() -> list[tuple[str, int, str, str]]:

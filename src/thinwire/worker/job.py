@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import os
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -92,7 +93,13 @@ def _start_group(backend: str) -> None:
         ) from None
 
 
+def may_destroy_groups() -> bool:
+    """NCCL's shutdown waits for its collectives, which after a crash here may never finish."""
+    has_crashed = hasattr(sys, "last_value")
+    return dist.is_initialized() and not (has_crashed and "nccl" in dist.get_backend_config())
+
+
 def _leave_group() -> None:
     # Gloo's threads can abort the interpreter if they are still alive when it shuts down.
-    if dist.is_initialized():
+    if may_destroy_groups():
         dist.destroy_process_group()

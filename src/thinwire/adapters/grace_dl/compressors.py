@@ -50,7 +50,9 @@ class Builtin(Compressor):
         memory.keep_for(slot)
         codec = method._codec().on(Occasion(name, step.index, peers.place()[0]))
         payload = tensor.new_zeros(codec.size(slot.numel), dtype=torch.uint8)
-        with memory.feed(slot, tensor.detach().flatten().clone(), step) as feed:
+        with memory.feed(
+            slot, tensor.detach().flatten().to(torch.float32, copy=True), step
+        ) as feed:
             used = codec.encode(kernels_for(tensor.device), feed, payload)
         payload = payload if used is None else used
         return [payload.view(codec.summable_as or torch.uint8)], (codec, slot.param)

@@ -1,6 +1,5 @@
 """Collect an optimizer's gradients as they arrive, and exchange them during the backward pass."""
 
-import contextlib
 import functools
 import weakref
 from collections import Counter
@@ -48,6 +47,8 @@ class Reducer:
         """Whether `.grad` holds an exchange's result that no step has used yet."""
         self._name, self._lane, self._coordinator = name, lane, coordinator
         self._site, self._device = wire._site, wire._host.device
+        # On the script's stream, the lane's wait for other ranks would hold the script up too.
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         # Hooks on these nodes last only as long as someone holds them.
         edges = (torch.autograd.graph.get_gradient_edge(slot.param) for slot in self._site.slots)
         self._accumulators = [edge.node for edge in edges]
@@ -190,14 +191,17 @@ class Reducer:
         return self._driver.loss_scale(self._device)
 
     def _on_lane(self, task: Callable[[], None]) -> None:
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
         def guarded() -> None:
             if self._failure:  # Its collectives may be out of step with the other ranks' now.
                 raise self._failure
-            on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+            if self._stream is not None:  # Going back to GPU 0 would make a context there.
+                torch.cuda.set_device(self._device)
+                torch.cuda.set_stream(self._stream)
             try:
-                with on_stream, self._coordinator.within_step(self._name):
+                with self._coordinator.within_step(self._name):
                     task()
             except BaseException as error:
                 self._failure = error
@@ -208,6 +212,8 @@ class Reducer:
     def _await_lane(self) -> None:
         if self._last_task:
             self._last_task.result()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     @torch.no_grad()
     def _finish(self) -> None:

@@ -87,7 +87,7 @@ class Session:
             return
         ended = [self._group] if self.coordinator.stop(_SECONDS_TO_STOP) else []
         ended += [lane.group for lane in self._lanes if lane.stop(_SECONDS_TO_STOP)]
-        for group in ended if dist.is_initialized() else ():
+        for group in ended if job.may_destroy_groups() else ():
             dist.destroy_process_group(group)
 
 

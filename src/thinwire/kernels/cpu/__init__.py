@@ -1,6 +1,9 @@
 """CPU kernels in Numba."""
 
+import torch
+
 from thinwire.kernels.cpu.fused import (
+    absorb,
     accumulate,
     add_picks,
     decode_blocks,
@@ -32,5 +35,8 @@ from thinwire.kernels.cpu.parts import (
     take_random,
     take_tiers,
 )
+from thinwire.kernels.interface import at_once
 
 NAME = "numba"
+FLOATS = (torch.float32,)
+together = at_once

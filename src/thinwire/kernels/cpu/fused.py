@@ -16,6 +16,11 @@ def accumulate(feed: Feed) -> Tensor:
     return torch.tensor(dense.accumulate(*_inputs(feed)))
 
 
+def absorb(received: Tensor, feed: Feed) -> None:
+    if not dense.accumulate(received.numpy(), feed.residual.numpy(), _scalar(1.0)):
+        feed.grad[0] = np.nan
+
+
 def encode_halves(feed: Feed, payload: Tensor, dtype: torch.dtype) -> None:
     codes = layout.halves_field(payload, feed.grad.numel(), torch.int16).numpy()
     dense.encode_halves(*_inputs(feed), codes, dtype == torch.bfloat16)

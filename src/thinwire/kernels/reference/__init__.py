@@ -1,5 +1,8 @@
 """Kernels in plain PyTorch: the path for any device, and the oracle for the fused ones."""
 
+import torch
+
+from thinwire.kernels.interface import at_once
 from thinwire.kernels.reference.codes import (
     add_from_table,
     add_levels,
@@ -12,6 +15,7 @@ from thinwire.kernels.reference.codes import (
     take_tiers,
 )
 from thinwire.kernels.reference.fused import (
+    absorb,
     accumulate,
     decode_blocks,
     decode_halves,
@@ -35,3 +39,5 @@ from thinwire.kernels.reference.marks import (
 from thinwire.kernels.reference.picks import add_picks, encode_picks, settle_picks
 
 NAME = "reference"
+FLOATS = (torch.float32,)
+together = at_once

@@ -24,6 +24,11 @@ def accumulate(feed: Feed) -> Tensor:
     return finite.all()
 
 
+def absorb(received: Tensor, feed: Feed) -> None:
+    finite = accumulate(Feed(grad=received, residual=feed.residual))
+    feed.grad[:1].masked_fill_(~finite, math.nan)
+
+
 def encode_halves(feed: Feed, payload: Tensor, dtype: torch.dtype) -> None:
     total = (feed.grad * feed.gain).add_(feed.residual)
     finite = total.abs() < OVERFLOW
@@ -49,7 +54,8 @@ def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:
         scales.copy_(sum_by_halving(total.abs()) / (numel - starts).clamp(max=BLOCK))
         levels = torch.where(total < 0, -1.0, 1.0).float()
     else:
-        scales.copy_((peak / (2 ** (bits - 1) - 1)).clamp(min=SMALLEST_SCALE))
+        # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+        scales.copy_((peak / peak.new_full((), 2 ** (bits - 1) - 1)).clamp(min=SMALLEST_SCALE))
         levels = (total * scales.float().reciprocal()[:, None]).round_()
     overflowed = ~(peak < OVERFLOW)
     scales.masked_fill_(overflowed, math.nan)

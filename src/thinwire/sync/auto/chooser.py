@@ -10,12 +10,16 @@ from thinwire.sync.auto.link import Link, highest, in_ms, probe
 from thinwire.sync.auto.pace import Laps, copy_seconds, free_memory
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Site
+from thinwire.sync.stopwatch import Readout
 from thinwire.sync.updates.local import obstacle
 
 _FIRST_REVIEW = 3
 """DDP regroups its buckets in the second step, and the first pays for every start-up."""
 
 _FEWEST_STEPS, _MOST_STEPS = 8, 200
+_LAG = {"cuda": 4}
+"""Steps from asking for the ranks' figures to reading them. By then a GPU has come that far."""
+
 _PATIENCE = 100
 """Reviews and routine probes each wait for so many times what they cost."""
 
@@ -43,6 +47,7 @@ class Chooser:
         self._link: Link | None = None
         self._steps, self._next_review, self._next_probe = 0, _FIRST_REVIEW, 0
         self._usual_wait: float | None = None
+        self._figures: Readout | None = None
 
     def step(self, current: Rung) -> tuple[Rung, str] | None:
         """Call as each step begins. Returns any new choice, with a sentence on why."""
@@ -52,6 +57,10 @@ class Chooser:
         if current is THIN and (problem := obstacle(self._site)):
             return RUNGS["int4"], f"thin {problem}."
         self._laps.stop()
+        # The first review probes the link, which waits for the device anyway.
+        lag = _LAG.get(self._device.type, 0) if self._link else 0
+        if self._steps == self._next_review - lag:
+            self._figures = self._ask_for_figures()
         news = self._review(current) if self._steps == self._next_review else None
         self._steps += 1
         self._laps.start()
@@ -64,13 +73,17 @@ class Chooser:
     def note_edits(self) -> None:
         self.edits_gradients = True
 
-    def _review(self, current: Rung) -> tuple[Rung, str] | None:
-        work, window, waited = self._laps.take()
+    def _ask_for_figures(self) -> Readout:
+        work, window, waited = self._laps.take(waiting=not self._link)
         self._copy = self._copy or copy_seconds(self._numel, self._device)
         kernels = [self._kernel_seconds(rung) for rung in RUNGS.values()]
         # The rank that waits least is the slowest, and so waits only for the link.
         own = [work, window, -waited, self.edits_gradients, -free_memory(self._device), *kernels]
-        work, window, waited, edits, free, *kernels = highest(self._site, own)
+        return highest(self._site, own)
+
+    def _review(self, current: Rung) -> tuple[Rung, str] | None:
+        assert self._figures
+        work, window, waited, edits, free, *kernels = self._figures.wait().tolist()
         costs = dict(zip(RUNGS, kernels, strict=True))
         job = forecast.Job(
             compute=max(work - costs[current.spec], work / 2),

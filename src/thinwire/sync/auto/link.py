@@ -10,6 +10,7 @@ import torch.distributed as dist
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Site
 from thinwire.sync.pipeline import Pipeline
+from thinwire.sync.stopwatch import Readout
 
 _SMALLEST, _LARGEST = 2**16, 2**25
 _GROWTH = 4
@@ -37,12 +38,14 @@ def in_ms(seconds: float) -> str:
     return f"{1000 * seconds:,.{1 if seconds < 0.01 else 0}f} ms"
 
 
-def highest(site: Site, values: Sequence[float]) -> list[float]:
+def highest(site: Site, values: Sequence[float]) -> Readout:
     """Over all ranks. Every choice follows from such numbers alone, so ranks choose alike."""
-    agreed = torch.tensor(values, dtype=torch.float64, device=site.device)
+    is_gpu = site.device.type == "cuda"
+    staged = torch.tensor(values, dtype=torch.float64, device="cpu", pin_memory=is_gpu)
+    agreed = staged.to(site.device, non_blocking=True)
     for group in filter(None, (site.channel.group, site.beside)):
         dist.all_reduce(agreed, dist.ReduceOp.MAX, group)
-    return agreed.tolist()
+    return Readout(agreed)
 
 
 def probe(site: Site) -> tuple[Link, float]:
@@ -57,7 +60,7 @@ def probe(site: Site) -> tuple[Link, float]:
             Pipeline.finish(channel.average(zeros))
             zeros[0].item()
             times.append(time.perf_counter() - started)
-        return highest(site, [min(times)])[0]
+        return highest(site, [min(times)]).wait().item()
 
     latency = timed(0, tries=3)
     largest = min(sum(slot.param.nbytes for slot in site.slots), _LARGEST)

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from thinwire.diagnose.doctor.machine import memory_limit
-from thinwire.sync.stopwatch import Moment, Stopwatch, now, seconds_between
+from thinwire.sync.stopwatch import Moment, Stopwatch, has_passed, now, seconds_between
 
 _COPY_BYTES = 2**25
 
@@ -47,17 +47,19 @@ class Laps:
             self._done.append((lap, now(self._device)))
         self._current = None
 
-    def take(self) -> tuple[float, float, float]:
+    def take(self, *, waiting: bool) -> tuple[float, float, float]:
         """Typical seconds of work, of work between the first bucket and the last, and of waiting.
 
-        They are medians, so that an evaluation or a compilation does not count.
+        They are medians, so that an evaluation or a compilation does not count. Unless it is
+        `waiting`, laps that the device has yet to finish are left for next time.
         """
+        finished = sum(waiting or has_passed(end) for _, end in self._done) or 1
         rows = []
-        for lap, end in self._done:
+        for lap, end in self._done[:finished]:
             waits = [seconds_between(*span) for span in lap.waits]
             window = seconds_between(lap.start, lap.last_bucket) - sum(waits[: lap.early_waits])
             rows.append((seconds_between(lap.start, end) - sum(waits), window, sum(waits)))
-        self._done = []
+        del self._done[:finished]
         work, window, waited = map(statistics.median_low, zip(*rows, strict=True))
         return work, window, waited
 

@@ -177,7 +177,8 @@ class Switching(Exchange, StepListener):
         if is_sgd(optimizer) and optimizer is sole_optimizer(self.site):
             self._is_watching = True
             arguments = run_closure(*arguments)
-            self._tamper.compare_all()
+            if getattr(optimizer, "grad_scale", None) is None:  # A fused one has yet to unscale.
+                self._tamper.compare_all()
         return arguments
 
 

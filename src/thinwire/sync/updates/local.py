@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -67,12 +66,13 @@ class Local(Exchange, StepListener):
             filled and self.keeps_gradients_local and (self._is_scaled or self._step_will_wait())
         ):
             return
-        extremes = [each.float() for bucket in filled for each in torch.aminmax(bucket.buffer)]
-        overflowed = (~torch.stack(extremes).isfinite().all()).int().view(1)
+        sums = torch_internals.norms([bucket.buffer for bucket in filled], 1)
+        overflowed = (~sums.isfinite().all()).int().view(1)
         yield from self.site.channel.reduce(overflowed, dist.ReduceOp.MAX, Until.LAST_BUCKET)
-        for bucket in filled:
-            for grad in bucket.grads.values():
-                grad[:1].masked_fill_(overflowed.bool(), math.nan)
+        firsts = [grad[:1] for bucket in filled for grad in bucket.grads.values()]
+        alarm = firsts[0].new_zeros(1).masked_fill_(overflowed.bool(), math.nan)
+        # Given one tensor for all, torch would read it back as a number.
+        torch_internals.for_each("add_", firsts, [alarm] * len(firsts))
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
         for slot in bucket.grads:

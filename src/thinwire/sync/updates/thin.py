@@ -11,8 +11,9 @@ from thinwire.kernels import Drift, layout
 from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
 from thinwire.sync.exchange import Site, Step
 from thinwire.sync.pipeline import Stages, Until
-from thinwire.sync.slices import Parcel, Slice, cut
+from thinwire.sync.slices import Parcel, Slice, cut, zeros_for
 from thinwire.sync.slots import RELAY, SHARED, Bucket, Slot
+from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.apart import Apart
 from thinwire.sync.updates.weights import editing, read
 
@@ -76,13 +77,16 @@ class Picked(Apart):
         sizes = [layout.picks_size(slot.numel, _ways_for(slot, self._ways)) for slot in slots]
         payloads = torch.zeros(channel.size, sum(sizes), dtype=torch.uint8, device=self.site.device)
         parts = list(zip(slots, payloads.split(sizes, dim=1), strict=True))
-        for slot, rows in parts:
-            kernels.encode_picks(_drift(slot), rows[channel.rank], _ways_for(slot, self._ways))
+        with kernels.together():
+            for slot, rows in parts:
+                ways = _ways_for(slot, self._ways)
+                kernels.encode_picks(self._drift(slot), rows[channel.rank], ways)
         yield from channel.gather(payloads)
         yield Until.LAST_BUCKET
-        for slot, rows in parts:
-            with _editable_drift(slot) as drift:
-                self._settle(slot, drift, rows[channel.rank, None], rows)
+        with kernels.together() as hold:
+            for slot, rows in parts:
+                with hold(self._editable_drift(slot)) as drift:
+                    self._settle(slot, drift, rows[channel.rank, None], rows)
 
     def _round_in_two_stages(self, slots: list[Slot]) -> Stages:
         """The second rounding's error is kept apart. In one rank's weights it would be N-fold."""
@@ -92,36 +96,51 @@ class Picked(Apart):
         }
         sizes = {piece: layout.picks_size(piece.numel, ways[piece]) for piece in ways}
         first, second = (Parcel(channel, sizes, self.site.device) for _ in range(2))
-        drifts = {slot: _drift(slot) for slot in slots}
-        for piece in first.others:
-            kernels.encode_picks(_part(drifts[piece.slot], piece), first[piece], ways[piece])
+        relays = [piece.slot.state[_relay_key(piece)] for piece in first.own]
+        drifts = {slot: self._drift(slot) for slot in slots}
+        with kernels.together():
+            for piece in first.others:
+                kernels.encode_picks(_part(drifts[piece.slot], piece), first[piece], ways[piece])
 
-        means = {}
-        for piece, rows in (yield from first.deal(with_own=False)).items():
-            means[piece] = _part(drifts[piece.slot], piece).unsent().mul_(1 / channel.size)
-            means[piece] += piece.slot.state[_relay_key(piece)]
-            kernels.add_picks(rows, means[piece], 1 / channel.size, ways[piece])
-            kernels.encode_picks(means[piece], second[piece], ways[piece])
+        dealt = yield from first.deal(with_own=False)
+        means = zeros_for(first.own, self.site.device)
+        _fill_with_share([*means.values()], [_part(drifts[p.slot], p) for p in means], channel.size)
+        for_each("add_", [*means.values()], relays)
         del drifts
+        with kernels.together():
+            for piece, mean in means.items():
+                kernels.add_picks(dealt[piece], mean, 1 / channel.size, ways[piece])
+        with kernels.together():
+            for piece, mean in means.items():
+                kernels.encode_picks(mean, second[piece], ways[piece])
         yield from second.share()
         yield Until.LAST_BUCKET
 
-        for slot in slots:
-            with _editable_drift(slot) as drift:
-                for piece in self._slices[slot]:
-                    sent, agreed = first[piece][None], second[piece][None]
-                    if piece in means:
-                        kernels.add_picks(agreed, means[piece], -1.0, ways[piece])
-                        slot.state[_relay_key(piece)].copy_(means[piece])
-                    self._settle(slot, _part(drift, piece), sent[: piece not in means], agreed)
+        with kernels.together() as hold:
+            for piece, mean in means.items():
+                kernels.add_picks(second[piece][None], mean, -1.0, ways[piece])
+            for slot in slots:
+                with hold(self._editable_drift(slot)) as drift:
+                    for piece in self._slices[slot]:
+                        sent = first[piece][None][: piece not in means]
+                        self._settle(slot, _part(drift, piece), sent, second[piece][None])
+        for_each("copy_", relays, [*means.values()])
 
     def _settle(self, slot: Slot, drift: Drift, sent: Tensor, agreed: Tensor) -> None:
         weight, ways = self._rate / len(agreed), _ways_for(slot, self._ways)
         self.site.kernels.settle_picks(drift, sent, agreed, weight, self._kept, ways)
 
+    def _drift(self, slot: Slot) -> Drift:
+        return Drift(read(slot, self.site.kernels.FLOATS), slot.flat(SHARED))
+
+    @contextmanager
+    def _editable_drift(self, slot: Slot) -> Iterator[Drift]:
+        with editing(slot, self.site.kernels.FLOATS) as own:
+            yield Drift(own, slot.flat(SHARED))
+
     def _unsent(self, slot: Slot) -> Tensor:
         """For a flush. Nothing decays there, so nothing needs the outer rate to make up for it."""
-        unsent = _drift(slot).unsent()
+        unsent = self._drift(slot).unsent()
         for piece in self._own_slices(slot):
             relay = slot.state[_relay_key(piece)]
             unsent[piece.entries].add_(relay, alpha=self.site.channel.size)
@@ -149,14 +168,10 @@ def _relay_key(piece: Slice) -> str:
     return f"{RELAY}{piece.entries.start}"
 
 
-def _drift(slot: Slot) -> Drift:
-    return Drift(read(slot), slot.flat(SHARED))
-
-
-@contextmanager
-def _editable_drift(slot: Slot) -> Iterator[Drift]:
-    with editing(slot) as own:
-        yield Drift(own, slot.flat(SHARED))
+def _fill_with_share(means: list[Tensor], drifts: list[Drift], ranks: int) -> None:
+    for_each("copy_", means, [drift.own for drift in drifts])
+    for_each("sub_", means, [drift.shared for drift in drifts])
+    for_each("mul_", means, 1 / ranks)
 
 
 def _part(drift: Drift, piece: Slice) -> Drift:

@@ -1,7 +1,7 @@
 """A rank's own weights, beside the ones that all ranks share."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -139,13 +139,15 @@ def _checksum(tensor: Tensor) -> int:
 
 
 @contextmanager
-def editing(slot: Slot) -> Iterator[Tensor]:
+def editing(slot: Slot, floats: Container[torch.dtype] = ()) -> Iterator[Tensor]:
     """The parameter as `read` gives it, to be changed in place."""
-    flat = read(slot)
+    flat = read(slot, floats)
     yield flat
     if flat.data_ptr() != slot.param.data_ptr():
         slot.param.data.copy_(slot.shaped(flat))
 
 
-def read(slot: Slot) -> Tensor:
-    return slot.flatten(slot.param.data).float()
+def read(slot: Slot, floats: Container[torch.dtype] = ()) -> Tensor:
+    """Flat, and in float32 unless it has one of these types."""
+    flat = slot.flatten(slot.param.data)
+    return flat if flat.dtype in floats else flat.float()

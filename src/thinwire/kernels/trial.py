@@ -1,0 +1,114 @@
+"""Hold a back end's fused kernels against the reference, on a few small tensors.
+
+A compiler, a driver and a device that we have never met could give wrong bits silently.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinwire.kernels import layout, reference
+from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
+
+_CPU = torch.device("cpu")
+_SHAPES = ((4200, torch.float32), (300, torch.bfloat16), (77, torch.float16))
+_TWO_SEGMENTS = ((66_000, torch.float32), *_SHAPES[1:])
+
+
+class _Bench:
+    """The same inputs for any back end, in the types that it takes."""
+
+    def __init__(self, kernels: Kernels, device: torch.device) -> None:
+        self.kernels, self._device = kernels, device
+        self._random = torch.Generator().manual_seed(0)
+
+    def noise(self, numel: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = torch.randn(numel, generator=self._random, dtype=torch.float32, device=_CPU)
+        taken = dtype if dtype in self.kernels.FLOATS else torch.float32
+        return values.to(dtype).to(self._device, taken)
+
+    def rows(self, size: int) -> Tensor:
+        return torch.zeros(2, size, dtype=torch.uint8, device=self._device)
+
+    def feed(self, numel: int, dtype: torch.dtype, *, with_momentum: bool = False) -> Feed:
+        grad, residual, gain = self.noise(numel, dtype), self.noise(numel), self.noise(1)[0]
+        if dtype == torch.float16:
+            grad[-1] = math.inf
+        momentum = Momentum(
+            velocity=self.noise(numel), decay=0.9, carry=0.81, boost=1.9, masking=True
+        )
+        return Feed(
+            grad=grad, residual=residual, gain=gain, momentum=momentum if with_momentum else None
+        )
+
+
+_Results = Iterator[tuple[Tensor, torch.dtype]]
+"""What the kernels wrote, and the type to compare it in."""
+
+
+def disagreement(kernels: Kernels, device: torch.device) -> str | None:
+    """The first codec whose results differ from those of the reference on the CPU."""
+    for name, trial in _TRIALS.items():
+        found, expected = (
+            [tensor.cpu().to(dtype).double() for tensor, dtype in trial(bench)]
+            for bench in (_Bench(kernels, device), _Bench(reference, _CPU))
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            if not torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+                return name
+    return None
+
+
+def _round_trip(kind: str, setting: Any, bench: _Bench) -> _Results:
+    kernels, is_sparse = bench.kernels, kind == "sparse"
+    encode, decode = getattr(kernels, f"encode_{kind}"), getattr(kernels, f"decode_{kind}")
+    shapes = _TWO_SEGMENTS if is_sparse else _SHAPES
+    feeds = [bench.feed(*shape, with_momentum=is_sparse) for shape in shapes]
+    size = getattr(layout, f"{kind}_size")
+    payloads = [bench.rows(size(n) if kind == "halves" else size(n, setting)) for n, _ in shapes]
+    with kernels.together():
+        for feed, rows in zip(feeds, payloads, strict=True):
+            encode(feed, rows[0], setting)
+    with kernels.together():
+        for feed, rows in zip(feeds, payloads, strict=True):
+            rows[1] = rows[0]
+            decode(rows, feed.grad, 1 / 3, setting)
+    for feed, rows, (_, dtype) in zip(feeds, payloads, shapes, strict=True):
+        yield from ((rows, rows.dtype), (feed.residual, torch.float32), (feed.grad, dtype))
+        if feed.momentum:
+            yield feed.momentum.velocity, torch.float32
+
+
+def _absorbing(bench: _Bench) -> _Results:
+    for numel, dtype in _SHAPES:
+        feed, received = bench.feed(numel, dtype), bench.feed(numel, dtype).grad.float()
+        bench.kernels.absorb(received, feed)
+        yield from ((feed.residual, torch.float32), (feed.grad, dtype))
+
+
+def _picking(bench: _Bench) -> _Results:
+    for (numel, dtype), ways in zip(_SHAPES, (8, 2, 1), strict=True):
+        drift, total = Drift(bench.noise(numel, dtype), bench.noise(numel)), bench.noise(numel)
+        rows = bench.rows(layout.picks_size(numel, ways))
+        bench.kernels.encode_picks(drift, rows[0], ways)
+        bench.kernels.encode_picks(total, rows[1], ways)
+        bench.kernels.add_picks(rows, total, 1 / 3, ways)
+        bench.kernels.settle_picks(drift, rows[:1], rows, 0.75, 0.6, ways)
+        yield from ((rows, rows.dtype), (drift.own, dtype))
+        yield from ((drift.shared, torch.float32), (total, torch.float32))
+
+
+_TRIALS: dict[str, Callable[[_Bench], _Results]] = {
+    "fp16": functools.partial(_round_trip, "halves", torch.float16),
+    "bf16": functools.partial(_round_trip, "halves", torch.bfloat16),
+    "int8": functools.partial(_round_trip, "blocks", 8),
+    "int4": functools.partial(_round_trip, "blocks", 4),
+    "sign": functools.partial(_round_trip, "blocks", 1),
+    "top-k": functools.partial(_round_trip, "sparse", 40),
+    "feedback": _absorbing,
+    "thin": _picking,
+}
