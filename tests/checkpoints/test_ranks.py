@@ -1,11 +1,13 @@
 """Other numbers of ranks, machines without a shared disk, full disks and signals."""
 
+import itertools
 import os
 import shutil
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -14,10 +16,11 @@ import torch.distributed as dist
 
 from support.commands import run, script, small_disk_or_skip
 from support.forked import Job
-from support.models import flat
+from support.models import assert_ranks_agree, flat
 from support.ranks import on_ranks
 from support.training import SAMPLES, Training
 from thinwire import Checkpoints, ThinwireError, ThinwireWarning, UsageError
+from thinwire.worker.checkpoints import ballot
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -160,6 +163,32 @@ def test_ranks_that_disagree_all_get_an_error(workdir):
         saved.step(rank)
         with pytest.raises(UsageError, match="at step 0 while another is at step 1"):
             saved.step(rank + 1)
+
+
+@on_ranks(2)
+def test_quick_steps_share_a_vote_and_slow_ones_each_have_their_own():
+    now, rank = [0.0], dist.get_rank()
+    with (
+        mock.patch.object(ballot, "time", mock.Mock(monotonic=lambda: now[0])),
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+    ):
+        votes, steps = ballot.Ballot(), itertools.count()
+
+        def train(count, seconds, news=0):
+            all_reduce.reset_mock()
+            heard = []
+            for step in itertools.islice(steps, count):
+                now[0] += seconds * (1 + rank)
+                heard += votes.highest(step, news * rank)
+            return all_reduce.call_count, heard
+
+        train(200, 0.001)
+        assert train(80, 0.001) == (10, [0] * 80)
+        _, heard = train(16, 0.001, news=7)
+        assert 7 in heard
+        assert_ranks_agree(torch.tensor(heard, dtype=torch.int32))
+        train(24, 2.0)
+        assert train(3, 2.0, news=7) == (3, [7, 7, 7])
 
 
 def test_a_full_disk_harms_no_earlier_checkpoint():

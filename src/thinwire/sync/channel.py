@@ -17,6 +17,9 @@ from thinwire.sync.torch_internals import all_gather_single
 Launch = Callable[..., dist.Work]
 """A collective that still lacks its `group` and `async_op`."""
 
+_ONE_MESSAGE = 2**15
+"""Up to this many bytes, headers and round trips cost more than a link that is partly idle."""
+
 
 def gather_cost(nbytes: int, ranks: int) -> int:
     # A lone rank counts as if it had one peer, so that a trial run shows a useful ratio.
@@ -136,6 +139,11 @@ class Channel:
         Gloo's all-reduce keeps both directions of a slow link busy, and its all-gather does not.
         """
         own, other = rows[self.rank], rows[1 - self.rank]
+        if own.nbytes <= _ONE_MESSAGE:
+            sizes = [len(own) * (rank != self.rank) for rank in range(2)]
+            launch = functools.partial(dist.all_to_all_single, other, own, sizes, sizes)
+            yield from self._carry([launch], rows, Until.LAST_BUCKET)
+            return
         launch = functools.partial(dist.all_reduce, other.copy_(own), dist.ReduceOp.BXOR)
         yield from self._carry([launch], rows, Until.LAST_BUCKET)
         other ^= own

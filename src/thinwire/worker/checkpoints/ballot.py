@@ -1,6 +1,7 @@
 """Let all ranks act at one step on what only some of them have noticed.
 
-A vote is cast at each step and counted at the next, so that no step waits for the network.
+A vote is counted when the next is cast, so that no step waits for the network. Each costs a
+kilobyte and two round trips, so quick steps share one.
 """
 
 import time
@@ -18,27 +19,38 @@ from thinwire.errors import UsageError
 
 _SLOW_STEP_SECONDS = 1
 """Steps this slow can afford to wait for the count, and a pre-empted job cannot afford one more."""
+_SECONDS_APART = 0.25
+_MOST_STEPS_APART = 8
+_STEPS_TO_TRUST_THE_PACE = 16
 _LAST_COUNT = timedelta(seconds=2)
 
 
 class Ballot:
     def __init__(self) -> None:
         self._uncounted: list[tuple[Any, Tensor]] = []
-        self._cast_at, self._is_slow = time.monotonic(), False
+        self._cast_at = time.monotonic()
+        self._calls = self._last_vote = self._next_vote = 0
+        self._pace = _SECONDS_APART
+        """Seconds a step on the slowest rank, as of the last count."""
         weakref.finalize(self, _let_finish, self._uncounted)
 
     def highest(self, step: int, *numbers: int) -> list[int]:
-        """The highest of each over all ranks, as of this step or the one before."""
+        """The highest of each over all ranks, as of the last vote, or zeros between votes."""
         if peers.place()[1] == 1:
             return list(numbers)
+        self._calls += 1
+        if self._calls < self._next_vote:
+            return [0] * len(numbers)
         results = [[0] * len(numbers), *self._count()]
-        is_slow = time.monotonic() - self._cast_at > _SLOW_STEP_SECONDS
-        vote = torch.tensor([step, -step, is_slow, *numbers], dtype=torch.int64, device="cpu")
+        micros = int(1e6 * (time.monotonic() - self._cast_at) / (self._calls - self._last_vote))
+        vote = torch.tensor([step, -step, micros + 1, *numbers], dtype=torch.int64, device="cpu")
         work = dist.all_reduce(vote, dist.ReduceOp.MAX, peers.cpu_group(), async_op=True)
         self._uncounted.append((work, vote))
-        if self._is_slow:
+        if self._pace > _SLOW_STEP_SECONDS:
             results += self._count()
-        self._cast_at = time.monotonic()
+        most = min(self._calls // _STEPS_TO_TRUST_THE_PACE, _MOST_STEPS_APART)
+        self._next_vote = self._calls + min(int(_SECONDS_APART / self._pace), most)
+        self._last_vote, self._cast_at = self._calls, time.monotonic()
         return [max(column) for column in zip(*results, strict=True)]
 
     def _count(self) -> list[list[int]]:
@@ -46,7 +58,8 @@ class Ballot:
             return []
         work, vote = self._uncounted.pop()
         work.wait()
-        latest, earliest, self._is_slow, *numbers = vote.tolist()
+        latest, earliest, micros, *numbers = vote.tolist()
+        self._pace = micros / 1e6
         if latest != -earliest:
             raise UsageError(
                 f"one rank is at step {-earliest} while another is at step {latest}; call "
