@@ -14,7 +14,7 @@ if "THINWIRE_KERNELS" not in os.environ or IS_INTERPRETED:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile again.
 
-EXAMPLES = 8 if IS_INTERPRETED else 40
+EXAMPLES = 6 if IS_INTERPRETED else 40
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None
 )

@@ -30,5 +30,7 @@ def test_ahead_of_time(architecture, tmp_path):
         on_floats = [each for each in code["instructions"] if ".f32" in each]
         inexact = ("atom.", "red.", "fma.", ".approx", ".full", ".ftz")
         assert not [each for each in on_floats if any(word in each for word in inexact)], name
-    for name in ("blocks.encode", "sparse._feed"):
-        assert {"ld.global.v4.b32", "st.global.v4.b32"} <= {*compiled[name][0]["instructions"]}
+    # A thread has 16 entries of each tensor in a whole tile, and moves four at once.
+    for name, read, written in (("blocks.encode", 2, 1), ("sparse._feed", 3, 3)):
+        counts = compiled[name][0]["instructions"]
+        assert (counts["ld.global.v4.b32"], counts["st.global.v4.b32"]) == (4 * read, 4 * written)

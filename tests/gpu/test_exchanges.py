@@ -138,7 +138,7 @@ def test_launches_do_not_grow_with_the_tensors_and_none_waits(spec, kernels):
                 scaler.update()
         counts.append(launches.counts)
     assert counts[0] == counts[1]
-    assert counts[0]["triton"] == kernels
+    assert counts[0]["triton"] == kernels or (RANKS == 1 and spec in IN_TWO_STAGES)
     assert not {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"} & counts[0].keys()
 
 

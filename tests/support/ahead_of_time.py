@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 
 import torch
 import triton
@@ -32,8 +33,8 @@ def describe(compiled):
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": sorted(
-            set(re.findall(r"^\s+(?:@!?%p\d+\s+)?([a-z]+\.[\w.]+)", compiled.asm["ptx"], re.M))
+        "instructions": Counter(
+            re.findall(r"^\s+(?:@!?%p\d+\s+)?([a-z]+\.[\w.]+)", compiled.asm["ptx"], re.M)
         ),
     }
 

@@ -15,7 +15,7 @@ from thinwire.kernels import layout, reference
 from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
 
 _CPU = torch.device("cpu")
-_SHAPES = ((4200, torch.float32), (300, torch.bfloat16), (77, torch.float16))
+_SHAPES = ((4200, torch.float32), (4100, torch.bfloat16), (77, torch.float16))
 _TWO_SEGMENTS = ((66_000, torch.float32), *_SHAPES[1:])
 
 
@@ -70,12 +70,16 @@ def _round_trip(kind: str, setting: Any, bench: _Bench) -> _Results:
     feeds = [bench.feed(*shape, with_momentum=is_sparse) for shape in shapes]
     size = getattr(layout, f"{kind}_size")
     payloads = [bench.rows(size(n) if kind == "halves" else size(n, setting)) for n, _ in shapes]
+    # The second rank sends many of the first one's entries, at other places in its payload.
+    peers = [
+        Feed(grad=feed.grad.clone(), residual=feed.residual.clone(), gain=0.7) for feed in feeds
+    ]
     with kernels.together():
-        for feed, rows in zip(feeds, payloads, strict=True):
+        for feed, peer, rows in zip(feeds, peers, payloads, strict=True):
             encode(feed, rows[0], setting)
+            encode(peer, rows[1], setting)
     with kernels.together():
         for feed, rows in zip(feeds, payloads, strict=True):
-            rows[1] = rows[0]
             decode(rows, feed.grad, 1 / 3, setting)
     for feed, rows, (_, dtype) in zip(feeds, payloads, shapes, strict=True):
         yield from ((rows, rows.dtype), (feed.residual, torch.float32), (feed.grad, dtype))

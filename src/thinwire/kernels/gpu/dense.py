@@ -39,9 +39,10 @@ def _absorb(job: tl.tensor, start: tl.tensor, length: tl.tensor, size: tl.conste
     at = tl.arange(0, size)
     residual = entries(job + STATE, tl.float32, start, at)
     received = pointer(job + PAYLOADS, tl.float32) + start + at
-    total = tl.load(received, at < length, other=0.0) + tl.load(residual, at < length, other=0.0)
+    before = tl.load(residual, at < length, other=0.0)
+    total = tl.load(received, at < length, other=0.0) + before
     sizes = magnitude_bits(total)
-    tl.store(residual, total, (at < length) & (sizes < OVERFLOW_BITS))
+    tl.store(residual, tl.where(sizes < OVERFLOW_BITS, total, before), at < length)
     alarm = from_bfloat16(tl.full((), NAN_BITS, tl.int16))
     store_values(job, 0, tl.arange(0, 1), alarm, tl.max(sizes) >= OVERFLOW_BITS)
 
@@ -55,15 +56,15 @@ def encode_halves(table: tl.tensor, jobs: tl.tensor) -> None:
 def _encode_halves(job: tl.tensor, start: tl.tensor, length: tl.tensor, size: tl.constexpr) -> None:
     at, dtype = tl.arange(0, size), tl.load(job + SETTING)
     inside, residual = at < length, entries(job + STATE, tl.float32, start, at)
-    total = tl.load(residual, inside, other=0.0)
-    total += load_values(job, start, at, inside) * scalar(job + FACTOR)
+    before = tl.load(residual, inside, other=0.0)
+    total = before + load_values(job, start, at, inside) * scalar(job + FACTOR)
 
     finite = magnitude_bits(total) < OVERFLOW_BITS
     saturated = tl.minimum(tl.maximum(total, -_LARGEST_HALF), _LARGEST_HALF)
     codes = narrow(tl.where(dtype == FLOAT16, saturated, total), dtype)
     alarm = tl.where(dtype == FLOAT16, _NAN_HALF, NAN_BITS).to(tl.int16)
     tl.store(pointer(job + PAYLOADS, tl.int16) + start + at, tl.where(finite, codes, alarm), inside)
-    tl.store(residual, total - widen(codes, dtype), inside & finite)
+    tl.store(residual, tl.where(finite, total - widen(codes, dtype), before), inside)
 
 
 @Kernel

@@ -25,10 +25,9 @@ def span_of(job: tl.tensor, span: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def count_reaching(keys: tl.tensor, floor: tl.tensor, digit: tl.tensor) -> tl.tensor:
+def count_by_digit(keys: tl.tensor, floor: tl.tensor, digit: tl.tensor) -> tl.tensor:
     bins = tl.minimum(tl.maximum(keys - floor, 0) >> _shift(digit), BINS - 1)
-    found = tl.histogram(bins, BINS, mask=keys >= floor)
-    return tl.sum(found) - tl.cumsum(found) + found
+    return tl.histogram(bins, BINS, mask=keys >= floor)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from thinwire.kernels.gpu.selection import (
     FIRST_SPAN,
     MOST_SPANS,
     before_span,
-    count_reaching,
+    count_by_digit,
     narrowed,
     span_of,
 )
@@ -119,8 +119,13 @@ def _feed_entries(
 
     total = speed * scalar(job + _CARRY) + grad * scalar(job + _BOOST) + before
     finite = magnitude_bits(total) < OVERFLOW_BITS
-    tl.store(residual, total, inside & finite)
-    tl.store(velocity, speed * scalar(job + _DECAY) + grad, inside & finite & has_momentum)
+    # Under a mask that varies by entry, a thread could not store four at once.
+    tl.store(residual, tl.where(finite, total, before), inside)
+    tl.store(
+        velocity,
+        tl.where(finite, speed * scalar(job + _DECAY) + grad, speed),
+        inside & has_momentum,
+    )
     overflowed = tl.max((inside & ~finite).to(tl.int32))
     tl.store(_notes_of(table, job, notes) + _OVERFLOWED, 1, overflowed > 0)
 
@@ -154,15 +159,15 @@ def _tally(
     floor, _ = narrowed(notes + (round_ - digit) * BINS, digit, wanted)
 
     begin, end = span_of(job, span, keys)
-    reaching = tl.zeros((BINS,), tl.int32)
+    found = tl.zeros((BINS,), tl.int32)
     for start in range(begin, end, CHUNK):
         index = start + tl.arange(0, CHUNK)
         if is_of_peaks:
             sizes = tl.load(peaks + first_run + index, index < end, other=-1)
         else:
             sizes = _candidates(job, listed + first_run, index, end)[2]
-        reaching += count_reaching(sizes, floor, digit)
-    bins = tl.arange(0, BINS)
+        found += count_by_digit(sizes, floor, digit)
+    bins, reaching = tl.arange(0, BINS), tl.sum(found) - tl.cumsum(found) + found
     tl.store(counts + tl.program_id(0) * BINS + bins, reaching)
     tl.atomic_add(notes + round_ * BINS + bins, reaching, reaching > 0, sem="relaxed")
 

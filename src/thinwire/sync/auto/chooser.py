@@ -102,6 +102,7 @@ class Chooser:
         if self.has_chosen and choice is current:
             return None
         self.has_chosen, self._usual_wait = True, None
+        self._laps.forget()
         reason = _reason(choice, link, job, steps)
         if (ideal := forecast.choose(steps, choice.spec)) in obstacles:
             reason += (

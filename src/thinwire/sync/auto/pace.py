@@ -47,6 +47,10 @@ class Laps:
             self._done.append((lap, now(self._device)))
         self._current = None
 
+    def forget(self) -> None:
+        """Laps under one method say little about the next."""
+        self._done = []
+
     def take(self, *, waiting: bool) -> tuple[float, float, float]:
         """Typical seconds of work, of work between the first bucket and the last, and of waiting.
 

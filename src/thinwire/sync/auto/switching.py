@@ -37,7 +37,7 @@ class Switching(Exchange, StepListener):
         self.follows_steps = True
         self._chooser = Chooser(site)
         self._tamper = TamperCheck(site.slots, self._chooser.note_edits)
-        self._is_watching = False
+        self._is_watching = self._is_restored = False
         self._backlog_steps = 0
         self._next: Rung | None = None
         """What follows `thin`, once this backward pass no longer needs the rank's own weights."""
@@ -48,6 +48,11 @@ class Switching(Exchange, StepListener):
             self.listen()
 
     def begin(self, step: Step) -> None:
+        if self._is_restored and self.site.device.type == "cuda":
+            # It was made on the script's stream, and a switch may free it while this one reads it.
+            for tensor in (each for slot in self.site.slots for each in slot.state.values()):
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        self._is_restored = False
         if news := self._chooser.step(self._rung):
             rung, reason = news
             if not any(
@@ -134,6 +139,7 @@ class Switching(Exchange, StepListener):
     def resume(self, progress: Mapping[str, Any]) -> None:
         self._backlog_steps, self._next = progress["backlog_steps"], None
         self._inner.resume(progress["inner"])
+        self._is_restored = bool(self.site.slots)
         self._chooser.start_over(has_chosen=progress["settled"])
         self._chooser.edits_gradients = progress["edits_gradients"]
 
