@@ -9,7 +9,7 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[image,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[image,translate,dev]'
 	touch $@
 
 demo: setup
@@ -19,7 +19,7 @@ test: setup
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS))
 
 test-triton: setup
-	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --dist loadfile $(TRITON)
+	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 $(TRITON)
 
 test-gpu: setup
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'

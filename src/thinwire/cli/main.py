@@ -21,6 +21,7 @@ COMMANDS = {
     "bench": "Time training steps over an emulated link, and other benchmarks.",
     "text": "Train a byte-level language model, or sample from one.",
     "image": "Train or evaluate an image classifier.",
+    "translate": "Train and run a translation model, with fairseq's commands and files.",
 }
 
 

@@ -1,5 +1,6 @@
 """Flags from dataclasses, the same way for every command."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -15,14 +16,28 @@ T = TypeVar("T")
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
 
 
-def parse(options: type[T], command: str, arguments: list[str]) -> T:
+def parse(options: type[T], command: str, arguments: list[str], *, imitating: str = "") -> T:
+    """`imitating` names a program whose other flags are to be refused by name."""
     if issubclass(options, Launch):
         arguments = [*flags_from_environment(), *arguments]
     # The parser quotes what it refuses, and would pass escape sequences on to the terminal.
     for argument in arguments:
         if "\x1b" in argument:
             raise UsageError(f"an argument holds an escape character: {plain(argument)}")
-    return tyro.cli(options, prog=f"thinwire {command}", args=arguments, config=_STYLE)
+    name = f"thinwire {command}"
+    if not imitating:
+        return tyro.cli(options, prog=name, args=arguments, config=_STYLE)
+    parsed, rest = tyro.cli(
+        options, prog=name, args=arguments, config=_STYLE, return_unknown_args=True
+    )
+    if flags := [each.partition("=")[0] for each in rest if re.match("--?[a-zA-Z]", each)]:
+        raise UsageError(
+            f"`{name}` does not support {', '.join(flags)}. --help lists the flags of "
+            f"{imitating}'s that it takes"
+        )
+    if rest:
+        raise UsageError(f"`{name}` does not expect {rest[0]!r}")
+    return parsed
 
 
 def choose_action(
@@ -32,7 +47,7 @@ def choose_action(
     name = arguments[0] if arguments else ""
     if name in ("-h", "--help"):
         print(f"usage: thinwire {command} {{{','.join(actions)}}} [--help]\n")
-        print("\n".join(f"  {each:<10}{action.__doc__}" for each, action in actions.items()))
+        print("\n".join(f"  {each:<13}{action.__doc__}" for each, action in actions.items()))
         return 0
     if name not in actions:
         problem = f"unknown action {name!r}" if name else "an action is required"

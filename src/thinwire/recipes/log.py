@@ -19,15 +19,16 @@ class Log:
         task: Task,
         options: Training,
         wire: thinwire.Wire,
-        steps: range,
+        done: int,
+        last: int | None,
     ) -> None:
         self._task, self._wire, self._folder = task, wire, options.run_dir
-        stats, done = wire.stats(), steps.start - 1
+        stats = wire.stats()
         facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
         if not done:
             run_folder.move_aside(self._folder)
         self._metrics = Metrics(self._folder, dataclasses.asdict(options) | facts, done)
-        self.display = Display(steps[-1])
+        self.display = Display(last)
         size = sum(param.numel() for param in task.model.parameters())
         self.display.print(
             f"training {size:,} parameters on {job.world_size} rank{'s' * (job.world_size > 1)} "
@@ -44,9 +45,9 @@ class Log:
         self._metrics.record(step, scores)
         self.display.show_evaluation(step, scores)
 
-    def save_model(self, *, is_best: bool) -> None:
+    def save_model(self, done: int, *, is_best: bool) -> None:
         task = self._task
-        for name in (run_folder.MODEL, *[run_folder.BEST] * is_best):
+        for name in task.model_files(done, is_best):
             run_folder.save_model(self._folder, task.model, task.recipe, task.details, name)
 
     def finish(self, seconds: float) -> None:

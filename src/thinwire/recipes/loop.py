@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
@@ -31,7 +30,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
         model.compile()
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
     identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
-    run = resuming.Run({**identity, **task.details}, options, job.device)
+    run = resuming.Run({**identity, **(task.identity or task.details)}, options, job.device)
     resuming.clear_if_asked(options)
 
     with ExitStack() as stack:
@@ -45,20 +44,22 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             optimizer=task.optimizer,
             scaler=scaler,
             wire=wire,
+            schedule=task.schedule,
             loader=task.loader,
             held_out=task.held_out,
         )
         restored = resuming.restore(stack.enter_context(saved))
         first = task.steps_done(restored)
-        if first >= task.steps:
+        ends = (task.steps and restored + task.steps - first, task.last_step)
+        last = min((each for each in ends if each is not None), default=None)
+        if is_over := (last is not None and restored >= last) or _is_spent(task, first):
             run.require_same_command(options)
         if restored and job.rank == 0:
-            is_over = first >= task.steps
             news = "this run has finished, at" if is_over else "resuming from"
             say("; ".join([f"{news} step {restored} in {options.run_dir}", *run.changes]))
-        if not (steps := range(restored + 1, restored + task.steps - first + 1)):
+        if is_over:
             return
-        log = Log(job, task, options, wire, steps) if job.rank == 0 else None
+        log = Log(job, task, options, wire, restored, last) if job.rank == 0 else None
         if log and options.fresh:
             say("to resume this run, give the same command without --fresh")
         if log:
@@ -66,7 +67,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
 
         batches = itertools.chain.from_iterable(itertools.repeat(task.loader))
         timed, started = 0, time.perf_counter()
-        for done, step in enumerate(steps, first):
+        for done, step in enumerate(itertools.count(restored + 1), first):
             for group in task.optimizer.param_groups:
                 group["lr"] = task.rate(done)
             run.losses.append(_train_step(model, task, next(batches), scaler, options, job.device))
@@ -74,10 +75,10 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             if log:
                 log.display.advance(step)
 
-            evaluating = (done + 1) % task.evaluate_every == 0 or step == steps[-1]
+            evaluating = (done + 1) % task.evaluate_every == 0 or step == last
             recording, score = evaluating or step % options.log_every == 0, None
             if recording:
-                loss, run.losses = _mean_over_ranks(run.losses), []
+                loss, run.losses = _mean_over_ranks(run.losses) / task.loss_unit, []
                 run.seconds += (seconds := time.perf_counter() - started)
                 if log:
                     times = {"time/step": seconds / timed, "time/training": run.seconds}
@@ -86,17 +87,23 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
                     raise thinwire.ThinwireError(f"the loss is {loss} at step {step}; lower --lr")
             if evaluating:
                 with wire.synced():
-                    score = _judge(task, run, step, log)
+                    score = _judge(task, run, step, done + 1, log)
                 if not options.save_every or step % options.save_every:
                     saved.save(step, score)
             saved.step(step, score)
+            if step == last or _is_spent(task, done + 1):
+                break
             if recording:
                 timed, started = 0, time.perf_counter()
         if log:
             log.finish(run.seconds)
 
 
-def _judge(task: Task, run: resuming.Run, step: int, log: Log | None) -> float:
+def _is_spent(task: Task, done: int) -> bool:
+    return task.schedule is not None and task.schedule.is_over(done)
+
+
+def _judge(task: Task, run: resuming.Run, step: int, done: int, log: Log | None) -> float:
     scores = _evaluate(task)
     if log:
         log.evaluation(step, scores)
@@ -104,8 +111,10 @@ def _judge(task: Task, run: resuming.Run, step: int, log: Log | None) -> float:
         raise thinwire.ThinwireError(f"the model has diverged at step {step}; lower --lr")
     score, better = scores[task.score], min if task.best == "min" else max
     earlier, run.best = run.best, score if run.best is None else better(run.best, score)
+    if task.schedule:
+        task.schedule.note(done, score)
     if log:
-        log.save_model(is_best=run.best != earlier)
+        log.save_model(done, is_best=run.best != earlier)
     return score
 
 
@@ -118,14 +127,17 @@ def _wrap(model: nn.Module) -> DistributedDataParallel:
 def _train_step(
     model: DistributedDataParallel,
     task: Task,
-    tensors: Sequence[Tensor],
+    loaded: Any,
     scaler: torch.amp.GradScaler,
     options: Training,
     device: torch.device,
 ) -> Tensor:
     dtype = _DTYPES.get(options.precision)
     total = torch.zeros((), device=device)
-    pieces = zip(*(tensor.chunk(options.accumulate) for tensor in tensors), strict=True)
+    if task.pieces:
+        pieces = task.pieces(loaded)
+    else:
+        pieces = zip(*(tensor.chunk(options.accumulate) for tensor in loaded), strict=True)
     for remaining, piece in zip(reversed(range(options.accumulate)), pieces, strict=True):
         batch = [tensor.to(device, non_blocking=True) for tensor in piece]
         with model.no_sync() if remaining else nullcontext():

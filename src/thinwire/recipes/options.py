@@ -9,6 +9,7 @@ from tyro.conf import arg
 
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
+from thinwire.recipes.run_folder import MODEL
 from thinwire.sync.spec import families, family, rules_in
 
 
@@ -37,6 +38,10 @@ class Training(Launch):
         super().check()
         require_positive(self, "accumulate", "log_every", "save_every", "keep")
         require_seed(self.seed)
+
+    @property
+    def model_file(self) -> Path:
+        return self.run_dir / MODEL
 
     @property
     def method(self) -> str:

@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_PLAIN_LINES = 5
 
 
 class Display:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self._steps = steps
         self._printed_at = -float("inf")
         self._bar = Progress(
@@ -52,4 +52,4 @@ class Display:
             self._bar.stop()
 
     def _print_step(self, step: int, text: str) -> None:
-        self.print(f"step {step}/{self._steps}  {text}")
+        self.print(f"step {step}{f'/{self._steps}' if self._steps else ''}  {text}")

@@ -20,7 +20,17 @@ from thinwire.worker.checkpoints.shelf import Shelf
 _RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _AFRESH = "--fresh moves that run aside and starts again"
 _WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compress"} | {
-    *("fresh", "keep", "save_every", "log_every", "evaluate_every", "workers", "max_bad", "compile")
+    *(
+        "fresh",
+        "keep",
+        "save_every",
+        "log_every",
+        "evaluate_every",
+        "workers",
+        "max_bad",
+        "compile",
+    ),
+    *("cpu", "no_epoch_checkpoints"),
 }
 
 

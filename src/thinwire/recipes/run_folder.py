@@ -24,7 +24,8 @@ MODEL, BEST = "model.safetensors", "best.safetensors"
 
 def move_aside(folder: Path, checkpoints: Sequence[str] = ()) -> None:
     """The oldest checkpoint goes first, so that a kill midway leaves a run that resumes."""
-    outputs = (MODEL, BEST, metrics.LINES, metrics.EVENTS, BAD_SAMPLES)
+    named_as_by_fairseq = sorted(path.name for path in folder.glob("checkpoint*.pt"))
+    outputs = (MODEL, BEST, *named_as_by_fairseq, metrics.LINES, metrics.EVENTS, BAD_SAMPLES)
     if earlier := [folder / name for name in (*checkpoints, *outputs) if (folder / name).exists()]:
         candidates = (folder / f"previous-{number}" for number in itertools.count(1))
         aside = next(path for path in candidates if not path.exists())

@@ -10,7 +10,6 @@ from thinwire.launch.agent import run_ranks
 from thinwire.launch.options import Launch, inside_a_job
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.recipes.options import Training
-from thinwire.recipes.run_folder import MODEL
 from thinwire.sync.spec import parse_method
 from thinwire.terminal import plain, say
 
@@ -50,5 +49,5 @@ def start(
         say(remark, "warning")
     train(job, data, options)
     if job.rank == 0:
-        print(plain(f"the model is in {options.run_dir / MODEL}"))
+        print(plain(f"the model is in {options.model_file}"))
     return 0

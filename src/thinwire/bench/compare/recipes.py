@@ -29,4 +29,10 @@ RECIPES = {
         "top-1 accuracy",
         True,
     ),
+    "translate": Kind(
+        "thinwire.recipes.translate.options:TranslationTraining",
+        "data",
+        "validation/loss",
+        "validation loss",
+    ),
 }

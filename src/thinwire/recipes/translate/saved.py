@@ -1,0 +1,64 @@
+"""Model files: ours, which are safetensors under fairseq's names, and fairseq's own."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thinwire.basics.files import LFS_POINTER
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.run_folder import SavedModel, load_model
+from thinwire.recipes.translate import from_fairseq
+from thinwire.recipes.translate.architectures import Shape
+from thinwire.recipes.translate.corpus import Corpus
+from thinwire.recipes.translate.dictionary import SPECIALS
+from thinwire.recipes.translate.model import Translator
+
+RECIPE = "translate"
+LAST, BEST = "checkpoint_last.pt", "checkpoint_best.pt"
+
+
+def details_of(shape: Shape, corpus: Corpus) -> dict[str, Any]:
+    return {
+        "shape": dataclasses.asdict(shape),
+        "words": [each.words for each in corpus.dictionaries],
+    }
+
+
+def is_from_fairseq(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
+
+
+def load(place: Path, corpus: Corpus) -> tuple[Translator, Shape]:
+    """A folder stands for its best model. It must have been trained with these dictionaries."""
+    path = place / BEST if place.is_dir() else place
+    if not path.is_file():
+        raise UsageError(f"there is no model at {path}; `thinwire translate train` makes one")
+    saved = from_fairseq.read(path) if is_from_fairseq(path) else load_model(path, RECIPE)
+    with saved.reading_details() as details, torch.device("meta"):
+        sizes = details["shape"]
+        layers = {side: tuple(map(tuple, sizes[side])) for side in ("encoder", "decoder")}
+        (shape := Shape(**sizes | layers)).check()
+        _require_dictionaries(saved, corpus)
+        source, target = map(len, corpus.dictionaries)
+        model = Translator(shape, (source, target))
+    saved.load_into(model)
+    return model.float().eval(), shape
+
+
+def _require_dictionaries(saved: SavedModel, corpus: Corpus) -> None:
+    for number, side in enumerate(("encoder", "decoder")):
+        dictionary = corpus.dictionaries[number]
+        if "words" in saved.details:
+            dictionary.require_same(saved.details["words"][number], saved.path)
+        elif (size := len(saved.weights[f"{side}.embedding.words"])) != len(dictionary):
+            raise ThinwireError(
+                f"{dictionary.path} ends at line {len(dictionary.entries):,}, but {saved.path} was "
+                f"trained with one of {size - len(SPECIALS):,} lines. Preprocess with its "
+                "dictionaries: --srcdict and --tgtdict"
+            )

@@ -1,0 +1,171 @@
+"""Train the translation model."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import thinwire
+from thinwire.basics.randomness import derive_seed
+from thinwire.recipes.loop import fit
+from thinwire.recipes.task import Task
+from thinwire.recipes.translate import saved
+from thinwire.recipes.translate.binary import Ids, Side
+from thinwire.recipes.translate.corpus import Corpus
+from thinwire.recipes.translate.model import Translator
+from thinwire.recipes.translate.options import TranslationTraining
+from thinwire.recipes.translate.schedule import Shrinking
+from thinwire.recipes.translate.sentences import Sentences
+
+
+class _Batched(NamedTuple):
+    sides: list[Side]
+    batches: list[Ids]
+
+    def pair(self, numbers: Ids) -> list[Sentences]:
+        return [Sentences.of(*side.gather(numbers)) for side in self.sides]
+
+    def tokens(self, numbers: Ids) -> int:
+        return int(self.sides[1].lengths[numbers].sum())
+
+
+@dataclass(frozen=True)
+class Prepared:
+    corpus: Corpus
+    training: _Batched
+    validation: _Batched
+    first_weights: dict[str, Tensor] | None
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.corpus.remarks
+
+
+def prepare(options: TranslationTraining) -> Prepared:
+    corpus, limits = Corpus(options), (options.max_tokens, options.max_sentences, options.seed)
+    splits = [corpus.split(name).sides for name in ("train", options.valid_subset)]
+    training, validation = (_Batched(sides, corpus.batches(sides, *limits)) for sides in splits)
+    for numbers in validation.batches:  # A stray id should not wait an epoch to be found.
+        validation.pair(numbers)
+    if (last := options.run_dir / saved.LAST).is_file() and not options.fresh:
+        if saved.is_from_fairseq(last):
+            raise thinwire.UsageError(
+                f"{last} is fairseq's. To start from its weights, give it as --restore-file with "
+                "another --save-dir; or --fresh moves that run aside"
+            )
+        saved.load(last, corpus)  # Only this can name the line of a dictionary that has changed.
+    weights = None
+    if path := options.first_weights:
+        model, shape = saved.load(path, corpus)
+        if shape != options.architecture.shape():
+            raise thinwire.UsageError(f"{path} is not the model that --arch names: it has {shape}")
+        weights = model.state_dict()
+    return Prepared(corpus, training, validation, weights)
+
+
+def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> None:
+    shape, batches = options.architecture.shape(), len(data.training.batches)
+    source, target = map(len, data.corpus.dictionaries)
+    per_update = job.world_size * options.accumulate
+    per_epoch = math.ceil(batches / per_update)
+    if job.rank == 0:
+        pairs = sum(map(len, data.training.batches))
+        print(
+            f"{pairs:,} pairs in {batches:,} batches, {per_epoch:,} updates an epoch, "
+            f"with {source:,} source and {target:,} target words",
+            flush=True,
+        )
+    torch.manual_seed(options.seed)
+    model = Translator(shape, (source, target), options.dropout)
+    if data.first_weights:
+        model.load_state_dict(data.first_weights)
+    model.to(job.device)
+
+    # Every rank draws the whole update, and so knows all ranks' tokens without asking them.
+    loader: thinwire.DataLoader[Any] = thinwire.DataLoader(
+        range(batches), per_update, shuffle=True, seed=options.seed, shard=False, even=False
+    )
+
+    def own_share(drawn: Tensor) -> Iterator[tuple[Any, ...]]:
+        update = [data.training.batches[number] for number in drawn.tolist()]
+        total = sum(map(len if options.sentence_avg else data.training.tokens, update))
+        for place in range(job.rank, per_update, job.world_size):
+            # An epoch's last update may be short, and a rank without a batch still takes part.
+            numbers = update[place] if place < len(update) else update[0][:1]
+            # By the batch, so that dropout does not depend on which rank has it.
+            torch.manual_seed(derive_seed(options.seed, loader.epoch, int(numbers[0])))
+            weight = torch.tensor(per_update / total * (place < len(update)))
+            yield *data.training.pair(numbers), weight
+
+    def loss(model: nn.Module, source: Sentences, target: Sentences, weight: Tensor) -> Tensor:
+        return model(source, target, options.label_smoothing) * weight
+
+    def steps_done(_: int) -> int:
+        left = batches - sum(loader.state_dict()["done"].values())
+        return (loader.epoch + 1) * per_epoch - math.ceil(max(left, 0) / per_update)
+
+    def model_files(done: int, is_best: bool) -> list[str]:
+        is_numbered = done % per_epoch == 0 and not options.no_epoch_checkpoints
+        numbered = [f"checkpoint{done // per_epoch}.pt"] * is_numbered
+        return [*numbered, *[saved.BEST] * is_best, saved.LAST]
+
+    schedule = Shrinking(options, per_epoch)
+    task = Task(
+        recipe=saved.RECIPE,
+        details=saved.details_of(shape, data.corpus),
+        identity={
+            **dataclasses.asdict(shape),
+            "optimizer": options.optimizer,
+            "restore_file": options.first_weights,
+            "dictionaries": derive_seed(*(each.words for each in data.corpus.dictionaries)),
+        },
+        model=model,
+        model_files=model_files,
+        optimizer=_optimizer(model, options),
+        spec=options.spec_with_dgc_defaults(clip=options.clip_norm),
+        clip=options.clip_norm,
+        steps=options.max_epoch * per_epoch or None,
+        last_step=options.max_update or None,
+        steps_done=steps_done,
+        rate=schedule.rate,
+        schedule=schedule,
+        loader=loader,
+        pieces=own_share,
+        loss=loss,
+        loss_unit=math.log(2),
+        evaluate=lambda model: _validate(model, data.validation, job, options),
+        evaluate_every=per_epoch,
+        score="validation/loss",
+        best="min",
+    )
+    fit(job, task, options)
+
+
+def _optimizer(model: nn.Module, options: TranslationTraining) -> torch.optim.Optimizer:
+    kind, parameters = options.optimizer, model.parameters()
+    if kind == "adam":
+        return torch.optim.Adam(parameters, options.lr, fused=True)
+    if kind in ("adagrad", "adadelta"):
+        return getattr(torch.optim, kind.title())(parameters, options.lr)
+    # torch's Nesterov step equals fairseq's, even as the rate changes.
+    momentum = 0.99 * (kind == "nag") if options.momentum is None else options.momentum
+    nesterov = kind == "nag" and momentum > 0
+    return torch.optim.SGD(parameters, options.lr, momentum, nesterov=nesterov, fused=True)
+
+
+def _validate(
+    model: nn.Module, split: _Batched, job: thinwire.Job, options: TranslationTraining
+) -> dict[str, float]:
+    totals = torch.zeros(2, dtype=torch.float64, device=job.device)
+    for numbers in split.batches[job.rank :: job.world_size]:
+        source, target = (each.to(job.device) for each in split.pair(numbers))
+        totals[0] += (loss := model(source, target, options.label_smoothing))
+        totals[1] += model(source, target) if options.label_smoothing else loss
+    dist.all_reduce(totals)
+    smoothed, plain = totals / sum(map(split.tokens, split.batches))
+    return {"validation/loss": smoothed.item() / math.log(2), "validation/ppl": plain.exp().item()}

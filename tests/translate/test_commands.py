@@ -1,0 +1,287 @@
+"""Training and translating, by fairseq's command lines."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from support.commands import THINWIRE, thinwire
+from support.translation import TINY, preprocess, replace_line, translate, write_texts
+
+ADAM = ["--optimizer", "adam", "--lr", "0.01", "--dropout", "0", "--max-tokens", "140"]
+BEST = "checkpoints/checkpoint_best.pt"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("trained")):
+        write_texts()
+        preprocess()
+        train(*ADAM, "--max-epoch", "30", "--force-anneal", "30", "--clip-norm", "1")
+    return folder
+
+
+@pytest.fixture
+def model(trained, workdir):
+    shutil.copytree(trained, workdir, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def data(workdir):
+    write_texts((100, 20, 10))
+    preprocess()
+
+
+def train(*flags, status=0):
+    return translate("train", "data-bin", *TINY, *flags, status=status)
+
+
+def generate(*flags, path=BEST, status=0):
+    return translate("generate", "data-bin", "--path", path, *flags, status=status)
+
+
+def interactive(text, *flags, status=0):
+    Path("input").write_text(text, encoding="utf-8")
+    return translate(
+        "interactive", "data-bin", "--path", BEST, "--input=input", *flags, status=status
+    )
+
+
+def fields(output, kind):
+    found = re.findall(rf"(?m)^{kind}-(\d+)\t(?:.*\t)?(.*)$", output.stdout)
+    return [text for _, text in sorted(found, key=lambda each: int(each[0]))]
+
+
+def weights(folder):
+    return safetensors.torch.load_file(f"{folder}/checkpoint_last.pt")
+
+
+def records(name, folder="checkpoints"):
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [line[name] for line in lines if name in line]
+
+
+@pytest.mark.usefixtures("model")
+def test_it_learns_and_prints_fairseqs_lines():
+    output = generate("--beam", "3")
+    assert fields(output, "S") == Path("test.de").read_text(encoding="utf-8").splitlines()
+    assert fields(output, "T") == Path("test.en").read_text().splitlines()
+    *_, standard, closing = output.stdout.splitlines()
+    assert standard.startswith("sacreBLEU|")
+    form = r"BLEU4 = (\S+), [\d./]+ \(BP=\S+, ratio=\S+, syslen=\d+, reflen=\d+\)"
+    assert float(re.fullmatch(f"Generate test with beam=3: {form}", closing)[1]) > 90
+    for words, scores, places in zip(*(fields(output, kind) for kind in "HPA"), strict=True):
+        assert len(words.split()) == len(scores.split()) - 1 == len(places.split())
+    score, scores = re.search(r"H-0\t(\S+).*\n.*\nP-0\t(.*)", output.stdout).groups()
+    in_bits = torch.tensor([*map(float, scores.split())])
+    assert float(score) == pytest.approx(in_bits.mean().item(), abs=1e-4)
+
+    for flags in (["--batch-size=1"], ["--max-tokens=20"], ["--path", f"{BEST}:checkpoints"]):
+        assert fields(generate("--beam", "3", *flags), "H") == fields(output, "H")
+    assert generate("--beam=3", "--quiet").stdout.splitlines() == [standard, closing]
+    assert len(fields(generate("--nbest=2", path="checkpoints/checkpoint_last.pt"), "H")) == 60
+    Path("data-bin/test.de-en.en.bin").unlink()
+    assert not re.search("BLEU|T-", generate().stdout)
+
+
+@pytest.mark.usefixtures("model")
+def test_interactive_keeps_its_lines_and_their_order():
+    text = "\ufeffeins zwei drei\r\n\nvier\u2028fünf\n\x1b[31m acht\n"
+    output = interactive(text, "--buffer-size", "3", "--batch-size", "2")
+    assert fields(output, "H")[:3] == ["three two one", "", "five four"]
+    assert fields(output, "S")[3] == "<unk> acht"
+    assert fields(interactive(text), "H") == fields(output, "H")
+    assert (
+        "input, line 2, has 1,023 tokens" in interactive("eins\n" + "eins " * 1022, status=1).stderr
+    )
+
+    Path("pairs").write_text("Köln Cologne\n", encoding="utf-8")
+    unknowns = ["--unkpen=-99", "--max-len-b=1", "--replace-unk"]
+    assert fields(interactive("Köln\n\x1b[31m\n", *unknowns, "pairs"), "H") == [
+        "Cologne",
+        r"\x1b[31m",
+    ]
+
+
+@pytest.mark.usefixtures("model")
+def test_interactive_answers_before_its_input_ends():
+    command = [*THINWIRE, "translate", "interactive", "data-bin", "--path", BEST]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+        print("eins zwei", file=job.stdin, flush=True)
+        assert job.stdout.readline() == "S-0\teins zwei\n"
+        assert job.stdout.readline().endswith("\ttwo one\n")
+        job.communicate()
+    assert job.returncode == 0
+
+
+@pytest.mark.usefixtures("model")
+def test_another_dictionary_is_named_with_its_line():
+    replace_line("data-bin/dict.en.txt", 3, b"nine 5")
+    for output in (generate(status=1), train(*ADAM, status=1)):
+        assert re.search(
+            r"dict\.en\.txt, line 3, has 'nine', but .* with '\w+' there", output.stderr
+        )
+
+
+class Intruder:
+    def __reduce__(self):
+        return os.mkdir, ("intruded",)
+
+
+def save_as_fairseq(path, **extras):
+    state = {"decoder.version": torch.ones(1)}
+    for name, tensor in safetensors.torch.load_file(BEST).items():
+        if "convolution.direction" in name:
+            tensor = tensor.T.unflatten(0, (-1, 32))
+        for ours, theirs in {
+            r"embedding\.words": "embed_tokens.weight",
+            r"embedding\.positions": "embed_positions.weight",
+            r"layers\.(\d)\.(convolution)": r"\2s.\1",
+            r"layers\.(\d)\.shortcut": r"projections.\1",
+            r"layers\.(\d)\.query": r"attention.\1.in_projection",
+            r"layers\.(\d)\.answer": r"attention.\1.out_projection",
+            "first": "fc1",
+            "last": "fc2",
+            "vocabulary": "fc3",
+            "direction": "weight_v",
+            "gain": "weight_g",
+        }.items():
+            name = re.sub(ours, theirs, name)
+        state[name] = tensor[:, None] if name.endswith("_g") else tensor
+    torch.save({"model": state, "args": argparse.Namespace(arch="fconv"), **extras}, path)
+
+
+@pytest.mark.usefixtures("model")
+def test_fairseqs_own_checkpoints_are_read_and_never_run_or_replaced():
+    Path("theirs").mkdir()
+    save_as_fairseq(path := "theirs/checkpoint_last.pt")
+    assert generate(path=path).stdout == generate().stdout
+    assert "is fairseq's" in train("--save-dir", "theirs", status=2).stderr
+    train("--save-dir", "tuned", "--restore-file", path, "--max-update", "1", "--lr", "1e-4")
+    assert records("validation/loss", "tuned")[0] < 0.3
+    train("--save-dir", "theirs", "--fresh", "--max-update", "1")
+    assert generate(path="theirs/previous-1/checkpoint_last.pt").stdout == generate().stdout
+
+    save_as_fairseq("bad.pt", extra=Intruder())
+    assert "bad.pt cannot be read: it would run" in generate(path="bad.pt", status=1).stderr
+    assert not Path("intruded").exists()
+    for source in ("bad.pt", BEST):
+        Path("cut.pt").write_bytes(Path(source).read_bytes()[:3000])
+        assert "is cut short" in generate(path="cut.pt", status=1).stderr
+
+
+@pytest.mark.usefixtures("data")
+@pytest.mark.parametrize("flags", [[], ["--sentence-avg", "--label-smoothing", "0.1"]], ids=len)
+def test_two_ranks_match_one_that_adds_up_two_batches(flags):
+    flags = [*flags, "--max-sentences", "15", "--max-epoch", "2", "--clip-norm", "0.1"]
+    output = train(*flags, "--update-freq", "2", "--save-dir", "one").stdout
+    assert int(re.search(r"in (\d+) batches", output)[1]) % 2, "one rank must lack a last batch"
+    thinwire("translate", "train", "data-bin", *TINY, *flags, "-n", "2", "--save-dir", "two")
+    torch.testing.assert_close(weights("one"), weights("two"), atol=1e-6, rtol=1e-5)
+    for name in ("train/loss", "validation/loss"):
+        assert records(name, "one") == pytest.approx(records(name, "two"), rel=1e-5)
+
+
+@pytest.mark.usefixtures("data")
+def test_batches_add_up_to_one_update_by_their_tokens():
+    flags = ["--max-update", "1", "--dropout", "0"]
+    train(*flags, "--save-dir", "whole")
+    train(*flags, "--save-dir", "parts", "--max-sentences", "30", "--update-freq", "5")
+    torch.testing.assert_close(weights("whole"), weights("parts"))
+    assert records("train/loss", "parts") == pytest.approx([4], abs=0.2), "16 words are 4 bits"
+
+
+@pytest.mark.usefixtures("data")
+@pytest.mark.parametrize("spec", ["dense", "dgc:density=0.1"])
+def test_a_run_that_stops_within_an_epoch_resumes_exactly(spec):
+    flags = ["--max-tokens", "90", "--clip-norm", "0.1", "--compress", spec]
+    output = train(*flags, "--max-epoch", "2", "--save-dir", "whole").stdout
+    assert ("clip=0.1" in output) == (spec != "dense")
+    train(*flags, "--max-update", "3")
+    assert "resuming from step 3" in train(*flags, "--max-epoch", "2").stderr
+    torch.testing.assert_close(weights("checkpoints"), weights("whole"), atol=0, rtol=0)
+    names = {path.name.removeprefix("checkpoint") for path in Path("checkpoints").glob("*.pt")}
+    assert names == {"1.pt", "2.pt", "_best.pt", "_last.pt"}
+
+
+@pytest.mark.usefixtures("data")
+def test_the_rate_shrinks_until_training_stops():
+    flags = ["--lr", "0.5", "--lrshrink", "0.1", "--min-lr", "0.005", "--no-epoch-checkpoints"]
+    train(*flags)
+    losses, rates = records("validation/loss"), records("train/lr")
+    stale = [loss >= min(losses[:epoch], default=99) for epoch, loss in enumerate(losses)]
+    assert (sum(stale), stale[-1]) == (2, True)
+    assert rates == pytest.approx([0.5 * 0.1 ** sum(stale[:epoch]) for epoch in range(len(stale))])
+    assert "has finished" in train(*flags).stderr
+    assert len([*Path("checkpoints").glob("*.pt")]) == 2
+    train(*flags, "--fresh", "--force-anneal", "3", "--min-lr", "0.001")
+    assert records("train/lr") == pytest.approx([0.5, 0.5, 0.05, 0.005])
+
+
+@pytest.mark.usefixtures("data")
+@pytest.mark.parametrize("flags", ["--bf16", "--fp16", "--optimizer=adagrad", "--optimizer=sgd"])
+def test_other_precisions_and_optimizers_learn(flags):
+    train(flags, "--max-epoch", "2", "--max-tokens", "90", "--lr", "0.05", "--clip-norm", "1")
+    first, second = records("validation/loss")
+    assert second < first < 4
+
+
+def test_raw_text_goes_through_sentencepiece(workdir):
+    write_texts((100, 20, 10))
+    replace_line("test.en", 1, b"Two, one.")
+    replace_line("train.en", 1, b"Two, one.")
+    preprocess("--sentencepiece", "40", "--joined-dictionary")
+    train("--max-update", "1")
+    output = generate("--remove-bpe", "sentencepiece", "--max-len-b", "5")
+    assert fields(output, "T") == Path("test.en").read_text().splitlines()
+    assert fields(output, "H") == fields(output, "D")
+    assert "▁" in fields(interactive("eins zwei\n", "--max-len-b", "5"), "S")[0]
+    preprocess("--sentencepiece", "data-bin/sentencepiece.model", "--joined-dictionary")
+    assert "cannot learn 5 pieces" in preprocess("--sentencepiece", "5", status=2).stderr
+    assert "not a SentencePiece model" in preprocess("--sentencepiece", "test.en", status=1).stderr
+
+
+def test_remove_bpe_joins_subwords(workdir):
+    write_texts((100, 20, 10))
+    for name in ("train.en", "test.en"):
+        replace_line(name, 1, b"se@@ ven on@@ e")
+    preprocess()
+    train("--max-update", "1")
+    assert fields(generate("--max-len-b=3", "--remove-bpe"), "T")[0] == "seven one"
+
+
+@pytest.mark.usefixtures("data")
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (
+            "train data-bin --ddp-backend no_c10d --weight-decay=0",
+            "support --ddp-backend, --weight-decay.",
+        ),
+        ("generate data-bin --path a --sampling", "does not support --sampling"),
+        ("preprocess -s de -t en --only-source", "does not support --only-source"),
+        ("score -r a --order 2", "does not support --order"),
+        ("train data-bin --arch transformer", "--arch transformer is not supported"),
+        ("train data-bin --encoder-layers exit(1)", "layers are written as"),
+        ("train data-bin --encoder-layers [(9,3)]*999", "from 1 to 200 layers"),
+        ("train data-bin --dropout 1", "--dropout must be"),
+        ("train data-bin --optimizer adam --compress dgc", "need --optimizer nag"),
+        ("train data-bin --restore-file checkpoints/checkpoint3.pt", "would write over"),
+        ("train nowhere", "there is no folder nowhere"),
+        ("train data-bin --valid-subset dev", "has no dev split"),
+        ("generate data-bin", "--path is required"),
+        ("generate data-bin --path a.pt", "there is no model at a.pt"),
+        ("generate data-bin --path a.pt --nbest 6", "--nbest from 1"),
+        ("preprocess -s de -t fr --trainpref train", "there is no file train.fr"),
+    ],
+)
+def test_wrong_calls(command, message):
+    assert message in translate(*command.split(), status=2).stderr
