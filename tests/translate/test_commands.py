@@ -164,7 +164,7 @@ def test_fairseqs_own_checkpoints_are_read_and_never_run_or_replaced():
     Path("theirs").mkdir()
     save_as_fairseq(path := "theirs/checkpoint_last.pt")
     assert generate(path=path).stdout == generate().stdout
-    assert "is fairseq's" in train("--save-dir", "theirs", status=2).stderr
+    assert "give it as --restore-file" in train("--save-dir", "theirs", status=2).stderr
     train("--save-dir", "tuned", "--restore-file", path, "--max-update", "1", "--lr", "1e-4")
     assert records("validation/loss", "tuned")[0] < 0.3
     train("--save-dir", "theirs", "--fresh", "--max-update", "1")
@@ -210,6 +210,19 @@ def test_a_run_that_stops_within_an_epoch_resumes_exactly(spec):
     torch.testing.assert_close(weights("checkpoints"), weights("whole"), atol=0, rtol=0)
     names = {path.name.removeprefix("checkpoint") for path in Path("checkpoints").glob("*.pt")}
     assert names == {"1.pt", "2.pt", "_best.pt", "_last.pt"}
+
+
+@pytest.mark.usefixtures("data")
+def test_epochs_stay_whole_when_the_ranks_or_the_batches_change():
+    train("--max-sentences", "15", "--max-update", "4")
+    Path("checkpoints/checkpoint_last.pt").write_text("cut short")
+    thinwire("translate", "train", "data-bin", *TINY, "--max-sentences=15", "--max-epoch=2", "-n=2")
+    second = Path("checkpoints/checkpoint2.pt").read_bytes()
+    train("--max-sentences", "10", "--max-epoch", "3")
+    lines = map(json.loads, Path("checkpoints/metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if "validation/loss" in line] == [4, 6, 10, 20]
+    assert Path("checkpoints/checkpoint2.pt").read_bytes() == second
+    assert "label smoothing was 0.0" in train("--label-smoothing", "0.1", status=2).stderr
 
 
 @pytest.mark.usefixtures("data")

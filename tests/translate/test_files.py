@@ -109,7 +109,7 @@ def test_workers_and_chunks_change_nothing(monkeypatch):
     [
         (b"one\ntwo", "test.en has 31 lines, but test.de has 30, so line 31 has no partner"),
         (b"caf\xe9", "test.en, line 7, is not UTF-8: it has byte 0xe9 at character 4"),
-        ("one".encode("utf-16-le"), "test.en, line 7, is not UTF-8: it has byte 0x00"),
+        ("one".encode("utf-16-le"), "test.en, line 7, has a zero byte"),
         (b"one " * 1022, "test.en, line 7, has 1,023 tokens with its end marker"),
         (b"x" * 2**21, "test.en, line 7, is over 1,048,576 characters long"),
     ],
@@ -121,6 +121,17 @@ def test_bad_text_is_named_and_leaves_the_folder_as_it_was(line, message):
     replace_line("test.en", 7, line)
     assert message in preprocess(status=1).stderr
     assert contents("data-bin") == before
+
+
+def test_odd_words_survive_their_dictionary():
+    Path("train.de").write_text("a \ufeff \ufeffa \ufeff\n", encoding="utf-8")
+    Path("train.en").write_text("b\n")
+    Path("words").write_text("  b 2\n<unk> 1 #fairseq:overwrite\n")
+    for _ in range(2):
+        preprocess("--tgtdict", "words", prefixes=["--trainpref", "train"])
+    source, target = opened().dictionaries
+    assert source.words[4:7] == ["\ufeff", "a", "\ufeffa"]
+    assert target.words[4:] == ["b", "<unk>"]
 
 
 def test_dictionaries_can_be_joined_and_reused_but_not_replaced():

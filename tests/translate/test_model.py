@@ -101,6 +101,16 @@ def test_the_fused_loss_is_fairseqs_however_it_is_cut(smoothing, monkeypatch):
     )
 
 
+def test_batches_of_new_shapes_are_not_compiled_again():
+    graphs, counts = [], []
+    torch.compiler.reset()
+    model = torch.compile(model_of(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in range(5, 10):
+        model(batch([[4] * size + [END], [END]] * size), batch([[5] * 2 * size, [4, END]] * size))
+        counts.append(len(graphs))
+    assert 0 < counts[2] == counts[-1]
+
+
 @torch.no_grad()
 def by_recomputing(models, source, options):
     limit = max(int(options.max_len_a * len(source) + options.max_len_b), 1) * (len(source) > 1)

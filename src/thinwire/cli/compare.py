@@ -161,7 +161,9 @@ def _recipe(options: Compare, arguments: list[str], plan: "Plan") -> "Recipe":
     ours = [field.name.replace("_", "-") for field in dataclasses.fields(Compare)]
     for word in arguments:
         flag = word.partition("=")[0].replace("_", "-")
-        if flag == "-n" or (flag[:2] == "--" and flag[2:] in (*launch, *ours, "seed", "log-dir")):
+        if flag == "-n" or (
+            flag[:2] == "--" and flag[2:] in (*launch, *ours, "seed", "log-dir", "save-dir")
+        ):
             raise UsageError(
                 f"{flag} cannot follow {name}: compare sets each run's method, seed, rate, ranks "
                 f"and folder, and its own flags go before {name}"

@@ -45,11 +45,11 @@ class Dictionary:
     @staticmethod
     def read(path: Path) -> "Dictionary":
         entries, seen = [], set(SPECIALS)
-        lines = list(read_lines(path))
+        lines = list(read_lines(path, may_be_joined=False))
         while lines and not lines[-1].strip():
             lines.pop()
         for number, line in enumerate(lines, 1):
-            fields = line.rstrip().removesuffix(_OVERWRITE).rsplit(None, 1)
+            fields = line.strip().removesuffix(_OVERWRITE).rsplit(None, 1)
             if len(fields) != 2 or not fields[1].removeprefix("-").isdecimal() or fields[1][20:]:
                 raise ThinwireError(f"{path}, line {number:,}, is not `word count`: {line[:80]!r}")
             if fields[0] in seen and _OVERWRITE not in line:
@@ -61,13 +61,18 @@ class Dictionary:
         return Dictionary(entries, path)
 
     def text(self) -> bytes:
-        return "".join(f"{word} {count}\n" for word, count in self.entries).encode()
+        lines, seen = [], set(SPECIALS)
+        for word, count in self.entries:
+            lines.append(f"{word} {count}{_OVERWRITE * (word in seen)}\n")
+            seen.add(word)
+        # A reader drops the file's first mark, so a word that starts with one needs another.
+        return "".join(lines).encode("utf-8-sig" if lines[0].startswith("\ufeff") else "utf-8")
 
     def encode(self, words: Iterable[str]) -> list[int]:
         return [*map(self._ids.get, words, itertools.repeat(UNKNOWN)), END]
 
-    def decode(self, ids: Iterable[int]) -> list[str]:
-        return [self.words[each] for each in ids if each not in (START, END)]
+    def decode(self, ids: Sequence[int]) -> list[str]:
+        return [self.words[each] for each in (ids[:-1] if ids[-1] == END else ids)]
 
     def require_same(self, words: Sequence[str], model: Path) -> None:
         """As those that the model was trained with."""

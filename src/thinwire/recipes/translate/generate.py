@@ -25,7 +25,8 @@ from thinwire.recipes.translate.sentences import Sentences
 from thinwire.recipes.translate.subwords import Splitter, joined
 from thinwire.terminal import say
 
-_USUAL_BATCH = 32
+_USUAL_BATCH, _MOST_BUFFERED = 32, 1_000_000
+_OTHER_JOININGS = ("wordpiece", "letter", "silence", "_EOW", "none")
 _BITS = 1 / math.log(2)
 
 
@@ -54,6 +55,10 @@ class _Translating(DataOptions):
             raise UsageError("--path is required, as in --path checkpoints/checkpoint_best.pt")
         if len(self.remove_bpe or ()) > 1 or len(self.replace_unk or ()) > 1:
             raise UsageError("--remove-bpe and --replace-unk take at most one value")
+        if (mode := next(iter(self.remove_bpe or ()), "")) in _OTHER_JOININGS:
+            raise UsageError(
+                f"--remove-bpe {mode} is not supported; give a marker, or sentencepiece"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +170,8 @@ def generate(options: Generating) -> Iterator[str]:
 
 
 def interactive(options: Interactive) -> Iterator[str]:
-    require_positive(options, "buffer_size")
+    if not 1 <= options.buffer_size <= _MOST_BUFFERED:
+        raise UsageError(f"--buffer-size must be from 1 to {_MOST_BUFFERED:,}")
     desk, size = _Desk(options), options.batch_size or _USUAL_BATCH
     model, dictionary = desk.corpus.subword_model, desk.corpus.dictionaries[0]
     split = Splitter.read(model) if model else Splitter()

@@ -20,7 +20,7 @@ LONGEST_LINE = 2**20
 
 _CHUNK_CHARACTERS = 2**18
 _BOM = "\ufeff"
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -39,7 +39,7 @@ def shown(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, *, may_be_joined: bool = True) -> Iterator[str]:
     """As they arrive, without their ends. The file may be gzipped."""
     number = 0
     try:
@@ -48,7 +48,7 @@ def read_lines(path: Path) -> Iterator[str]:
                 number += 1
                 _require_text(line, path, number)
                 # Files that were joined with `cat` have a mark at each seam.
-                yield line.removeprefix(_BOM).rstrip("\r\n")
+                yield line.removeprefix(_BOM * (may_be_joined or number == 1)).rstrip("\r\n")
     except (EOFError, UnicodeError, gzip.BadGzipFile, zlib.error) as error:
         raise ThinwireError(f"{shown(path)} is damaged after line {number:,}: {error}") from None
 
@@ -69,7 +69,7 @@ def require_aligned(counts: dict[Path, int]) -> None:
     if (fewer := counts[short]) != (more := counts[long]):
         raise ThinwireError(
             f"{shown(long)} has {more:,} lines, but {shown(short)} has {fewer:,}, so line "
-            f"{fewer + 1:,} has no partner. The files must match line for line"
+            f"{fewer + 1:,} has no partner. The files must match line for line, empty ones too"
         )
 
 
@@ -93,6 +93,8 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
 def _require_text(line: str, path: Path, number: int) -> None:
     if len(line) > LONGEST_LINE:
         problem = f"is over {LONGEST_LINE:,} characters long. Put each sentence on its own line"
+    elif "\0" in line:
+        problem = "has a zero byte. If it is UTF-16 without a byte-order mark, save it as UTF-8"
     elif odd := _UNDECODED.search(line):
         problem = (
             f"is not UTF-8: it has byte {ord(odd[0]) & 0xFF:#04x} at character {odd.start() + 1}. "

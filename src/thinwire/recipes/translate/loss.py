@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from thinwire.sync.torch_internals import uncompiled
+
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
 
+@uncompiled  # Its loop would be compiled again for each number of rows.
 def summed_loss(
     rows: Tensor, weight: Tensor, bias: Tensor, words: Tensor, smoothing: float
 ) -> Tensor:

@@ -77,14 +77,14 @@ class TranslationTraining(DataOptions, Training):
 
     @property
     def first_weights(self) -> Path | None:
-        resumes = (Path(saved.LAST), self.run_dir / saved.LAST)
-        return None if self.restore_file in resumes else self.restore_file
+        is_own = self.restore_file.resolve() == (self.run_dir / saved.LAST).resolve()
+        return None if is_own or self.restore_file == Path(saved.LAST) else self.restore_file
 
     def check(self) -> None:
         super().check()
         self.architecture.shape()
         require_positive(self, "max_tokens", "max_sentences", "lr", "force_anneal")
-        require_positive(self, "max_epoch", "max_update", "min_lr", "clip_norm", or_zero=True)
+        require_positive(self, "max_epoch", "max_update", "clip_norm", or_zero=True)
         for name in ("dropout", "label_smoothing", "momentum"):
             if not 0 <= (value := getattr(self, name) or 0) < 1:
                 raise UsageError(
@@ -92,7 +92,7 @@ class TranslationTraining(DataOptions, Training):
                 )
         if not 0 < self.lr_shrink <= 1:
             raise UsageError(f"--lr-shrink must be above 0 and at most 1; got {self.lr_shrink}")
-        if self.lr <= self.min_lr:
+        if not self.lr > self.min_lr:
             raise UsageError(f"--lr is {self.lr}, but training stops at --min-lr {self.min_lr}")
         if self.criterion == "cross_entropy" and self.label_smoothing:
             raise UsageError("--label-smoothing needs --criterion label_smoothed_cross_entropy")

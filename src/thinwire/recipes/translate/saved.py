@@ -26,7 +26,7 @@ def details_of(shape: Shape, corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def is_from_fairseq(path: Path) -> bool:
+def _is_from_fairseq(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(len(LFS_POINTER))
     if start == LFS_POINTER:
@@ -39,19 +39,19 @@ def load(place: Path, corpus: Corpus) -> tuple[Translator, Shape]:
     path = place / BEST if place.is_dir() else place
     if not path.is_file():
         raise UsageError(f"there is no model at {path}; `thinwire translate train` makes one")
-    saved = from_fairseq.read(path) if is_from_fairseq(path) else load_model(path, RECIPE)
+    saved = from_fairseq.read(path) if _is_from_fairseq(path) else load_model(path, RECIPE)
     with saved.reading_details() as details, torch.device("meta"):
         sizes = details["shape"]
         layers = {side: tuple(map(tuple, sizes[side])) for side in ("encoder", "decoder")}
         (shape := Shape(**sizes | layers)).check()
-        _require_dictionaries(saved, corpus)
+        require_dictionaries(saved, corpus)
         source, target = map(len, corpus.dictionaries)
         model = Translator(shape, (source, target))
     saved.load_into(model)
     return model.float().eval(), shape
 
 
-def _require_dictionaries(saved: SavedModel, corpus: Corpus) -> None:
+def require_dictionaries(saved: SavedModel, corpus: Corpus) -> None:
     for number, side in enumerate(("encoder", "decoder")):
         dictionary = corpus.dictionaries[number]
         if "words" in saved.details:

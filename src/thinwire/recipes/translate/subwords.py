@@ -12,7 +12,7 @@ MODEL = "sentencepiece.model"
 """In a data folder whose text was raw."""
 
 _SPACE = "\u2581"
-_MOST_SENTENCES = 2_000_000
+_MOST_SENTENCES, _MOST_PIECES = 2_000_000, 1_000_000
 
 
 class Splitter:
@@ -32,6 +32,8 @@ class Splitter:
     @staticmethod
     def learn(texts: Sequence[Path], size: int) -> "Splitter":
         """One model for all the texts, from a sample of their lines."""
+        if not 1 <= size <= _MOST_PIECES:
+            raise UsageError(f"--sentencepiece must be from 1 to {_MOST_PIECES:,} pieces")
         library, model = _library(), io.BytesIO()
         lines = sum(1 for path in texts for _ in read_lines(path))
         stride = 1 + lines // _MOST_SENTENCES

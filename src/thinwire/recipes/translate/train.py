@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 import thinwire
 from thinwire.basics.randomness import derive_seed
 from thinwire.recipes.loop import fit
+from thinwire.recipes.run_folder import load_model
 from thinwire.recipes.task import Task
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.binary import Ids, Side
@@ -21,6 +23,8 @@ from thinwire.recipes.translate.model import Translator
 from thinwire.recipes.translate.options import TranslationTraining
 from thinwire.recipes.translate.schedule import Shrinking
 from thinwire.recipes.translate.sentences import Sentences
+from thinwire.worker import metrics
+from thinwire.worker.checkpoints.shelf import Shelf
 
 
 class _Batched(NamedTuple):
@@ -32,6 +36,14 @@ class _Batched(NamedTuple):
 
     def tokens(self, numbers: Ids) -> int:
         return int(self.sides[1].lengths[numbers].sum())
+
+
+class _Updates(thinwire.DataLoader[Any]):
+    """Every rank draws the whole update, and so knows all ranks' tokens without asking them."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The order is the same for any number of ranks, so the epoch need not start again.
+        super().load_state_dict({**state, "private_to": dist.get_world_size()})
 
 
 @dataclass(frozen=True)
@@ -52,13 +64,8 @@ def prepare(options: TranslationTraining) -> Prepared:
     training, validation = (_Batched(sides, corpus.batches(sides, *limits)) for sides in splits)
     for numbers in validation.batches:  # A stray id should not wait an epoch to be found.
         validation.pair(numbers)
-    if (last := options.run_dir / saved.LAST).is_file() and not options.fresh:
-        if saved.is_from_fairseq(last):
-            raise thinwire.UsageError(
-                f"{last} is fairseq's. To start from its weights, give it as --restore-file with "
-                "another --save-dir; or --fresh moves that run aside"
-            )
-        saved.load(last, corpus)  # Only this can name the line of a dictionary that has changed.
+    if (options.run_dir / saved.LAST).is_file() and not options.fresh:
+        _require_resumable(options.run_dir, corpus)
     weights = None
     if path := options.first_weights:
         model, shape = saved.load(path, corpus)
@@ -66,6 +73,22 @@ def prepare(options: TranslationTraining) -> Prepared:
             raise thinwire.UsageError(f"{path} is not the model that --arch names: it has {shape}")
         weights = model.state_dict()
     return Prepared(corpus, training, validation, weights)
+
+
+def _require_resumable(folder: Path, corpus: Corpus) -> None:
+    last = folder / saved.LAST
+    # Ours leave metrics, so a run that was killed in its first save just starts again.
+    if not Shelf(folder).entries() and not (folder / metrics.LINES).exists():
+        raise thinwire.UsageError(
+            f"{last} has no checkpoint of thinwire's beside it to resume from. To start from its "
+            "weights, give it as --restore-file with another --save-dir; or --fresh moves it aside"
+        )
+    try:
+        model = load_model(last, saved.RECIPE)
+    except thinwire.ThinwireError:
+        return  # The checkpoints notice other dictionaries too, but cannot name the line.
+    with model.reading_details():
+        saved.require_dictionaries(model, corpus)
 
 
 def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> None:
@@ -86,8 +109,7 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
         model.load_state_dict(data.first_weights)
     model.to(job.device)
 
-    # Every rank draws the whole update, and so knows all ranks' tokens without asking them.
-    loader: thinwire.DataLoader[Any] = thinwire.DataLoader(
+    loader = _Updates(
         range(batches), per_update, shuffle=True, seed=options.seed, shard=False, even=False
     )
 
@@ -106,7 +128,8 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
         return model(source, target, options.label_smoothing) * weight
 
     def steps_done(_: int) -> int:
-        left = batches - sum(loader.state_dict()["done"].values())
+        position = loader.state_dict()
+        left = 0 if position["ended"] else batches - sum(position["done"].values())
         return (loader.epoch + 1) * per_epoch - math.ceil(max(left, 0) / per_update)
 
     def model_files(done: int, is_best: bool) -> list[str]:
@@ -121,7 +144,8 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
         identity={
             **dataclasses.asdict(shape),
             "optimizer": options.optimizer,
-            "restore_file": options.first_weights,
+            "label_smoothing": options.label_smoothing,
+            "valid_subset": options.valid_subset,
             "dictionaries": derive_seed(*(each.words for each in data.corpus.dictionaries)),
         },
         model=model,
@@ -155,7 +179,9 @@ def _optimizer(model: nn.Module, options: TranslationTraining) -> torch.optim.Op
     # torch's Nesterov step equals fairseq's, even as the rate changes.
     momentum = 0.99 * (kind == "nag") if options.momentum is None else options.momentum
     nesterov = kind == "nag" and momentum > 0
-    return torch.optim.SGD(parameters, options.lr, momentum, nesterov=nesterov, fused=True)
+    # A fused SGD whose first step is skipped goes on with uninitialised momentum.
+    fused = options.precision != "fp16"
+    return torch.optim.SGD(parameters, options.lr, momentum, nesterov=nesterov, fused=fused)
 
 
 def _validate(
