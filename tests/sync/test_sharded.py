@@ -228,11 +228,15 @@ def test_other_layouts():
 @on_ranks(4)
 def test_only_payloads_cross_and_they_leave_during_the_backward_pass():
     run, sent_by_then = Sharded("int4"), []
-    sent, dtypes = bytes_all_reduced(run, 2)
+    # Two replicas swap small payloads in one message.
+    swaps = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+    with swaps as spy:
+        assert bytes_all_reduced(run, 2)[0] == 0
+    payloads = [call.args[1] for call in spy.call_args_list]
     dense, _ = bytes_all_reduced(Sharded(None), 2)
     stats = run.wire.stats()
-    assert (stats.bytes_sent, stats.dense_bytes) == (sent, dense)
-    assert dtypes == {torch.int32}
+    assert (stats.bytes_sent, stats.dense_bytes) == (sum(each.nbytes for each in payloads), dense)
+    assert {each.dtype for each in payloads} == {torch.int32}
     assert stats.ratio > 6
 
     def watch(block, x):
@@ -241,7 +245,7 @@ def test_only_payloads_cross_and_they_leave_during_the_backward_pass():
         return output
 
     loss = run.loss(2, call=watch)
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    with swaps as spy:
         loss.backward()
     assert sent_by_then == [0, 1]
 
