@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _LISTS = ("--methods", "--seeds", "--lr")
 _SWITCHES = ("--all-rates", "--maximize", "--module", "-m", "--help", "-h")
+_ALSO_OURS = ("seed", "log-dir", "save-dir", "checkpoint-path", "world-size", "learning-rate")
 _MACHINE_FLAGS = ("master_addr", "master_port", "node_rank", "local_addr", "rdzv_endpoint")
 
 
@@ -161,9 +162,7 @@ def _recipe(options: Compare, arguments: list[str], plan: "Plan") -> "Recipe":
     ours = [field.name.replace("_", "-") for field in dataclasses.fields(Compare)]
     for word in arguments:
         flag = word.partition("=")[0].replace("_", "-")
-        if flag == "-n" or (
-            flag[:2] == "--" and flag[2:] in (*launch, *ours, "seed", "log-dir", "save-dir")
-        ):
+        if flag == "-n" or (flag[:2] == "--" and flag[2:] in (*launch, *ours, *_ALSO_OURS)):
             raise UsageError(
                 f"{flag} cannot follow {name}: compare sets each run's method, seed, rate, ranks "
                 f"and folder, and its own flags go before {name}"

@@ -32,8 +32,8 @@ def parse(options: type[T], command: str, arguments: list[str], *, imitating: st
     )
     if flags := [each.partition("=")[0] for each in rest if re.match("--?[a-zA-Z]", each)]:
         raise UsageError(
-            f"`{name}` does not support {', '.join(flags)}. --help lists the flags of "
-            f"{imitating}'s that it takes"
+            f"`{name}` does not support {', '.join(flags)}. --help lists which of "
+            f"{imitating}'s flags it takes"
         )
     if rest:
         raise UsageError(f"`{name}` does not expect {rest[0]!r}")

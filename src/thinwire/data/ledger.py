@@ -25,13 +25,13 @@ class Ledger:
         self.faults: dict[int | str, Fault] = {}
         self.deadly: frozenset[int | str] = frozenset()
         self._stamps: dict[int | str, list[int] | None] = {}
-        self._lists: dict[Path, _List] = {}
+        self._lists: dict[Path, FaultList] = {}
         self._heard = 0
         if folder := os.environ.get(RUN_FOLDER_VARIABLE):
             self.list_in(Path(folder))
 
     def list_in(self, folder: Path) -> None:
-        self._lists.setdefault(folder.resolve(), _List(folder.absolute() / BAD_SAMPLES))
+        self._lists.setdefault(folder.resolve(), FaultList(folder.absolute() / BAD_SAMPLES))
 
     def add(self, faults: Iterable[Fault], epoch: int) -> None:
         for fault in faults:
@@ -100,7 +100,7 @@ def _stamp(fault: Fault) -> list[int] | None:
     return None
 
 
-class _List:
+class FaultList:
     """A file that several ranks and attempts add to. One that fails is no reason to stop."""
 
     def __init__(self, path: Path) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 import thinwire
+from thinwire.data.ledger import FaultList
+from thinwire.diagnose.explain import BAD_SAMPLES
 from thinwire.recipes import run_folder
 from thinwire.recipes.options import Training
 from thinwire.recipes.progress import Display
@@ -27,6 +29,9 @@ class Log:
         facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
         if not done:
             run_folder.move_aside(self._folder)
+        bad_samples = FaultList(self._folder / BAD_SAMPLES)
+        for fault in task.left_out:
+            bad_samples.add(fault, task.loader.epoch)
         self._metrics = Metrics(self._folder, dataclasses.asdict(options) | facts, done)
         self.display = Display(last)
         size = sum(param.numel() for param in task.model.parameters())

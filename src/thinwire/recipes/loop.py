@@ -31,7 +31,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
     identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
     run = resuming.Run({**identity, **(task.identity or task.details)}, options, job.device)
-    resuming.clear_if_asked(options)
+    resuming.clear_if_asked(options.run_dir, fresh=options.fresh)
 
     with ExitStack() as stack:
         saved = thinwire.Checkpoints(

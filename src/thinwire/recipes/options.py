@@ -76,6 +76,14 @@ def require_positive(options: object, *names: str, or_zero: bool = False) -> Non
             raise UsageError(f"--{name.replace('_', '-')} must be {bound}; got {value}")
 
 
+def require_share(options: object, *names: str, or_one: bool = False) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not (0 <= value < 1 or (or_one and value == 1)):
+            bound = "1" if or_one else "below 1"
+            raise UsageError(f"--{name.replace('_', '-')} must be from 0 to {bound}; got {value}")
+
+
 def require_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise UsageError(f"--seed must be from 0 to {2**32 - 1}; got {seed}")

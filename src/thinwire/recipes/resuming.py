@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ _WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compr
         "max_bad",
         "compile",
     ),
-    *("cpu", "no_epoch_checkpoints"),
+    *("cpu", "cuda", "no_epoch_checkpoints"),
 }
 
 
@@ -59,9 +60,9 @@ class Run:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if differences := _differences(state["identity"], self._identity):
-            raise thinwire.UsageError("; ".join(differences))
-        self.changes = _differences(state["settings"], self._settings)
+        if changed := differences(state["identity"], self._identity):
+            raise thinwire.UsageError("; ".join(changed))
+        self.changes = differences(state["settings"], self._settings)
         self.losses = [torch.tensor(loss, device=self._device) for loss in state["losses"]]
         self.seconds, self.best = state["seconds"], state["best"]
 
@@ -73,13 +74,13 @@ class Run:
             )
 
 
-def clear_if_asked(options: Training) -> None:
+def clear_if_asked(folder: Path, *, fresh: bool, also: Sequence[str] = ()) -> None:
     """After a restart, what lies in the folder is this very run."""
     is_first = all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
-    if peers.least(options.fresh and is_first):  # A machine that joins late counts from 0.
-        shelf = Shelf(options.run_dir)
-        names = [entry.name for entry in shelf.entries()]
-        shelf.as_keeper(lambda: run_folder.move_aside(options.run_dir, names), "move the run aside")
+    if peers.least(fresh and is_first):  # A machine that joins late counts from 0.
+        shelf = Shelf(folder)
+        names = [*(entry.name for entry in shelf.entries()), *also]
+        shelf.as_keeper(lambda: run_folder.move_aside(folder, names), "move the run aside")
 
 
 def restore(saved: thinwire.Checkpoints) -> int:
@@ -93,7 +94,7 @@ def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
-def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{name.replace('_', ' ')} was {str(then[name])[:200]}, and is now {str(value)[:200]}"
         for name, value in now.items()

@@ -27,6 +27,18 @@ Data = TypeVar("Data", bound=Loaded)
 Options = TypeVar("Options", bound=Training)
 
 
+def needs_a_launcher(options: Launch) -> bool:
+    flags = [field for field in dataclasses.fields(Launch) if field.name not in _FOR_RANKS]
+    alone = all(getattr(options, flag.name) == flag.default for flag in flags)
+    return not (alone or inside_a_job(options))
+
+
+def launch_again(options: Launch, arguments: Sequence[str]) -> int:
+    # -P keeps a user's own `random.py` in this folder from standing in for Python's.
+    command = [sys.executable, "-P", "-u", "-m", "thinwire", *arguments]
+    return run_ranks(options, command, RunFolder(options.run_dir, arguments[0]))
+
+
 def start(
     options: Options,
     arguments: Sequence[str],
@@ -37,13 +49,9 @@ def start(
     options.check()
     parse_method(options.spec)
     data = load()
-    flags = [field for field in dataclasses.fields(Launch) if field.name not in _FOR_RANKS]
-    alone = all(getattr(options, flag.name) == flag.default for flag in flags)
-    if not (alone or inside_a_job(options)):
+    if needs_a_launcher(options):
         del data
-        # -P keeps a user's own `random.py` in this folder from standing in for Python's.
-        command = [sys.executable, "-P", "-u", "-m", "thinwire", *arguments]
-        return run_ranks(options, command, RunFolder(options.run_dir, arguments[0]))
+        return launch_again(options, arguments)
     job = thinwire.init()
     for remark in data.remarks if job.rank == 0 else ():
         say(remark, "warning")

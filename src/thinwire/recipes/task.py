@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import thinwire
+from thinwire.data.faults import Fault
 from thinwire.recipes.run_folder import BEST, MODEL
 
 
@@ -49,6 +50,8 @@ class Task:
     """Makes those batches in another way. Each of their parts has a tensor's `to`."""
     held_out: thinwire.DataLoader[Any] | None = None
     """The loader that `evaluate` uses, if any, so that its bad samples are listed too."""
+    left_out: Sequence[Fault] = ()
+    """Bad samples that were found beforehand, to be listed with the loaders' own."""
     loss: Callable[..., Tensor]
     """Takes the model, then the tensors of a batch."""
     loss_unit: float = 1.0

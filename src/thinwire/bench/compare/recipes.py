@@ -35,4 +35,10 @@ RECIPES = {
         "validation/loss",
         "validation loss",
     ),
+    "caption": Kind(
+        "thinwire.recipes.caption.options:CaptionTraining",
+        "inputs",
+        "validation/loss",
+        "validation loss",
+    ),
 }

@@ -17,8 +17,9 @@ import thinwire
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import BUILT_IN, build_model
 from thinwire.recipes.image.pixels import View
-from thinwire.recipes.image.samples import Samples, loader_of
+from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
+from thinwire.recipes.loading import loader_of
 from thinwire.recipes.options import require_positive
 from thinwire.recipes.run_folder import load_model
 from thinwire.terminal import say

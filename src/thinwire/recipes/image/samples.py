@@ -1,17 +1,12 @@
-"""A split as a dataset, and the loaders over it."""
-
-from typing import Any
+"""A split as a dataset."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-import thinwire
 from thinwire.recipes.image.pixels import View, stored_image
 from thinwire.recipes.image.splits import Split
-
-SECONDS_FOR_AN_IMAGE = 60
 
 
 class Samples(Dataset[tuple[Tensor, int]]):
@@ -28,17 +23,3 @@ class Samples(Dataset[tuple[Tensor, int]]):
             return self._view.for_testing(image), label
         # The loader has seeded torch for this sample and epoch.
         return self._view.for_training(image, np.random.default_rng(torch.initial_seed())), label
-
-
-def loader_of(
-    samples: Samples, size: int, device: torch.device, workers: int, **options: Any
-) -> thinwire.DataLoader[tuple[Tensor, int]]:
-    return thinwire.DataLoader(
-        samples,
-        size,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        timeout=SECONDS_FOR_AN_IMAGE if workers else 0,
-        pin_memory=device.type == "cuda",
-        **options,
-    )

@@ -18,8 +18,9 @@ from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
 from thinwire.recipes.image.pixels import MAX_SIDE, View, stored_image
 from thinwire.recipes.image.presets import PRESETS, Schedule
-from thinwire.recipes.image.samples import Samples, loader_of
+from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
+from thinwire.recipes.loading import loader_of, steps_done_by
 from thinwire.recipes.loop import fit
 from thinwire.recipes.options import Training, require_positive
 from thinwire.recipes.task import Task
@@ -119,10 +120,6 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
     )
     testing = loading(Samples(data.test, view, augmented=False), schedule.batch_size, even=False)
 
-    def steps_done(_: int) -> int:
-        left = len(data.train) - sum(loader.state_dict()["done"].values())
-        return (loader.epoch + 1) * per_epoch - max(left, 0) // per_step
-
     warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
     task = Task(
         recipe="image",
@@ -138,7 +135,7 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
         rate=functools.partial(
             schedule.rate, per_epoch=per_epoch, ranks=job.world_size, accumulate=options.accumulate
         ),
-        steps_done=steps_done,
+        steps_done=steps_done_by(loader, per_step),
         loader=loader,
         held_out=testing,
         loss=lambda model, images, labels: cross_entropy(model(view.normalise(images)), labels),

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from thinwire.errors import UsageError
-from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.options import Training, require_positive, require_share
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.architectures import Architecture
 from thinwire.recipes.translate.corpus import DataOptions
@@ -85,11 +85,7 @@ class TranslationTraining(DataOptions, Training):
         self.architecture.shape()
         require_positive(self, "max_tokens", "max_sentences", "lr", "force_anneal")
         require_positive(self, "max_epoch", "max_update", "clip_norm", or_zero=True)
-        for name in ("dropout", "label_smoothing", "momentum"):
-            if not 0 <= (value := getattr(self, name) or 0) < 1:
-                raise UsageError(
-                    f"--{name.replace('_', '-')} must be from 0 to below 1; got {value}"
-                )
+        require_share(self, "dropout", "label_smoothing", "momentum")
         if not 0 < self.lr_shrink <= 1:
             raise UsageError(f"--lr-shrink must be above 0 and at most 1; got {self.lr_shrink}")
         if not self.lr > self.min_lr:

@@ -1,0 +1,122 @@
+"""The videos that can be used, and what is wrong with the others."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.caption import annotations, features
+from thinwire.recipes.caption.annotations import Event
+from thinwire.recipes.caption.durations import Durations
+from thinwire.recipes.caption.problems import Problems
+from thinwire.recipes.caption.sources import Sources
+
+_SECONDS_OF_SLACK = 2.0
+"""Features often end a little before their video does."""
+
+
+@dataclass(frozen=True)
+class Video:
+    name: str
+    files: list[Path]
+    widths: tuple[int, ...]
+    rows: int
+    seconds_per_row: float
+    duration: float
+    events: list[Event]
+
+    def window(self, start: int, length: int) -> Tensor:
+        window = features.window_of(features.open_streams(self.files), start, length)
+        if not (finite := window.isfinite()).all():
+            row, column = (~finite).nonzero()[0].tolist()
+            file = self.files[column >= self.widths[0]]
+            raise ThinwireError(f"{file} has a value that is not finite in row {start + row:,}")
+        return window
+
+    def segments(self) -> list[tuple[float, float]]:
+        """The events in rows: within the video, and at least one row long."""
+        starts = (min(max(e.start / self.seconds_per_row, 0), self.rows - 1) for e in self.events)
+        ends = (min(event.end / self.seconds_per_row, self.rows) for event in self.events)
+        return [(start, max(end, start + 1)) for start, end in zip(starts, ends, strict=True)]
+
+
+class Corpus:
+    def __init__(self, sources: Sources, names: Sequence[str]) -> None:
+        self._sources, self._root = sources, sources.required("feature_root")
+        self._annotations = sources.required("dataset_file")
+        subsets = annotations.read_subsets(self._annotations, names)
+        self._subsets = dict(zip(names, subsets, strict=True))
+        if not self._root.is_dir():
+            raise UsageError(f"there is no folder {self._root}; set feature_root to the features'")
+        self.extraction = features.Extraction.of(self._root)
+        self.problems = Problems(sources.max_bad)
+        self.remarks: list[str] = []
+        self._durations = self._read_durations()
+
+    def has_motion(self) -> bool:
+        for subset, entries in self._subsets.items():
+            for name in entries:
+                with suppress(ThinwireError, OSError):
+                    if features.files_of(self._root, subset, name)[1].exists():
+                        return True
+        return False
+
+    def videos(self, subset: str, streams: int, *, with_events: bool) -> list[Video]:
+        found = []
+        for name, entry in self._subsets[subset].items():
+            with self.problems.noting(f"video {name}"):
+                found.append(self._video(name, entry, subset, streams, with_events))
+        return found
+
+    def of_widths(self, videos: list[Video], widths: tuple[int, ...], whose: str) -> list[Video]:
+        for video in videos:
+            for file, found, wanted in zip(video.files, video.widths, widths, strict=True):
+                if found != wanted:
+                    error = f"{file} has rows of {found:,} numbers, and {whose} have {wanted:,}"
+                    self.problems.add(f"video {video.name}", error)
+        return [video for video in videos if video.widths == widths]
+
+    def _read_durations(self) -> Durations | None:
+        sources = self._sources
+        if self.extraction:
+            if sources.dur_file:
+                self.remarks.append(f"features from `extract` do not need {sources.dur_file}")
+            return None
+        path = sources.required("dur_file")
+        if not sources.dataset:
+            raise UsageError(f"give --dataset anet or yc2, which says how to read {path}")
+        return Durations(path, sources.dataset)
+
+    def _video(
+        self, name: str, entry: dict[str, Any], subset: str, streams: int, with_events: bool
+    ) -> Video:
+        files = features.files_of(self._root, subset, name)[:streams]
+        arrays, durations = features.open_streams(files), self._durations
+        step = durations.seconds_per_row(name) if durations else features.SECONDS_PER_ROW
+        duration = (rows := len(arrays[0])) * step
+        if annotations.is_a_number(stated := entry.get("duration", 0)) and float(stated) > 0:
+            duration = min(duration, float(stated))
+        events = list(self._events(name, entry, rows * step)) if with_events else []
+        widths = tuple(array.shape[1] for array in arrays)
+        return Video(name, files, widths, rows, step, duration, events)
+
+    def _events(self, name: str, entry: dict[str, Any], seconds: float) -> Iterator[Event]:
+        listed = annotations.list_of(entry.get("annotations", []), "annotations")
+        for number, each in enumerate(listed, 1):
+            with self.problems.noting(f"video {name}, event {number}"):
+                event = annotations.event_of(*annotations.fields_of(each, "segment", "sentence"))
+                segment = f"its segment [{event.start:g}, {event.end:g}] in {self._annotations}"
+                if event.start > event.end:
+                    raise ThinwireError(f"{segment} is reversed")
+                if event.start > seconds + _SECONDS_OF_SLACK or event.end < 0:
+                    raise ThinwireError(f"{segment} is outside the features' {seconds:.1f} s")
+                yield event
+
+
+def usual_widths(videos: list[Video]) -> tuple[int, ...]:
+    return Counter(video.widths for video in videos).most_common(1)[0][0]

@@ -1,0 +1,102 @@
+"""The CSV of durations and frame counts, which gives the seconds in a row of features."""
+
+import csv
+import math
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from thinwire.errors import ThinwireError
+from thinwire.recipes.documents import brief, read_text
+
+_GROUPED = re.compile(r"\d{1,3}([.,'\s]\d{3})+")
+_PLAUSIBLE_SECONDS = (0.2, 2.0)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    numbers: tuple[float, float] | None
+
+
+class Durations:
+    """A header or a title is a row that no video asks for, so only rows in use can be wrong."""
+
+    def __init__(self, path: Path, dataset: Literal["anet", "yc2"]) -> None:
+        self.path, self._dataset = path, dataset
+        lines = re.split(r"\r\n?|\n", read_text(path))
+        try:
+            readings = [_rows_of(lines, delimiter) for delimiter in ",;\t|"]
+        except csv.Error as error:
+            raise ThinwireError(f"{path} is not a CSV file: {error}") from None
+        self._rows = max(readings, key=_usable)
+        if not _usable(self._rows):
+            raise ThinwireError(f"{path} has no line with an ID, a duration and a frame count")
+
+    def seconds_per_row(self, video: str) -> float:
+        if not (rows := self._rows.get(video) or self._rows.get(f"v_{video}")):
+            raise ThinwireError(f"{self.path} has no line for it")
+        first = rows[0]
+        if other := next((row for row in rows if row.numbers != first.numbers), None):
+            raise ThinwireError(f"{self.path} differs on it in lines {first.line} and {other.line}")
+        seconds = self._rule(*first.numbers) if first.numbers else 0
+        if not _PLAUSIBLE_SECONDS[0] <= seconds <= _PLAUSIBLE_SECONDS[1]:
+            raise ThinwireError(
+                f"{self.path}, line {first.line:,}, should have its duration in seconds and then "
+                f"its frames, but has {brief(first.cells)}"
+            )
+        return seconds
+
+    def _rule(self, duration: float, frames: float) -> float:
+        """The published features took every Nth frame, and the two datasets rounded N apart."""
+        if self._dataset == "yc2":
+            return duration * math.ceil(frames / duration / 2) / frames
+        return duration * math.floor(frames / max(math.floor(duration), 1) / 2) / frames
+
+
+def _usable(rows: dict[str, list[_Row]]) -> int:
+    return sum(each[0].numbers is not None for each in rows.values())
+
+
+def _rows_of(lines: list[str], delimiter: str) -> dict[str, list[_Row]]:
+    rows: dict[str, list[_Row]] = {}
+    columns = None
+    for number, line in enumerate(lines, 1):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip() for cell in cells]
+        if columns is None and not _usable(rows) and (columns := _columns_named_in(cells)):
+            continue
+        if columns:
+            cells = [cells[column] for column in columns if column < len(cells)]
+        if cells := cells[next((at for at, cell in enumerate(cells) if cell), len(cells)) :]:
+            # A spreadsheet keeps an ID that starts with "-" from being a formula with a "'".
+            name = cells[0].removeprefix("'")
+            rows.setdefault(name, []).append(_Row(number, cells[1:3], _numbers(cells[1:3])))
+    return rows
+
+
+def _columns_named_in(cells: list[str]) -> list[int] | None:
+    if any(_numbers([cell, "1"]) for cell in cells):
+        return None
+    found = (
+        next((at for at, cell in enumerate(cells) if re.search(pattern, cell, re.IGNORECASE)), None)
+        for pattern in (r"(id|name|video|key|file)$", r"dur|sec|length", r"frame(?!.?rate)")
+    )
+    columns = [column for column in found if column is not None]
+    return columns if len(set(columns)) == 3 else None
+
+
+def _numbers(cells: list[str]) -> tuple[float, float] | None:
+    try:
+        duration, frames = cells
+        whole_frames = re.sub(r"\D", "", frames) if _GROUPED.fullmatch(frames) else frames
+        numbers = _decimal(duration), _decimal(whole_frames)
+    except ValueError:
+        return None
+    return numbers if all(1e-3 < number < 1e9 for number in numbers) else None
+
+
+def _decimal(text: str) -> float:
+    """The last point or comma is the decimal mark."""
+    *whole, fraction = re.split("[.,]", re.sub(r"['\s]", "", text))
+    return float(f"{''.join(whole)}.{fraction}" if whole else fraction)

@@ -1,0 +1,111 @@
+"""Turn a folder of videos into feature files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from tyro.conf import Positional, arg
+
+from thinwire.basics.files import flush, replacing
+from thinwire.data.progress_bar import progress_bar
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.caption import features
+from thinwire.recipes.caption.backbone import Backbone
+from thinwire.recipes.caption.frames import SUFFIXES, Reel
+from thinwire.recipes.caption.problems import Problems
+from thinwire.recipes.caption.shape import Whole
+from thinwire.recipes.devices import choose_device
+from thinwire.recipes.files import visible_files
+from thinwire.recipes.options import require_positive
+from thinwire.terminal import plain, say
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extracting:
+    """Make a row of features for each half second of every video. Run it again to resume."""
+
+    videos: Positional[Path]
+    """A folder of ID.mp4 and the like, or of SUBSET/ID.mp4."""
+    feature_root: Annotated[Path, arg(aliases=["--out"], metavar="DIR")] = Path("features")
+    """Where the features go, in the same subfolders."""
+    backbone: str = "facebook/dinov2-small"
+    """An image model's name on Hugging Face, or its folder."""
+    image_size: Whole = None
+    """The side that frames are brought to: by default, the backbone's own."""
+    motion: bool = False
+    """Add a second stream, from how each frame changes. It takes twice as long."""
+    max_bad: int = 0
+    """Unreadable videos to pass over. The others are extracted either way."""
+
+
+def extract(options: Extracting) -> None:
+    require_positive(options, "max_bad", or_zero=True)
+    root, videos = options.feature_root, _videos_in(options.videos)
+    name = options.backbone
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    backbone = Backbone(name, options.image_size, choose_device())
+    _claim(
+        root, features.Extraction(backbone=name, image_size=backbone.side, motion=options.motion)
+    )
+
+    problems, made = Problems(options.max_bad), 0
+    with progress_bar("extracting", len(videos)) as advance:
+        for stem, video in videos.items():
+            files = [root / f"{stem}{ending}" for ending in features.ENDINGS[: 1 + options.motion]]
+            streams = []
+            with problems.noting(f"video {stem.name}"):
+                if not _are_current(files, video):
+                    streams = backbone.streams(Reel(video, backbone.side, motion=options.motion))
+            for file, stream in zip(files, streams, strict=False):
+                _write(file, stream)
+            made += bool(streams)
+            advance(1)
+    kept = len(videos) - made - len(problems.faults)
+    summary = f"extracted {made:,} of {len(videos):,} videos into {root}"
+    print(plain(summary + f", where {kept:,} were already" * bool(kept)), flush=True)
+    for remark in problems.settle():
+        say(remark, "warning")
+
+
+def _videos_in(folder: Path) -> dict[Path, Path]:
+    """By their place in the folder, without the suffix."""
+    if not folder.is_dir():
+        raise UsageError(f"there is no folder {folder}")
+    videos: dict[Path, Path] = {}
+    for file in visible_files(folder):
+        stem = file.relative_to(folder).with_suffix("")
+        if file.suffix.lower() in SUFFIXES and (other := videos.setdefault(stem, file)) != file:
+            raise UsageError(f"{other} and {file} would have the same ID; rename or remove one")
+    if not videos:
+        raise UsageError(f"{folder} has no videos, by their suffixes: {' '.join(sorted(SUFFIXES))}")
+    return videos
+
+
+def _claim(root: Path, extraction: features.Extraction) -> None:
+    """A folder holds features of one kind."""
+    if (earlier := features.Extraction.of(root)) not in (None, extraction):
+        raise UsageError(f"{root} holds features from `{earlier}`; give those, or another --out")
+    if not earlier:
+        if foreign := next(root.rglob(f"*{features.ENDINGS[0]}"), None):
+            raise UsageError(f"{foreign} is not from `extract`; choose another --out")
+        root.mkdir(parents=True, exist_ok=True)
+        extraction.write(root)
+
+
+def _are_current(files: list[Path], video: Path) -> bool:
+    try:
+        features.open_streams(files)
+    except ThinwireError:
+        return False
+    # A video that is copied in may keep its old mtime, but not its ctime.
+    return all(file.stat().st_mtime >= video.stat().st_ctime for file in files)
+
+
+def _write(file: Path, stream: NDArray[np.float32]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as partial:
+        with partial.open("wb") as sink:
+            np.save(sink, stream)
+        flush(partial)

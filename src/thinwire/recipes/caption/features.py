@@ -1,0 +1,117 @@
+"""Feature files, mapped into memory: a row for each half second, in one or two streams."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from thinwire.basics.files import LFS_POINTER, replacing
+from thinwire.errors import ThinwireError
+from thinwire.recipes.documents import read_json
+
+ENDINGS = ("_resnet.npy", "_bn.npy")
+"""Of appearance and of motion, whatever network made them."""
+SECONDS_PER_ROW = 0.5
+FORMAT = 1
+RECORD = "extraction.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extraction:
+    """How `extract` made a folder's features, so that `describe` can do the same."""
+
+    backbone: str
+    image_size: int
+    motion: bool
+
+    def __str__(self) -> str:
+        motion = " --motion" * self.motion
+        return f"--backbone {self.backbone} --image-size {self.image_size}{motion}"
+
+    def write(self, root: Path) -> None:
+        with replacing(root / RECORD) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}) + "\n")
+
+    @classmethod
+    def of(cls, root: Path) -> "Extraction | None":
+        if not (path := root / RECORD).exists():
+            return None
+        record = read_json(path)
+        try:
+            if (version := record.pop("format")) != FORMAT:
+                raise ThinwireError(f"{path} has format {version!r}; upgrade thinwire to read it")
+            return cls(**record)
+        except (AttributeError, KeyError, TypeError):
+            raise ThinwireError(f"{path} was not written by `thinwire caption extract`") from None
+
+
+class Footage(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def seconds_per_row(self) -> float: ...
+
+    @property
+    def duration(self) -> float: ...
+
+    def window(self, start: int, length: int) -> Tensor: ...
+
+
+def window_of(streams: list[NDArray[Any]], start: int, length: int) -> Tensor:
+    """The streams side by side, with zeros past their end."""
+    window = np.zeros((length, sum(stream.shape[1] for stream in streams)), np.float32)
+    parts = [stream[start : start + length] for stream in streams]
+    with np.errstate(over="ignore"):
+        np.concatenate(parts, axis=1, out=window[: len(parts[0])], casting="unsafe")
+    return torch.from_numpy(window)
+
+
+def files_of(root: Path, subset: str, video: str) -> list[Path]:
+    """Where both streams are, or should be."""
+    if "/" in video or "\0" in video:
+        raise ThinwireError("its ID cannot be part of a file's name")
+    stems = [folder / name for folder in (root / subset, root) for name in (video, f"v_{video}")]
+    candidates = [[Path(f"{stem}{ending}") for ending in ENDINGS] for stem in stems]
+    return next((pair for pair in candidates if any(map(Path.exists, pair))), candidates[0])
+
+
+def open_streams(files: list[Path]) -> list[NDArray[Any]]:
+    streams = [_mapped(file) for file in files]
+    if len(streams[0]) != len(streams[-1]):
+        raise ThinwireError(
+            f"its streams differ in length: {files[0]} has {len(streams[0]):,} rows, and "
+            f"{files[-1]} has {len(streams[-1]):,}"
+        )
+    return streams
+
+
+def _mapped(path: Path) -> NDArray[Any]:
+    if not path.is_file():
+        raise ThinwireError(f"there is no file {path}")
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise ThinwireError(f"{path} cannot be read: {error.strerror}") from None
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`") from None
+        raise ThinwireError(f"{path} is cut short, or is not a .npy of numbers ({error})") from None
+    # A pooling layer leaves sides of length 1.
+    if array.ndim < 2 or array.dtype.kind not in "fiu" or not 0 < array.size == _cells(array):
+        raise ThinwireError(
+            f"{path} should hold a row of numbers for each moment, but has {array.dtype} of shape "
+            f"{array.shape}"
+        )
+    return array.reshape(len(array), -1)
+
+
+def _cells(array: NDArray[Any]) -> int:
+    return len(array) * max(array.shape[1:])

@@ -1,0 +1,46 @@
+"""Bad videos and events, gathered so that one message names them all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from thinwire.data.faults import Fault
+from thinwire.errors import ThinwireError
+
+_MOST_SHOWN = 20
+
+
+class Problems:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._errors: dict[str, str] = {}
+
+    def add(self, subject: str, error: str) -> None:
+        self._errors.setdefault(subject, error)
+
+    @contextmanager
+    def noting(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except ThinwireError as error:
+            self.add(subject, str(error))
+        except OSError as error:
+            self.add(subject, f"{error.filename}: {error.strerror}")
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [
+            Fault(index=subject, file=None, error=error, traceback="")
+            for subject, error in self._errors.items()
+        ]
+
+    def settle(self) -> list[str]:
+        """Raise if there are too many. Otherwise return the warning that they call for, if any."""
+        lines = [f"  {subject}: {error}" for subject, error in self._errors.items()]
+        if (count := len(lines)) > _MOST_SHOWN:
+            lines[_MOST_SHOWN:] = [f"  and {count - _MOST_SHOWN:,} more"]
+        counted = "1 video or event is" if count == 1 else f"{count:,} videos or events are"
+        if count > self._limit:
+            title = f"{counted} bad, and --max-bad is {self._limit}:"
+            advice = f"Fix or remove them, or pass over them with --max-bad {count}."
+            raise ThinwireError("\n".join([title, *lines, advice]))
+        return ["\n".join([f"{counted} bad, and left out:", *lines])] if count else []

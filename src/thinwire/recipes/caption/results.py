@@ -1,0 +1,97 @@
+"""The challenge's files: results, which are written and read, and references."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from thinwire.basics.files import replacing
+from thinwire.errors import ThinwireError
+from thinwire.recipes.caption.annotations import Event, event_of, fields_of, list_of, subset_of
+from thinwire.recipes.documents import read_json
+
+Events = dict[str, list[Event]]
+
+
+class Predictions(NamedTuple):
+    events: Events
+    has_sentences: bool
+
+
+def write_results(folder: Path, name: str, found: Mapping[str, list[Event]], features: str) -> Path:
+    """Both files. It returns that of the captions."""
+    captions = {
+        f"v_{video}": [{"sentence": e.sentence, "timestamp": [e.start, e.end]} for e in events]
+        for video, events in found.items()
+    }
+    proposals = {
+        video: [{"segment": [e.start, e.end], "score": e.score} for e in events]
+        for video, events in found.items()
+    }
+    external = {"used": True, "details": features}
+    for kind, results in (("prop", proposals), ("densecap", captions)):
+        content = {"version": "VERSION 1.0", "external_data": external, "results": results}
+        with replacing(path := folder / f"{kind}_{name}.json") as partial:
+            partial.write_text(json.dumps(content))
+    return path
+
+
+def read_predictions(path: Path) -> Predictions:
+    content = read_json(path)
+    results = content.get("results") if isinstance(content, dict) else None
+    if not isinstance(results, dict):
+        raise ThinwireError(
+            f'{path} should be {{"results": {{"v_ID": [{{"sentence": TEXT, "timestamp": '
+            "[START, END]}]}}, as `thinwire caption test` writes it"
+        )
+    entries = (each for listed in results.values() if isinstance(listed, list) for each in listed)
+    has_sentences = not isinstance(first := next(entries, None), dict) or "segment" not in first
+
+    def events_in(listed: Any) -> Iterator[Event]:
+        for entry in list_of(listed, "predictions"):
+            if has_sentences:
+                segment, sentence = fields_of(entry, "timestamp", "sentence")
+                yield event_of(
+                    segment, sentence, entry.get("score", entry.get("proposal_score", 0))
+                )
+            else:
+                segment, score = fields_of(entry, "segment", "score")
+                yield event_of(segment, "", score)
+
+    return Predictions(_read_each(results, events_in, path), has_sentences)
+
+
+def read_references(path: Path, subset: str) -> Events:
+    """As given, even if reversed or past the video's end. Annotations serve as references too."""
+
+    def referenced(entry: Any) -> Iterator[Event]:
+        segments, sentences = fields_of(entry, "timestamps", "sentences")
+        if len(list_of(segments, "timestamps")) != len(list_of(sentences, "sentences")):
+            raise ThinwireError(f"it has {len(segments)} timestamps and {len(sentences)} sentences")
+        return map(event_of, segments, sentences)
+
+    def annotated(entry: Any) -> Iterator[Event]:
+        listed = list_of(entry.get("annotations", []), "annotations")
+        return (event_of(*fields_of(each, "segment", "sentence")) for each in listed)
+
+    content = read_json(path)
+    if not isinstance(content, dict) or "results" in content:
+        raise ThinwireError(f'{path} should be {{"v_ID": {{"timestamps": [], "sentences": []}}}}')
+    if "database" in content:
+        videos = _read_each(subset_of(content, subset, path), annotated, path)
+        videos = {f"v_{video}": events for video, events in videos.items()}
+    else:
+        videos = _read_each(content, referenced, path)
+    return {video: events for video, events in videos.items() if events}
+
+
+def _read_each(
+    entries: Mapping[str, Any], read: Callable[[Any], Iterator[Event]], path: Path
+) -> Events:
+    videos = {}
+    for video, entry in entries.items():
+        try:
+            videos[video] = list(read(entry))
+        except ThinwireError as error:
+            raise ThinwireError(f"{path}, video {video}: {error}") from None
+    return videos

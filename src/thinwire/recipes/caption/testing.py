@@ -1,0 +1,127 @@
+"""Caption every video of a subset, write the challenge's files, and score them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from tyro.conf import arg
+
+from thinwire.data.progress_bar import progress_bar
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.caption import saved
+from thinwire.recipes.caption.corpus import Corpus, Video
+from thinwire.recipes.caption.inference import Selection, find_events, read_windows, stride_for
+from thinwire.recipes.caption.results import Events, Predictions, read_references, write_results
+from thinwire.recipes.caption.scoring import score
+from thinwire.recipes.caption.shape import Sizes, Whole
+from thinwire.recipes.caption.sources import Sources
+from thinwire.recipes.devices import choose_device
+from thinwire.recipes.options import require_positive, require_share
+from thinwire.terminal import say
+
+_NEAR_DUPLICATES = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Testing(Sources):
+    """Caption a subset's videos, write the challenge's two files, and score them."""
+
+    start_from: Annotated[Path, arg(metavar="MODEL")] = Path("runs/caption")
+    """A model, or a run folder for its best one."""
+    id: str = ""
+    """Ends the files' names, as in densecap_validation_ID.json."""
+    results_dir: Annotated[Path, arg(metavar="DIR")] = Path("results")
+    """Where they go."""
+    batch_size: int = 8
+    """Videos to work on at once."""
+    slide_window_stride: Whole = None
+    """Rows between a long video's windows: by default, half a window."""
+    pos_thresh: float = 0.7
+    """Anchors that score more are candidates."""
+    min_prop_before_nms: int = 200
+    """So are each video's best so many."""
+    max_prop_num: int = 500
+    """The most proposals that a video keeps."""
+    learn_mask: bool = False
+    """Fail unless the model has a learned mask. The model's own kind is used either way."""
+    gated_mask: bool = False
+    """Fail unless that mask is gated."""
+    no_score: bool = False
+    """Only write the files."""
+    json: bool = False
+    """Print the scores as one JSON object."""
+    cuda: bool = False
+    """Fail if there is no GPU. One is used either way."""
+    sizes: Sizes = field(default_factory=Sizes)
+
+    def check(self) -> None:
+        require_positive(self, "batch_size", "slide_window_stride", "max_prop_num")
+        require_positive(self, "min_prop_before_nms", "max_bad", or_zero=True)
+        require_share(self, "pos_thresh", or_one=True)
+        if "/" in self.id + self.val_data_folder:
+            raise UsageError(
+                "--id and --val-data-folder go into a file's name, and cannot hold a /"
+            )
+
+
+def caption_subset(options: Testing) -> dict[str, Any] | None:
+    """The scores, if there is anything to score against."""
+    options.check()
+    device, subset = choose_device(needs_gpu=options.cuda), options.val_data_folder
+    captioner, sources = saved.load(options.start_from), options.completed()
+    corpus, shape = Corpus(sources, [subset]), captioner.model.to(device).shape
+    captioner.require(options.sizes, corpus.extraction)
+    if options.gated_mask > (shape.mask == "gated") or options.learn_mask > (
+        shape.mask != "binary"
+    ):
+        raise UsageError(
+            f"the model was trained with a {shape.mask} mask; leave out the mask's flags"
+        )
+    paths = sources.densecap_references or [sources.required("dataset_file")]
+    references = [] if options.no_score else [read_references(path, subset) for path in paths]
+    videos = corpus.videos(subset, len(shape.streams), with_events=False)
+    videos = corpus.of_widths(videos, shape.streams, "the model's")
+    corpus.problems.settle()
+    options.results_dir.mkdir(parents=True, exist_ok=True)
+
+    found = _caption(captioner, corpus, videos, options)
+    for remark in corpus.remarks + corpus.problems.settle():
+        say(remark, "warning")
+    if not found:
+        raise ThinwireError(f"the subset {subset} has no video that can be used")
+    extraction = captioner.extraction
+    features = f"features from {extraction.backbone}" if extraction else "pretrained features"
+    path = write_results(options.results_dir, f"{subset}_{options.id}", found, features)
+    mean = sum(map(len, found.values())) / len(found)
+    say(f"{len(found):,} videos have {mean:.0f} captions each on average, in {path}")
+    predictions = {f"v_{video}": events for video, events in found.items()}
+    if any(each.keys() & (predictions | found).keys() for each in references):
+        return score(Predictions(predictions, has_sentences=True), references)
+    if not options.no_score:
+        say(f"they are not scored, since {paths[0]} has no events for them")
+    return None
+
+
+def _caption(
+    captioner: saved.Captioner, corpus: Corpus, videos: list[Video], options: Testing
+) -> Events:
+    shape, found = captioner.model.shape, Events()
+    stride = stride_for(shape, options.slide_window_stride)
+    selection = Selection(
+        threshold=options.pos_thresh,
+        at_least=options.min_prop_before_nms,
+        overlap=_NEAR_DUPLICATES,
+        at_most=options.max_prop_num,
+    )
+    with progress_bar("captioning", len(videos)) as advance:
+        for first in range(0, len(videos), options.batch_size):
+            batch = {}
+            for video in videos[first : first + options.batch_size]:
+                with corpus.problems.noting(f"video {video.name}"):
+                    batch[video.name] = read_windows(video, shape, stride)
+                advance(1)
+            corpus.problems.settle()
+            if batch:
+                events = find_events(captioner, list(batch.values()), selection)
+                found |= dict(zip(batch, events, strict=True))
+    return found

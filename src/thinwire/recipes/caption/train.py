@@ -1,0 +1,178 @@
+"""Train the captioner."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import thinwire
+from thinwire.basics.randomness import derive_seed
+from thinwire.data.faults import Fault
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.caption import anchors, saved
+from thinwire.recipes.caption.corpus import Corpus, Video, usual_widths
+from thinwire.recipes.caption.examples import Examples
+from thinwire.recipes.caption.inference import stride_for
+from thinwire.recipes.caption.model import LOSSES, Example, MaskedTransformer
+from thinwire.recipes.caption.options import CaptionTraining
+from thinwire.recipes.caption.plateau import Plateau
+from thinwire.recipes.caption.shape import PRESETS, Shape, overridden
+from thinwire.recipes.caption.words import Vocabulary, frequent_words
+from thinwire.recipes.devices import choose_device
+from thinwire.recipes.loading import loader_of, steps_done_by
+from thinwire.recipes.loop import fit
+from thinwire.recipes.task import Task
+
+
+@dataclass(frozen=True)
+class Prepared:
+    captioner: saved.Captioner
+    training: Examples
+    validation: Examples
+    left_out: list[Fault]
+    remarks: list[str]
+
+
+def prepare(options: CaptionTraining) -> Prepared:
+    choose_device(needs_gpu=options.cuda)
+    first = saved.load(options.start_from) if options.start_from else None
+    sources, subsets = options.completed(), dict.fromkeys(options.train_data_folder)
+    corpus = Corpus(sources, [*subsets, options.val_data_folder])
+    streams = 1 + (not options.no_motion and corpus.has_motion())
+    read = functools.partial(corpus.videos, with_events=True)
+    read = functools.partial(read, streams=len(first.model.shape.streams) if first else streams)
+    splits = [[video for name in subsets for video in read(name)], read(options.val_data_folder)]
+    if splits[0]:
+        widths = first.model.shape.streams if first else usual_widths(splits[0])
+        whose = "the model's" if first else "most"
+        splits = [corpus.of_widths(videos, widths, whose) for videos in splits]
+    remarks = corpus.remarks + corpus.problems.settle()
+    for videos, name in zip(splits, (" or ".join(subsets), options.val_data_folder), strict=True):
+        if not any(video.events for video in videos):
+            raise ThinwireError(f"the subset {name} has no event that can be used")
+
+    if first:
+        first.require(options.sizes, corpus.extraction)
+        shape, vocabulary = first.model.shape, first.vocabulary
+    else:
+        shape = _shape(sources, widths, remarks)
+        vocabulary = _vocabulary(splits[0], options.min_word_count)
+    torch.manual_seed(options.seed)
+    shape = dataclasses.replace(shape, mask=options.mask)
+    model = MaskedTransformer(shape, len(vocabulary), options.regime)
+    if first:  # One of the two may lack the mask's network.
+        model.load_state_dict(first.model.state_dict(), strict=False)
+    captioner = saved.Captioner(model, vocabulary, corpus.extraction)
+    training = _examples(splits[0], captioner, options, is_fixed=False)
+    validation = _examples(splits[1], captioner, options, is_fixed=True)
+    return Prepared(captioner, training, validation, corpus.problems.faults, remarks)
+
+
+def _shape(options: CaptionTraining, widths: tuple[int, ...], remarks: list[str]) -> Shape:
+    shape = overridden(PRESETS[options.preset][0], options.sizes)
+    kernels = options.kernel_list or anchors.PUBLISHED_KERNELS[options.dataset or "yc2"]
+    window = shape.slide_window_size
+    if min(kernels) < 1 or min(kernels) > window:
+        raise UsageError(f"kernel_list needs lengths from 1 to the window's {window} rows")
+    if options.kernel_list and (long := [k for k in kernels if k > window]):
+        remarks.append(
+            f"anchors of {long} rows do not fit the window of {window}, and are left out"
+        )
+    fitting = tuple(sorted({k for k in kernels if k <= window}))
+    return dataclasses.replace(shape, kernel_list=fitting, streams=widths)
+
+
+def _vocabulary(videos: list[Video], least: int) -> Vocabulary:
+    sentences = (event.sentence for video in videos for event in video.events)
+    if not (words := frequent_words(sentences, least)):
+        raise UsageError(f"no word is in the captions {least} times; lower --min-word-count")
+    return Vocabulary(words)
+
+
+def _examples(
+    videos: list[Video], captioner: saved.Captioner, options: CaptionTraining, *, is_fixed: bool
+) -> Examples:
+    shape = captioner.model.shape
+    stride = stride_for(shape, options.slide_window_stride)
+    rule = anchors.Rule(shape.slide_window_size, stride, options.pos_thresh, options.neg_thresh)
+    outlines = [(video.rows, video.segments()) for video in videos]
+    matches = anchors.match_all(outlines, shape.anchors(), rule, options.run_dir / "anchors")
+    each = options.regime.train_sample // 2
+    return Examples(
+        videos, matches, captioner.vocabulary, shape, anchors_each=each, is_fixed=is_fixed
+    )
+
+
+def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
+    regime, model = options.regime, data.captioner.model.to(job.device)
+    per_step = regime.batch_size * job.world_size * options.accumulate
+    if not (per_epoch := len(data.training) // per_step):
+        raise UsageError(
+            f"one step takes {per_step:,} events, but there are only {len(data.training):,}; "
+            "lower --batch-size"
+        )
+    spare = options.max_bad - len(data.left_out)
+    loading = functools.partial(
+        loader_of, device=job.device, workers=options.workers, max_bad=spare
+    )
+    size = regime.batch_size * options.accumulate
+    loader = loading(data.training, size, shuffle=True, drop_last=True, seed=options.seed)
+    held_out = loading(data.validation, regime.batch_size, even=False)
+    weights = torch.tensor(options.loss_weights, device=job.device)
+
+    def loss(model: nn.Module, *batch: Tensor) -> Tensor:
+        return (model(Example(*batch), options.sample_prob) * weights).sum()
+
+    if regime.optim == "adam":
+        rate = options.lr or 0.2 / model.shape.d_model
+        optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
+    else:
+        rate = options.lr or 0.1
+        optimizer = torch.optim.SGD(
+            model.parameters(), rate, 0.95, weight_decay=1e-5, nesterov=True
+        )
+    schedule = Plateau(rate, options.reduce_factor, options.patience_epoch)
+    details = data.captioner.details
+    task = Task(
+        recipe=saved.RECIPE,
+        details=details,
+        identity={
+            **details["shape"],
+            "optim": regime.optim,
+            "extraction": details["extraction"],
+            "vocabulary": derive_seed(details["words"]),
+        },
+        model=model,
+        optimizer=optimizer,
+        spec=options.spec_with_dgc_defaults(clip=options.grad_norm),
+        clip=options.grad_norm,
+        steps=regime.max_epochs * per_epoch,
+        steps_done=steps_done_by(loader, per_step),
+        rate=schedule.rate,
+        schedule=schedule,
+        loader=loader,
+        held_out=held_out,
+        left_out=data.left_out,
+        loss=loss,
+        evaluate=lambda model: _validate(model, held_out, weights),
+        evaluate_every=per_epoch,
+        score="validation/loss",
+        best="min",
+    )
+    fit(job, task, options)
+
+
+def _validate(
+    model: nn.Module, loader: thinwire.DataLoader[Example], weights: Tensor
+) -> dict[str, float]:
+    totals = weights.new_zeros(len(LOSSES) + 1)
+    for batch in loader:
+        losses = model(Example(*(tensor.to(weights.device) for tensor in batch)))
+        totals += len(batch.words) * torch.cat([losses, losses.new_ones(1)])
+    dist.all_reduce(totals)
+    losses = totals[:-1] / totals[-1]
+    parts = {f"validation/{name}": each.item() for name, each in zip(LOSSES, losses, strict=True)}
+    return {"validation/loss": (losses * weights).sum().item(), **parts}
