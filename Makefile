@@ -1,22 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS := tests/launch tests/bench
+RECIPES := tests/recipes tests/translate tests/caption tests/robot
 TRITON := tests/kernels/test_codec_contract.py tests/kernels/test_picks.py tests/gpu
 
-.PHONY: setup demo test test-triton test-gpu jobs examples soak lint docs
+.PHONY: setup demo test test-triton test-gpu jobs recipes examples soak lint docs
 
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[image,translate,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[image,translate,caption,robot,dev]'
 	touch $@
 
 demo: setup
 	$(BIN)/thinwire demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS))
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS) $(RECIPES))
 
 test-triton: setup
 	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 $(TRITON)
@@ -27,6 +28,9 @@ test-gpu: setup
 
 jobs: setup
 	$(BIN)/pytest -n 3 --dist loadfile $(JOBS)
+
+recipes: setup
+	$(BIN)/pytest -n 2 $(RECIPES) --dist loadfile
 
 examples: setup
 	$(BIN)/pytest -n 2 tests/examples

@@ -25,6 +25,8 @@ def test_help_does_not_import_torch(arguments):
         "text sample",
         "image train",
         "image evaluate",
+        *(f"caption {action}" for action in ("extract", "train", "test", "score", "describe")),
+        *(f"robot {action}" for action in ("train", "trainer", "samplers", "evaluate")),
         "bench kernels",
         "bench memory",
     ],

@@ -22,6 +22,8 @@ COMMANDS = {
     "text": "Train a byte-level language model, or sample from one.",
     "image": "Train or evaluate an image classifier.",
     "translate": "Train and run a translation model, with fairseq's commands and files.",
+    "caption": "Find and caption the events in videos, with the Masked Transformer.",
+    "robot": "Learn peg-in-hole or any Gymnasium task with TD3, a trainer and samplers.",
 }
 
 

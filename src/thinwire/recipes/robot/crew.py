@@ -1,0 +1,142 @@
+"""Start samplers, and start again any that crashes or hangs."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from thinwire.diagnose.secrets import redact, shortened
+from thinwire.errors import ThinwireError
+from thinwire.recipes.robot.options import Sampling
+from thinwire.terminal import say
+
+LOGS = "samplers"
+
+_FAILURES_IN_A_ROW = 5
+_START_SECONDS = 120
+"""For imports, and a simulator that loads slowly."""
+_BEATS, _EPISODES = range(2)
+_STACK_SIGNAL = signal.SIGUSR2
+
+
+class Crew:
+    def __init__(self, options: Sampling) -> None:
+        (options.folder / LOGS).mkdir(parents=True, exist_ok=True)
+        self._members = [_Member(options, n + 1) for n in range(options.samplers or 1)]
+
+    def tend(self) -> bool:
+        """Whether any is still at work."""
+        return any([member.tend() for member in self._members])  # noqa: C419 - Each needs its turn.
+
+    def close(self) -> None:
+        for member in self._members:
+            member.stop()
+
+
+class _Member:
+    _beats: int
+
+    def __init__(self, options: Sampling, number: int) -> None:
+        self._options, self._number, self._failures = options, number, 0
+        self._log = options.folder / LOGS / f"sampler-{number}.log"
+        self._start()
+
+    def tend(self) -> bool:
+        if self._counts[_BEATS] != self._beats:
+            self._beats, self._beat_at = self._counts[_BEATS], time.monotonic()
+        timeout, status = self._options.sampler_timeout, self._process.exitcode
+        patience = timeout if self._beats > 0 else max(timeout, _START_SECONDS)
+        if status == 0 and self._counts[_BEATS] < 0:
+            return False
+        if status is not None:
+            self._start_again(self._cause(status))
+        elif time.monotonic() - self._beat_at > patience:
+            os.kill(self._process.pid or 0, _STACK_SIGNAL)
+            time.sleep(0.2)
+            self._start_again(f"has taken no step for {patience:g} s")
+        return True
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._counts, (self._last_words, pipe) = context.RawArray("q", 2), context.Pipe(False)
+        arguments = (self._options, self._number, self._counts, pipe, self._log, os.getpid())
+        self._process = context.Process(target=_sample, args=arguments)
+        self._process.start()
+        pipe.close()
+        self._beats, self._beat_at = 0, time.monotonic()
+
+    def _cause(self, status: int) -> str:
+        try:
+            said = self._last_words.recv() if self._last_words.poll() else None
+        except EOFError:
+            said = None
+        if isinstance(said, ThinwireError):
+            raise said
+        if said:
+            return f"has raised {said}"
+        return (
+            f"has died of {signal.Signals(-status).name}"
+            if status < 0
+            else f"has exited ({status})"
+        )
+
+    def _start_again(self, cause: str) -> None:
+        self.stop()
+        self._failures = 1 if self._counts[_EPISODES] else self._failures + 1
+        news = f"sampler {self._number} {cause}"
+        if self._failures >= _FAILURES_IN_A_ROW:
+            raise ThinwireError(
+                f"{news}. It has failed {self._failures} times without an episode; see {self._log}"
+            )
+        say(f"{news}, and starts again. See {self._log}", "warning")
+        self._start()
+
+
+def _sample(
+    options: Sampling, number: int, counts: Any, last_words: Connection, log: Path, parent: int
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor decides when it ends.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa's would fight the trainer for the cores.
+    when_orphaned(parent, lambda: os._exit(1))
+    record = log.open("a", buffering=1, encoding="utf-8", errors="replace")
+    faulthandler.enable(record)
+    faulthandler.register(_STACK_SIGNAL, record)
+    from thinwire.recipes.robot.sampler import Finished, Sampler
+
+    def beat(*, is_starting: bool = False) -> None:
+        counts[_BEATS] = 0 if is_starting else counts[_BEATS] + 1
+
+    try:
+        sampler = Sampler(options, number, beat)
+        while True:
+            sampler.deliver_one()
+            counts[_EPISODES] += 1
+    except Finished:
+        counts[_BEATS] = -1
+    except ThinwireError as error:
+        last_words.send(type(error)(f"sampler {number}: {error}"))
+    except Exception as error:
+        record.write(redact(traceback.format_exc()))
+        last_words.send(shortened(traceback.format_exception_only(error)[0].strip(), 300))
+    os._exit(0)  # A simulator's own threads and finalisers might never let go.
+
+
+def when_orphaned(parent: int, action: Callable[[], object]) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()

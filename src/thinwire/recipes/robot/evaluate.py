@@ -1,0 +1,112 @@
+"""Run a trained actor without noise, on fixed seeds."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from tyro.conf import Positional, arg
+
+from thinwire.data.progress_bar import progress_bar
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.options import require_positive, require_seed
+from thinwire.recipes.robot.film import filming, require_film
+from thinwire.recipes.robot.opengl import headless_back_end
+from thinwire.recipes.robot.options import RUN_DIR, Choosing, Environment
+from thinwire.recipes.robot.policy import RECIPE, Policy
+from thinwire.recipes.robot.simulator import Simulator
+from thinwire.recipes.robot.spaces import Arrays
+from thinwire.recipes.run_folder import load_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Choosing):
+    """Run a policy without noise, on the task that it was trained on unless --env names another."""
+
+    run: Annotated[Positional[Path], arg(metavar="DIR")] = RUN_DIR
+    """A run folder, or a model file."""
+    episodes: int = 50
+    """How many to play."""
+    seed: int = 0
+    """The first episode's. Training never uses seeds below 1,048,576."""
+    policy: Literal["trained", "random", "scripted"] = "trained"
+    """The others are for comparison, and need no run. Only peg-in-hole has a script."""
+    video: Annotated[Path | None, arg(metavar="FILE")] = None
+    """Film the first episodes, as .mp4, .webm or .gif."""
+    video_episodes: int = 3
+    """How many of them."""
+    json: bool = False
+    """Print one JSON object."""
+
+
+def evaluate(options: Evaluation) -> dict[str, Any]:
+    require_positive(options, "episodes", "video_episodes")
+    require_seed(options.seed)
+    torch.set_num_threads(1)
+    environment, trained = (
+        _load(options) if options.policy == "trained" else (options.environment(), None)
+    )
+    if options.video:
+        require_film(options.video)
+        with suppress(ThinwireError):  # For MuJoCo's own tasks. Others draw without OpenGL.
+            headless_back_end()
+    with ExitStack() as stack:
+        simulator = stack.enter_context(
+            closing(Simulator(environment, renders=bool(options.video)))
+        )
+        if trained and trained.spaces != simulator.spaces:
+            raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
+        act = trained or _baseline(options, simulator)
+        rate = round(simulator.env.metadata.get("render_fps") or 30)
+        film = stack.enter_context(filming(options.video, rate)) if options.video else None
+
+        def act_on_film(observation: Arrays) -> Any:
+            assert film
+            film(simulator.picture())
+            return act(observation)
+
+        advance, results = stack.enter_context(progress_bar("playing", options.episodes)), []
+        for number in range(options.episodes):
+            is_filmed = film and number < options.video_episodes
+            episode = simulator.play(act_on_film if is_filmed else act, options.seed + number)
+            results.append((episode.total_reward, len(episode), episode.success))
+            advance(1)
+    returns, lengths, successes = zip(*results, strict=True)
+    if not np.isfinite(returns).all():
+        raise ThinwireError(f"{environment} has given a reward that is not finite")
+    has_success = any(each is not None for each in successes)
+    return {
+        "env": str(environment),
+        "episodes": options.episodes,
+        "mean_return": fmean(returns),
+        "std_return": pstdev(returns),
+        "mean_length": fmean(lengths),
+        **({"success_rate": fmean(map(bool, successes))} if has_success else {}),
+    }
+
+
+def _load(options: Evaluation) -> tuple[Environment, Policy]:
+    saved = load_model(options.run, RECIPE)
+    with saved.reading_details() as details:
+        own, policy = Environment.of(details["environment"]), Policy(details, saved.weights)
+    if own.names_code and not options.env:
+        raise UsageError(
+            f"it was trained on {own}. Give that with --env and --env-options, since a model file "
+            "is not trusted to name code or files"
+        )
+    given = options.environment(own.id)
+    kept = own.options if given.id == own.id and not own.names_code else {}
+    return Environment(given.id, kept | given.options), policy
+
+
+def _baseline(options: Evaluation, simulator: Simulator) -> Callable[[Arrays], Any]:
+    if options.policy == "random":
+        dice = np.random.default_rng(options.seed)
+        return lambda _: dice.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)
+    if not (script := getattr(simulator.env.unwrapped, "scripted_action", None)):
+        raise UsageError(f"{options.environment()} has no scripted controller")
+    return lambda _: script()

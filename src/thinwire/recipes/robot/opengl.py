@@ -1,0 +1,50 @@
+"""Find an OpenGL that lets MuJoCo draw without a display."""
+
+import functools
+import os
+import subprocess
+import sys
+
+from thinwire.errors import ThinwireError
+
+_PACKAGES = {"egl": "libegl1 and libgl1-mesa-dri, or the GPU's driver", "osmesa": "libosmesa6"}
+_TRIAL = """
+import mujoco
+with mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8) as renderer:
+    renderer.render()
+"""
+_PATIENCE_SECONDS = 40
+
+
+@functools.cache
+def headless_back_end() -> str:
+    """Each is tried in a process of its own: one that fails spoils the next, or crashes."""
+    if sys.platform == "darwin":
+        return "cgl"
+    asked = os.environ.get("MUJOCO_GL", "").strip().lower()
+    reasons = []
+    for name in [asked] if asked in (*_PACKAGES, "glfw") else _PACKAGES:
+        variables = {"MUJOCO_GL": name, **({"PYOPENGL_PLATFORM": name} if name != "glfw" else {})}
+        if not (reason := _failure_under(variables)):
+            os.environ.update(variables)
+            return name
+        reasons.append(f"  {name} needs {_PACKAGES.get(name, 'a display')}: {reason}")
+    unset = f", and unset MUJOCO_GL={asked}" * (len(reasons) == 1 and asked != "osmesa")
+    advice = f"On Debian or Ubuntu, run `apt install libosmesa6`{unset}."
+    raise ThinwireError("\n".join(["MuJoCo cannot draw without a display here:", *reasons, advice]))
+
+
+def _failure_under(variables: dict[str, str]) -> str:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _TRIAL],
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it gave no picture in {_PATIENCE_SECONDS} s"
+    errors = [line for line in done.stderr.splitlines() if "Error" in line and line[0] != " "]
+    return "" if done.returncode == 0 else [*errors, f"status {done.returncode}"][0][:200]

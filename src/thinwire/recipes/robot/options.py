@@ -1,0 +1,211 @@
+"""The flags of `robot train`, `trainer` and `samplers`. Reading them does not import torch."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from tyro.conf import arg
+
+from thinwire.errors import UsageError
+from thinwire.launch.options import Launch
+from thinwire.recipes.robot.settings import FOR_THE_PEG, Layers, require_in_range
+from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
+
+PEG, PEG_CAMERA = "thinwire/PegInHole-v0", "thinwire/PegInHoleCamera-v0"
+RUN_DIR = Path("runs/robot")
+MAX_SAMPLERS = 256
+
+_Whole = Annotated[int | None, arg(metavar="INT")]
+_Number = Annotated[float | None, arg(metavar="FLOAT")]
+
+
+@dataclass(frozen=True)
+class Environment:
+    id: str
+    options: dict[str, Any]
+
+    def __str__(self) -> str:
+        pairs = (f"{key}={json.dumps(value)}" for key, value in sorted(self.options.items()))
+        return " ".join([self.id, *pairs])
+
+    @property
+    def names_code(self) -> bool:
+        """Gymnasium imports the module before a colon, and some tasks load a file that is named."""
+        return ":" in self.id or (bool(self.options) and self.id not in (PEG, PEG_CAMERA))
+
+    @classmethod
+    def of(cls, data: Any) -> "Environment":
+        if not (isinstance(data["id"], str) and isinstance(data["options"], dict)):
+            raise TypeError("the environment is not an ID with options")
+        return cls(data["id"], data["options"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choosing:
+    env: Annotated[str | None, arg(metavar="ID")] = None
+    """A Gymnasium task, or module:ID for your own. A new run's default is thinwire/PegInHole-v0."""
+    env_options: Annotated[tuple[str, ...], arg(metavar="KEY=VALUE ...")] = ()
+    """Passed to the task, as in clearance=0.002."""
+
+    def environment(self, default: str = PEG) -> Environment:
+        options = {}
+        for pair in self.env_options:
+            key, equals, text = pair.partition("=")
+            if not (equals and key.isidentifier()):
+                raise UsageError(f"--env-options takes KEY=VALUE; got {pair!r}")
+            try:
+                options[key] = json.loads(text.lower() if text in ("True", "False") else text)
+            except ValueError:
+                options[key] = text
+        return Environment(self.env or default, options)
+
+    @property
+    def names_a_task(self) -> bool:
+        return bool(self.env or self.env_options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting(Choosing):
+    config: Annotated[Path | None, arg(metavar="FILE")] = None
+    """The catalyst-rl tutorial's config.yml. Flags override it."""
+    run_dir: Annotated[Path | None, arg(aliases=["--logdir"], metavar="DIR")] = None
+    """For the model, metrics, buffer and logs: by default runs/robot. A run there is resumed."""
+    db: Annotated[str | None, arg(metavar="URL")] = None
+    """redis://[USER:PASSWORD@]HOST[:PORT][/DB]. By default, SQLite in the run folder."""
+    prefix: Annotated[str | None, arg(metavar="NAME")] = None
+    """Keeps runs on one Redis apart: by default, robot."""
+    seed: _Whole = None
+    """Fixes the first weights and the batches' draws: by default 0. Episodes always differ."""
+
+    @property
+    def folder(self) -> Path:
+        return self.run_dir or RUN_DIR
+
+    @property
+    def tutorial(self) -> Tutorial:
+        return read_tutorial(self.config) if self.config else Tutorial()
+
+    def completed(self) -> Self:
+        """With what --config sets in place of the flags that were not given."""
+        tutorial = self.tutorial
+        defaults = {
+            "env": tutorial.environment_class and PEG_CAMERA,
+            **{name: getattr(tutorial, name) for name in ("run_dir", "prefix", "seed", "samplers")},
+        }
+        absent = {name: value for name, value in defaults.items() if getattr(self, name, 0) is None}
+        whole = dataclasses.replace(self, **absent)
+        whole.check()
+        return whole
+
+    def replacements(self) -> list[str]:
+        """A line for each thing in --config that is done in another way."""
+        tutorial, whole = self.tutorial, self.completed()
+        store = "the Redis of --db" if self.db else f"SQLite in {whole.folder}"
+        pairs = [(tutorial.database, store), (tutorial.environment_class, whole.environment())]
+        lines = [f"{theirs} is replaced by {ours}" for theirs, ours in pairs if theirs]
+        return [f"{self.config}: {line}" for line in lines + tutorial.remarks]
+
+    def check(self) -> None:
+        self.environment()
+        if not 0 <= (self.seed or 0) < 2**32:
+            raise UsageError(f"--seed must be from 0 to {2**32 - 1}; got {self.seed}")
+        if self.prefix is not None and not re.fullmatch(r"[\w.:-]{1,100}", self.prefix):
+            raise UsageError("--prefix takes up to 100 letters, digits and the marks _.:-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Meeting):
+    """Play episodes for a trainer, until it has finished. The task is by default the trainer's."""
+
+    samplers: Annotated[_Whole, arg(aliases=["--train"])] = None
+    """Processes, each with a simulator: by default 1."""
+    sampler_timeout: Annotated[float, arg(metavar="SECONDS")] = 60
+    """A sampler that takes no step for this long is started again."""
+
+    def check(self) -> None:
+        super().check()
+        if self.samplers is not None and not 0 < self.samplers <= MAX_SAMPLERS:
+            raise UsageError(f"--samplers must be from 1 to {MAX_SAMPLERS}; got {self.samplers}")
+        if not self.sampler_timeout >= 1:
+            raise UsageError("--sampler-timeout must be 1 second or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning(Meeting, Launch):
+    """Train with TD3 on what samplers send. Flags left at None follow --config, or the task."""
+
+    max_updates: _Whole = None
+    """Stop after so many updates in all."""
+    max_minutes: _Number = None
+    """Stop after so long in all."""
+    fresh: bool = False
+    """Start again, and move any earlier run to previous-N/."""
+    keep: int = 3
+    """How many of the newest checkpoints to keep."""
+    queue_size: int = 16
+    """Episodes that may wait in the database. Samplers pause while it is full."""
+    hidden: Annotated[tuple[int, ...] | None, arg(metavar="UNITS ...")] = None
+    """The layers of the actor, and of each critic."""
+    batch_size: _Whole = None
+    """Transitions in each rank's batch."""
+    n_step: _Whole = None
+    """Rewards that are added up before a critic's value takes over."""
+    gamma: _Number = None
+    """The discount."""
+    actor_lr: _Number = None
+    """Adam's rate for the actor."""
+    critic_lr: _Number = None
+    """And for the critics."""
+    actor_delay: _Whole = None
+    """Updates of the critics for each of the actor and the targets."""
+    noise: _Number = None
+    """Exploration in nine episodes of ten, for actions from -1 to 1."""
+    buffer_size: _Whole = None
+    """Frames that each machine's replay buffer holds."""
+    min_transitions: _Whole = None
+    """Collected with random actions, before the first update."""
+    max_updates_per_sample: _Number = None
+    """The trainer waits rather than draw more transitions than this for each one collected."""
+    min_updates_per_sample: _Number = None
+    """The samplers wait rather than let it draw fewer."""
+    log_every: _Whole = None
+    """Updates between records of the metrics."""
+    save_every: _Whole = None
+    """Updates between checkpoints. One is also saved each minute."""
+
+    def given(self) -> dict[str, Any]:
+        """The settings that the flags, --config and our own task make."""
+        flags = {name: getattr(self, name) for name in _SETTINGS}
+        if self.noise is not None:
+            flags["exploration"] = ((self.noise, 0.9), (0.0, 0.1))
+        own = FOR_THE_PEG if self.environment().id in (PEG, PEG_CAMERA) else {}
+        return own | self.tutorial.settings | {k: v for k, v in flags.items() if v is not None}
+
+    def check(self) -> None:
+        super().check()
+        Launch.check(self)
+        Layers(widths=self.hidden or ())
+        for name, value in self.given().items():
+            require_in_range(name, value, f"--{name.replace('_', '-')}")
+        for name in ("max_updates", "max_minutes", "keep", "queue_size"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UsageError(f"--{name.replace('_', '-')} must be above 0; got {value}")
+        if not 0 <= (self.noise or 0) <= 10:
+            raise UsageError(f"--noise must be from 0 to 10; got {self.noise}")
+        if self.machines[1] > 1 and not self.db:
+            raise UsageError("a trainer on several machines needs --db redis://HOST")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Together(Learning, Sampling):
+    """Start a trainer and its samplers, and keep them going. Flags left at None follow the task."""
+
+
+_SETTINGS = (
+    *("hidden", "batch_size", "n_step", "gamma", "actor_lr", "critic_lr", "actor_delay"),
+    *("buffer_size", "min_transitions", "max_updates_per_sample", "min_updates_per_sample"),
+    *("log_every", "save_every"),
+)

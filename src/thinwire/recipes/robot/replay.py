@@ -1,0 +1,168 @@
+"""A ring of transitions in memory-mapped files, which holds each frame once and survives a kill."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire.basics.files import flush, replacing
+from thinwire.errors import ThinwireError
+from thinwire.recipes.documents import read_json
+from thinwire.recipes.robot.episodes import Episode, Name
+from thinwire.recipes.robot.spaces import Arrays, Spaces
+from thinwire.terminal import in_bytes, say
+
+FORMAT = 1
+_INDEX, _SLOTS = "index.json", "slots.bin"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Index:
+    """Slots are counted from the run's start. Those from `first` to `end` are in the ring."""
+
+    task: str
+    spaces: Spaces
+    capacity: int
+    first: int = 0
+    end: int = 0
+    episodes: int = 0
+    transitions: int = 0
+    latest: dict[str, int] = field(default_factory=dict)
+    """Each sampler's last episode here. One that is delivered again is known by that."""
+
+
+class Batch(NamedTuple):
+    before: Arrays
+    actions: NDArray[np.float32]
+    returns: NDArray[np.float32]
+    discounts: NDArray[np.float32]
+    """The weight of the value of `after`."""
+    after: Arrays
+
+
+def read_index(folder: Path) -> Index | None:
+    if not (path := folder / _INDEX).exists():
+        return None
+    data = read_json(path)
+    try:
+        if (version := data.pop("format")) != FORMAT:
+            raise ThinwireError(f"{path} has format {version!r}; upgrade thinwire to read it")
+        return Index(**data | {"spaces": Spaces.of(data["spaces"])})
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ThinwireError(f"{path} is damaged; delete {folder} to go on without it") from None
+
+
+class Replay:
+    """One process adds to it. Others on its machine may read, and `refresh` to see what is new."""
+
+    def __init__(self, folder: Path, index: Index) -> None:
+        self._folder, self.index, self._layout = folder, index, _layout_of(index.spaces)
+        path = folder / _SLOTS
+        if not path.exists() or path.stat().st_size != index.capacity * self._layout.itemsize:
+            raise ThinwireError(f"{path} is missing or cut short; delete {folder} to go on")
+        self._slots = np.asarray(np.memmap(path, self._layout, "r"))
+
+    @classmethod
+    def create(cls, folder: Path, index: Index) -> "Replay":
+        folder.mkdir(parents=True, exist_ok=True)
+        size = index.capacity * _layout_of(index.spaces).itemsize
+        if size > (free := shutil.disk_usage(folder).free):
+            say(
+                f"the replay buffer will grow to {in_bytes(size)}, and {folder} has "
+                f"{in_bytes(free)} free. Before it is full, start again with a lower --buffer-size",
+                "warning",
+            )
+        with (folder / _SLOTS).open("wb") as file:
+            file.truncate(size)  # It takes no room until it is written.
+        replay = cls(folder, index)
+        replay._commit()
+        return replay
+
+    def refresh(self) -> None:
+        self.index = read_index(self._folder) or self.index
+
+    def has(self, name: Name) -> bool:
+        return name.number <= self.index.latest.get(name.sampler, -1)
+
+    def add(self, episodes: Mapping[Name, Episode]) -> None:
+        """When it returns they are on the disk. After a kill, all of them are or none."""
+        index, steps = self.index, sum(map(len, episodes.values()))
+        slots = np.concatenate([self._slots_of(episode) for episode in episodes.values()])
+        end, slots = index.end + len(slots), slots[-index.capacity :]
+        try:
+            if (first := end - index.capacity) > index.first:
+                self._commit(first=min(first, index.end))  # What is written over must not count.
+            self._write(slots, (end - len(slots)) % index.capacity)
+            self._commit(
+                first=max(first, index.first),
+                end=end,
+                episodes=index.episodes + len(episodes),
+                transitions=index.transitions + steps,
+                latest=index.latest | dict(sorted(episodes)),
+            )
+        except OSError as error:
+            raise ThinwireError(
+                f"cannot add to the replay buffer in {self._folder}: {error.strerror}. Nothing is "
+                "lost: make room, and run the same command"
+            ) from None
+
+    def sample(self, count: int, n_step: int, gamma: float, dice: np.random.Generator) -> Batch:
+        index, slots = self.index, self._slots
+        places, wanting = np.empty(count, np.int64), np.arange(count)
+        while len(wanting):  # An episode's last frame starts no transition.
+            places[wanting] = dice.integers(index.first, index.end, len(wanting)) % index.capacity
+            wanting = wanting[slots["left"][places[wanting]] == 0]
+        steps, ahead = np.minimum(slots["left"][places], n_step), np.arange(n_step)
+        rewards = slots["reward"][(places[:, None] + ahead) % index.capacity]
+        later = (places + steps) % index.capacity
+        return Batch(
+            {name: slots[name][places] for name in index.spaces.parts},
+            slots["action"][places],
+            ((rewards * (ahead < steps[:, None])) @ gamma**ahead).astype(np.float32),
+            (gamma**steps * ~slots["is_terminal"][later]).astype(np.float32),
+            {name: slots[name][later] for name in index.spaces.parts},
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return self.index.end - self.index.first < 2
+
+    def _slots_of(self, episode: Episode) -> NDArray[Any]:
+        slots = np.zeros(len(episode) + 1, self._layout)
+        for name, part in episode.observations.items():
+            slots[name] = part
+        slots["action"][:-1], slots["reward"][:-1] = episode.actions, episode.rewards
+        slots["left"], slots["is_terminal"][-1] = np.arange(len(slots))[::-1], episode.is_terminal
+        return slots
+
+    def _write(self, slots: NDArray[Any], place: int) -> None:
+        """Not through the map, where a full disk would be a crash without a reason."""
+        with (self._folder / _SLOTS).open("r+b") as file:
+            fitting = self.index.capacity - place
+            for start, part in ((place, slots[:fitting]), (0, slots[fitting:])):
+                file.seek(start * self._layout.itemsize)
+                file.write(part.view(np.uint8).data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _commit(self, **changes: Any) -> None:
+        index = dataclasses.replace(self.index, **changes)
+        with replacing(self._folder / _INDEX) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(index)}))
+            flush(partial)
+        flush(self._folder)
+        self.index = index
+
+
+def _layout_of(spaces: Spaces) -> np.dtype[Any]:
+    """A slot has an observation, what was done then, and how many steps its episode has `left`."""
+    step = [("action", "<f4", (spaces.actions,)), ("reward", "<f4"), ("left", "<i4")]
+    parts = [(name, kind, shape) for name, (shape, kind) in spaces.parts.items()]
+    return np.dtype([*step, *parts, ("is_terminal", "?")], align=True)

@@ -1,0 +1,121 @@
+"""What TD3 is set to, and its two presets."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from thinwire.errors import UsageError
+from thinwire.recipes.robot.spaces import Spaces
+
+MAX_WIDTH, MAX_DEPTH = 8192, 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    widths: tuple[int, ...] = ()
+    bias: bool = True
+    norm: bool = False
+
+    def __post_init__(self) -> None:
+        widths = self.widths
+        if len(widths) > MAX_DEPTH or not all(0 < width <= MAX_WIDTH for width in widths):
+            raise UsageError(
+                f"a network has up to {MAX_DEPTH} layers, of 1 to {MAX_WIDTH} units; got {widths}"
+            )
+
+    @classmethod
+    def of(cls, data: Any) -> "Layers":
+        return cls(**{**data, "widths": tuple(data["widths"])})
+
+
+_CONVOLUTIONS = Layers(widths=(16, 32, 32, 32, 16), norm=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults are for observations without images."""
+
+    actor_image: Layers = _CONVOLUTIONS
+    actor_main: Layers = Layers(widths=(256, 256))
+    critic_image: Layers = _CONVOLUTIONS
+    critic_action: Layers = Layers()
+    critic_main: Layers = Layers(widths=(256, 256))
+    critics: int = 2
+    n_step: int = 3
+    gamma: float = 0.98
+    actor_tau: float = 0.01
+    critic_tau: float = 0.01
+    target_noise: float = 0.1
+    target_noise_clip: float = 0.5
+    huber_delta: float = math.inf
+    actor_lr: float = 3e-4
+    critic_lr: float = 1e-3
+    actor_clip: float = 0.0
+    critic_clip: float = 0.0
+    """On each entry of the gradient, or 0 for none."""
+    actor_delay: int = 1
+    target_period: int = 1
+    batch_size: int = 128
+    buffer_size: int = 1_000_000
+    min_transitions: int = 2000
+    max_updates_per_sample: float = 32
+    min_updates_per_sample: float = 8
+    log_every: int = 250
+    publish_every: int = 250
+    save_every: int = 12_500
+    fetch_every: int = 1
+    exploration: tuple[tuple[float, float], ...] = ((0.1, 0.9), (0.0, 0.1))
+    """Pairs of a noise, and the share of episodes that have it."""
+
+
+FOR_IMAGES = Settings(
+    actor_main=Layers(widths=(256, 256), bias=False),
+    critic_action=Layers(widths=(64, 64), bias=False),
+    critic_main=Layers(widths=(256, 256), bias=False),
+    huber_delta=1.0,
+    critic_lr=3e-4,
+    actor_clip=1.0,
+    batch_size=16,
+    buffer_size=100_000,
+    min_updates_per_sample=2,
+)
+FOR_THE_PEG = {
+    # Its reward is for progress, so under a gamma near 1 a slow way earns as much as a quick one.
+    "gamma": 0.9,
+    "exploration": ((0.2, 0.9), (0.0, 0.1)),
+}
+NETWORKS = ("actor_image", "actor_main", "critic_image", "critic_action", "critic_main", "critics")
+
+_ANY_COUNT = (1, 10**12)
+_RANGES = {
+    **dict.fromkeys(("gamma", "actor_tau", "critic_tau", "actor_lr", "critic_lr"), (0, 1)),
+    **dict.fromkeys(("target_noise", "target_noise_clip", "actor_clip", "critic_clip"), (0, 1e9)),
+    **dict.fromkeys(("actor_delay", "target_period", "min_transitions"), _ANY_COUNT),
+    **dict.fromkeys(("log_every", "publish_every", "save_every", "fetch_every"), _ANY_COUNT),
+    "critics": (1, 16),
+    "n_step": (1, 1000),
+    "huber_delta": (1e-9, math.inf),
+    "batch_size": (1, 2**16),
+    "buffer_size": (100, 10**9),
+    "max_updates_per_sample": (1e-3, math.inf),
+    "min_updates_per_sample": (0, 1e9),
+}
+
+
+def require_in_range(name: str, value: Any, label: str) -> None:
+    least, most = _RANGES.get(name, (None, None))
+    if least is not None and not least <= value <= most:
+        raise UsageError(f"{label} must be from {least:,g} to {most:,g}; got {value}")
+
+
+def settings_for(spaces: Spaces, given: Mapping[str, Any]) -> Settings:
+    given = dict(given)
+    hidden = given.pop("hidden", None)
+    settings = dataclasses.replace(FOR_IMAGES if spaces.image else Settings(), **given)
+    resized: dict[str, Any] = {
+        name: dataclasses.replace(getattr(settings, name), widths=hidden)
+        for name in ("actor_main", "critic_main") * bool(hidden)
+    }
+    return dataclasses.replace(settings, **resized)

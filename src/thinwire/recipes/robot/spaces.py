@@ -1,0 +1,47 @@
+"""What a task shows and takes, as plain values, so that the trainer needs no simulator."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+
+MAX_OBSERVATION_BYTES = 2**24
+MAX_ACTIONS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spaces:
+    """An observation has a `vector` of floats, an `image` of bytes, or both."""
+
+    vector: int
+    image: tuple[int, ...]
+    """Channels, height and width, or nothing."""
+    actions: int
+    """Each is from -1 to 1 here, whatever its bounds are in the task."""
+
+    def __post_init__(self) -> None:
+        sizes = (self.vector, *self.image, self.actions)
+        if not all(type(size) is int and size >= 0 for size in sizes) or len(sizes) not in (2, 5):
+            raise ValueError(f"sizes must be whole numbers; got {sizes}")
+        if not 0 < self.observation_bytes <= MAX_OBSERVATION_BYTES or 0 in self.image:
+            raise ValueError(f"an observation must have from 1 to {MAX_OBSERVATION_BYTES:,} bytes")
+        if not 0 < self.actions <= MAX_ACTIONS:
+            raise ValueError(f"there must be from 1 to {MAX_ACTIONS:,} actions")
+
+    @classmethod
+    def of(cls, data: Any) -> "Spaces":
+        return cls(**{**data, "image": tuple(data["image"])})
+
+    @property
+    def parts(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """The shape and type of each part that an observation has."""
+        parts = {"vector": ((self.vector,), np.float32), "image": (self.image, np.uint8)}
+        return {name: part for name, part in parts.items() if any(part[0])}
+
+    @property
+    def observation_bytes(self) -> int:
+        return 4 * self.vector + math.prod(self.image or [0])

@@ -1,0 +1,204 @@
+"""The trainer's loop: take episodes, update, publish the actor, and save."""
+
+import dataclasses
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import thinwire
+from thinwire.basics import peers
+from thinwire.basics.randomness import derive_seed
+from thinwire.recipes import resuming
+from thinwire.recipes.robot import policy
+from thinwire.recipes.robot.options import Environment, Learning
+from thinwire.recipes.robot.report import Report
+from thinwire.recipes.robot.settings import NETWORKS, settings_for
+from thinwire.recipes.robot.supply import Stock, Supply
+from thinwire.recipes.robot.td3 import TD3, split_into
+from thinwire.recipes.robot.waiting import PAUSE_SECONDS, Waiting
+from thinwire.recipes.run_folder import MODEL, save_model
+from thinwire.sync.spec import family
+from thinwire.terminal import plain, say
+
+_ROUND_SECONDS = 0.25
+"""Between two looks at the store, and at requests to stop."""
+_ROUND_BYTES = 2**26
+_SECONDS_BETWEEN_SAVES = 60
+_NEVER = 2**62
+
+
+@dataclasses.dataclass
+class _Progress:
+    identity: dict[str, Any]
+    updates: int = 0
+    drawn: int = 0
+    seconds: float = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if differences := resuming.differences(state["identity"], self.identity):
+            raise thinwire.UsageError("; ".join(differences))
+        self.updates, self.drawn, self.seconds = state["updates"], state["drawn"], state["seconds"]
+
+
+class Trainer:
+    def __init__(self, job: thinwire.Job, options: Learning, environment: Environment) -> None:
+        self._job, self._options, self._seed = job, options, options.seed or 0
+        self._supply = Supply(job, options, environment)
+        self._spaces = spaces = self._supply.spaces()
+        self._settings = settings = settings_for(spaces, options.given())
+        torch.manual_seed(self._seed)
+        self._td3, spec = TD3(spaces, settings, job.device), options.compress or "dense"
+        if job.world_size > 1 or options.compress:
+            self._td3.share(spec)
+        torch.manual_seed(derive_seed(self._seed, job.rank))
+        self._replay = self._supply.open(spaces, settings.buffer_size)
+        self._details = policy.details_of(environment, spaces, settings)
+        networks = {name: str(getattr(settings, name)) for name in NETWORKS}
+        self._progress = _Progress({"task": str(environment), "method": family(spec), **networks})
+        self._losses: dict[str, list[Tensor]] = defaultdict(list)
+        self._per_update = settings.batch_size * job.world_size
+
+    def run(self) -> None:
+        options, progress, td3 = self._options, self._progress, self._td3
+        with ExitStack() as stack:
+            saved = thinwire.Checkpoints(
+                options.folder, every=_NEVER, keep=options.keep, run=progress, **td3.stateful()
+            )
+            resuming.restore(stack.enter_context(saved))
+            td3.set_rates()
+            report = stack.enter_context(closing(self._begin())) if self._job.rank == 0 else None
+            if progress.updates:
+                self._publish()
+            self._train(saved, report)
+        if self._supply.herald:
+            self._supply.herald.finish()
+        self._supply.exchange(0)
+        if self._job.rank == 0:
+            model = options.folder / MODEL
+            print(plain(f"trained for {progress.seconds:.1f} s; the model is in {model}"))
+
+    def _begin(self) -> Report:
+        options, done, ranks = self._options, self._progress.updates, self._job.world_size
+        if done:
+            kept = self._replay.index.transitions
+            say(f"resuming from update {done:,} in {options.folder}, with {kept:,} transitions")
+        task = self._progress.identity["task"]
+        place = f"{ranks} rank{'s' * (ranks > 1)} ({self._job.device.type})"
+        print(plain(f"training on {task} with {place}, through {self._supply}"), flush=True)
+        facts = {"task": task, "ranks": ranks, "seed": self._seed}
+        learning = {
+            k: None if v == math.inf else v for k, v in dataclasses.asdict(self._settings).items()
+        }
+        return Report(options.folder, facts | learning | {"compress": options.compress}, done)
+
+    def _train(self, saved: thinwire.Checkpoints, report: Report | None) -> None:
+        progress, settings, options = self._progress, self._settings, self._options
+        waiting, stock = Waiting("the trainer"), self._supply.exchange(0)
+        began, pace = time.monotonic() - progress.seconds, 1
+        saved_at, saved_update, recorded = progress.seconds, progress.updates, progress.updates
+        last, longest = options.max_updates or _NEVER, (options.max_minutes or math.inf) * 60
+        is_over = progress.updates >= last or progress.seconds >= longest
+        while not is_over:
+            # Ranks go by rank 0's clock, so that they decide alike.
+            stock = self._supply.exchange(self._wanted(stock), [time.monotonic() - began, pace])
+            progress.seconds, pace = stock.lead
+            if report:
+                report.note(stock.outcomes)
+            periods = (settings.log_every, settings.publish_every, settings.save_every)
+            ends = (last - progress.updates, *(each - progress.updates % each for each in periods))
+            if count := min(self._allowed(stock), pace, *ends):
+                waiting.end()
+                pace = self._update(count)
+            elif report:
+                waiting.pause("episodes", self._shortage(stock))
+            else:
+                time.sleep(PAUSE_SECONDS)
+
+            done = progress.updates
+            is_over = done >= last or progress.seconds >= longest
+            if done > recorded and (done % settings.log_every == 0 or is_over):
+                self._record(stock, report, is_last=is_over)
+                recorded = done
+            if count and done % settings.publish_every == 0:
+                self._publish()
+            is_late = progress.seconds - saved_at > _SECONDS_BETWEEN_SAVES
+            if is_over or (done > saved_update and (is_late or done % settings.save_every == 0)):
+                self._save(saved)
+                saved_at, saved_update = progress.seconds, done
+            saved.step(done)
+
+    def _wanted(self, stock: Stock) -> float:
+        """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
+        settings, drawn = self._settings, self._progress.drawn + self._per_update
+        ratio = min(settings.min_updates_per_sample, settings.max_updates_per_sample)
+        return settings.min_transitions + (drawn / ratio if ratio else math.inf) - stock.transitions
+
+    def _allowed(self, stock: Stock) -> int:
+        if stock.is_anywhere_empty or stock.transitions < self._settings.min_transitions:
+            return 0
+        spare = self._settings.max_updates_per_sample * stock.transitions - self._progress.drawn
+        return int(min(max(spare, 0), _NEVER) // self._per_update)
+
+    def _shortage(self, stock: Stock) -> str:
+        have = f" on {self._supply}: it has {stock.transitions:,} transitions"
+        if stock.is_anywhere_empty or stock.transitions < self._settings.min_transitions:
+            return (
+                f"{have}, and starts at {self._settings.min_transitions:,}. Are samplers running?"
+            )
+        return f"{have}, and may draw each only {self._settings.max_updates_per_sample:g} times"
+
+    def _update(self, count: int) -> int:
+        """It returns how many updates would make a good round."""
+        progress, settings, started = self._progress, self._settings, time.monotonic()
+        dice = np.random.default_rng(derive_seed(self._seed, self._job.rank, progress.updates))
+        size = settings.batch_size
+        drawn = self._replay.sample(count * size, settings.n_step, settings.gamma, dice)
+        for batch in split_into(drawn, size, self._job.device):
+            progress.updates += 1
+            for name, loss in self._td3.update(batch, progress.updates).items():
+                self._losses[name].append(loss)
+        progress.drawn += count * self._per_update
+        in_time = count * _ROUND_SECONDS / (time.monotonic() - started)
+        return max(int(min(in_time, _ROUND_BYTES / (2 * size * self._spaces.observation_bytes))), 1)
+
+    def _record(self, stock: Stock, report: Report | None, *, is_last: bool) -> None:
+        own = {name: torch.stack(each).mean().item() for name, each in self._losses.items()}
+        self._losses.clear()
+        everyone = peers.gather(own)
+        values = {name: sum(each[name] for each in everyone) / len(everyone) for name in own}
+        if report:
+            values |= {"replay/episodes": stock.episodes, "replay/transitions": stock.transitions}
+            values |= {"time/training": self._progress.seconds, **self._td3.traffic()}
+            report.record(self._progress.updates, values, is_last=is_last)
+
+    def _require_finite(self) -> None:
+        if not peers.least(self._td3.is_finite()):
+            raise thinwire.ThinwireError(
+                f"the weights are not finite at update {self._progress.updates:,}; lower "
+                "--critic-lr and --actor-lr, or scale the task's rewards down"
+            )
+
+    def _publish(self) -> None:
+        self._require_finite()
+        if herald := self._supply.herald:
+            settings = self._settings
+            manner = {"exploration": settings.exploration, "fetch_every": settings.fetch_every}
+            with self._td3.shared_actor() as actor:
+                herald.offer(actor, self._progress.updates, self._details | manner)
+
+    def _save(self, saved: thinwire.Checkpoints) -> None:
+        self._require_finite()
+        saved.save(self._progress.updates)
+        if self._job.rank == 0:
+            with self._td3.shared_actor() as actor:
+                save_model(self._options.folder, actor, policy.RECIPE, self._details)

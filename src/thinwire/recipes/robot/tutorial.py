@@ -1,0 +1,216 @@
+"""Read the `config.yml` of the catalyst-rl tutorial."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from thinwire.errors import UsageError
+from thinwire.recipes.documents import brief, read_yaml
+from thinwire.recipes.robot.settings import Layers, Settings, require_in_range
+
+_ACTOR, _CRITIC = "agents.actor.state_net_params", "agents.critic.state_action_net_params"
+_NUMBERS = {
+    "algorithm.n_step": "n_step",
+    "algorithm.gamma": "gamma",
+    "algorithm.actor_tau": "actor_tau",
+    "algorithm.critic_tau": "critic_tau",
+    "algorithm.num_critics": "critics",
+    "algorithm.action_noise_std": "target_noise",
+    "algorithm.action_noise_clip": "target_noise_clip",
+    "algorithm.critic_loss_params.clip_delta": "huber_delta",
+    "algorithm.actor_optimizer_params.lr": "actor_lr",
+    "algorithm.critic_optimizer_params.lr": "critic_lr",
+    "algorithm.actor_grad_clip_params.clip_value": "actor_clip",
+    "algorithm.critic_grad_clip_params.clip_value": "critic_clip",
+    "trainer.batch_size": "batch_size",
+    "trainer.epoch_len": "log_every",
+    "trainer.replay_buffer_size": "buffer_size",
+    "trainer.min_num_transitions": "min_transitions",
+    "trainer.target_update_period": "target_period",
+    "trainer.max_updates_per_sample": "max_updates_per_sample",
+    "trainer.save_period": "save_every",
+    "trainer.weights_sync_period": "publish_every",
+    "sampler.weights_sync_period": "fetch_every",
+}
+_IN_EPOCHS = ("save_every", "publish_every")
+_BLOCKS = {
+    f"{_ACTOR}.image_net_params": "actor_image",
+    f"{_ACTOR}.main_net_params": "actor_main",
+    f"{_CRITIC}.image_net_params": "critic_image",
+    f"{_CRITIC}.action_net_params": "critic_action",
+    f"{_CRITIC}.main_net_params": "critic_main",
+}
+_FIXED_IN_BLOCKS = {
+    "history_len": 1,
+    "use_groups": False,
+    "use_dropout": False,
+    "activation": "ReLU",
+}
+_FIXED = {
+    "algorithm.algorithm": "TD3",
+    "algorithm.actor_optimizer_params.optimizer": "Adam",
+    "algorithm.critic_optimizer_params.optimizer": "Adam",
+    "algorithm.actor_grad_clip_params.func": "clip_grad_value_",
+    "algorithm.critic_grad_clip_params.func": "clip_grad_value_",
+    "agents.actor.agent": "UR5Actor",
+    "agents.actor.policy_head_params.out_activation": "Tanh",
+    "agents.critic.agent": "UR5StateActionCritic",
+    "agents.critic.value_head_params.out_features": 1,
+    **{f"{block}.{key}": value for block in _BLOCKS for key, value in _FIXED_IN_BLOCKS.items()},
+}
+_WITHOUT_EFFECT = (
+    "args.expdir",
+    "agents.actor.policy_head_params.in_features",
+    "agents.critic.value_head_params.in_features",
+    "trainer.num_workers",
+    "trainer.replay_buffer_mode",
+)
+_DEEPEST, _MOST_KEYS = 6, 1000
+
+
+@dataclass
+class Tutorial:
+    settings: dict[str, Any] = field(default_factory=dict)
+    run_dir: Path | None = None
+    samplers: int | None = None
+    prefix: str | None = None
+    seed: int | None = None
+    environment_class: str | None = None
+    database: str | None = None
+    """This and the class are replaced by ours."""
+    remarks: list[str] = field(default_factory=list)
+
+
+def read_tutorial(path: Path) -> Tutorial:
+    values = _Values(path)
+    for key, only in _FIXED.items():
+        if (value := values.take(key, lambda each: each, "")) not in (None, only):
+            raise UsageError(f"{path}: {key} is {brief(value)}, and only {only} is supported")
+    for key in _WITHOUT_EFFECT:
+        values.take(key, lambda each: each, "")
+    database, port = values.take("db.db", _text, "a name"), values.take("db.port", _whole, "a port")
+    tutorial = Tutorial(
+        settings=_settings(values),
+        run_dir=values.take("args.logdir", lambda each: Path(_text(each)), "a folder"),
+        samplers=values.take("args.train", _whole, "a whole number"),
+        prefix=values.take("db.prefix", _text, "a name"),
+        seed=values.take("args.seed", _whole, "a whole number"),
+        environment_class=values.take("environment.environment", _text, "a name"),
+        database=database and f"{database}{f' on port {port}' * bool(port)}",
+    )
+    for kind in ("valid", "infer", "vis"):
+        if values.take(f"args.{kind}", _whole, "a whole number"):
+            tutorial.remarks.append(f"args.{kind} is replaced by `thinwire robot evaluate`")
+    if values.take("args.resume", _text, "a file"):
+        tutorial.remarks.append("args.resume is not read: a run resumes from its own folder")
+    values.require_all_taken()
+    return tutorial
+
+
+class _Values:
+    """By dotted keys. Each is taken once, so that what is left over is unknown."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._left = path, dict[str, Any]()
+        for count, (key, value) in enumerate(_flattened(read_yaml(path, "robot"), ())):
+            if count > _MOST_KEYS:
+                raise UsageError(f"{path} has over {_MOST_KEYS:,} keys")
+            self._left |= {} if value is None else {key: value}
+
+    def take(self, key: str, read: Callable[[Any], Any], expected: str) -> Any:
+        if (value := self._left.pop(key, None)) is None:
+            return None
+        try:
+            return read(value)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            raise UsageError(f"{self.path}: {key} must be {expected}; got {brief(value)}") from None
+
+    def require_all_taken(self) -> None:
+        if self._left:
+            raise UsageError(f"{self.path} has keys that are not known: {', '.join(self._left)}")
+
+
+def _flattened(section: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value and len(path) < _DEEPEST:
+            yield from _flattened(value, (*path, str(key)))
+        else:
+            yield ".".join((*path, str(key))), None if value == {} else value
+
+
+def _settings(values: _Values) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, name in _NUMBERS.items():
+        is_whole = Settings.__annotations__[name] is int
+        read, expected = (_whole, "a whole number") if is_whole else (_number, "a number")
+        if (value := values.take(key, read, expected)) is not None:
+            require_in_range(name, value, f"{values.path}: {key}")
+            settings[name] = value
+    for name in settings.keys() & _IN_EPOCHS:
+        settings[name] *= settings.get("log_every", Settings.log_every)
+
+    criteria = {"HuberLoss": settings.get("huber_delta", 1.0), "MSELoss": math.inf}
+    key = "algorithm.critic_loss_params.criterion"
+    others = {
+        "huber_delta": values.take(key, criteria.__getitem__, " or ".join(criteria)),
+        "exploration": values.take(
+            "sampler.exploration_params",
+            _exploration,
+            "a list of GaussNoise with a sigma, and NoExploration, whose probabilities add up to 1",
+        ),
+        **{name: _layers(values, block) for block, name in _BLOCKS.items()},
+    }
+    return settings | {name: value for name, value in others.items() if value is not None}
+
+
+def _layers(values: _Values, block: str) -> Layers | None:
+    def widths_in(listed: Any) -> tuple[int, ...]:
+        if not isinstance(listed, list):
+            raise TypeError(listed)
+        return Layers(widths=tuple(map(_whole, listed))).widths
+
+    key = f"{block}.{'channels' if 'image' in block else 'features'}"
+    if (widths := values.take(key, widths_in, "a list of layers' sizes")) is None:
+        return None
+    bias, norm = (
+        values.take(f"{block}.use_{name}", _truth, "True or False")
+        for name in ("bias", "normalization")
+    )
+    return Layers(widths=widths, bias=bool(bias), norm=bool(norm))
+
+
+def _exploration(entries: list[Any]) -> tuple[tuple[float, float], ...]:
+    keys = {"GaussNoise": {"sigma"}, "NoExploration": set[str]()}
+    pairs = []
+    for entry in entries:
+        if entry.keys() - {"exploration", "probability"} != keys[entry["exploration"]]:
+            raise KeyError(entry)
+        pairs.append((_number(entry.get("sigma", 0)), _number(entry["probability"])))
+    if min(map(min, pairs)) < 0 or not math.isclose(sum(p for _, p in pairs), 1, rel_tol=0.02):
+        raise ValueError(pairs)
+    return tuple(pairs)
+
+
+def _number(value: Any) -> float:
+    """YAML reads 3e-4 as text."""
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError(value)
+    return float(value)
+
+
+def _whole(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError(value)
+    return int(float(value))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise TypeError(value)
+    return str(value)
+
+
+def _truth(value: Any) -> bool:
+    return {"true": True, "false": False}[_text(value).lower()]

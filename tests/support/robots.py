@@ -1,0 +1,142 @@
+"""Episodes, tasks that misbehave, and a private Redis."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import redis
+
+from support.commands import ROOT, THINWIRE, eventually
+from thinwire.recipes.robot.episodes import Episode, Name
+from thinwire.recipes.robot.replay import Index, Replay, read_index
+from thinwire.recipes.robot.spaces import Spaces
+
+SPACES = Spaces(vector=2, image=(), actions=1)
+REACH = "support.robots:Reach-v0"
+QUICK = ["--hidden", "32", "--min-transitions", "100", "--batch-size", "32", "--log-every", "50"]
+
+
+class Reach(gymnasium.Env):
+    """Act as the observation says. `fault` strikes once in each run, or with `always` each time."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.Box(2, 6, (1,))
+
+    def __init__(self, fault="", always=False):
+        self._fault, self._always, self._steps = fault, always, 0
+        with Path("simulators").open("a") as made:
+            print(os.getpid(), file=made)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._goal = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self._goal, {}
+
+    def step(self, action):
+        miss, self._steps = abs(float(action[0]) - 4 - float(self._goal[0])), self._steps + 1
+        if self._fault and (self._always or (self._steps == 25 and not Path("struck").exists())):
+            Path("struck").touch()
+            miss = self._misbehave()
+        return self.reset()[0], -miss, False, False, {"is_success": miss < 0.2}
+
+    def _misbehave(self):
+        if self._fault == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if self._fault == "hang":
+            time.sleep(1000)
+        return np.nan if self._fault == "nan" else None.get("trajectory")
+
+
+gymnasium.register("Reach-v0", Reach, max_episode_steps=10)
+
+
+def episode(number, steps=3, *, is_terminal=False):
+    """Its observations are its number and the step, and each reward is the step's."""
+    counted = np.arange(steps + 1, dtype=np.float32)
+    return Episode(
+        observations={"vector": np.stack([np.full_like(counted, number), counted], axis=1)},
+        actions=counted[:-1, None] / steps,
+        rewards=counted[:-1],
+        is_terminal=is_terminal,
+    )
+
+
+def name(number, sampler="a"):
+    return Name(sampler * 16, number)
+
+
+def new_replay(capacity=100, folder="replay"):
+    return Replay.create(Path(folder), Index(task="t", spaces=SPACES, capacity=capacity))
+
+
+def reopened(folder="replay"):
+    return Replay(Path(folder), read_index(Path(folder)))
+
+
+def records(folder="run"):
+    path = Path(folder, "metrics.jsonl")
+    return (
+        [json.loads(line) for line in path.read_text().split("\n")[1:-1]] if path.exists() else []
+    )
+
+
+@contextlib.contextmanager
+def robot(action, *flags):
+    """The process, and a function for all that it has printed so far."""
+    log, command = Path(f"{action}-{time.monotonic_ns()}.log"), [*THINWIRE, "robot", action, *flags]
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with (
+        log.open("w") as sink,
+        subprocess.Popen(command, stdout=sink, stderr=sink, env=variables) as process,
+    ):
+        try:
+            yield process, log.read_text
+        finally:
+            process.terminate()
+
+
+def to_the_end(action, *flags, status=0):
+    with robot(action, *flags) as (process, output):
+        assert process.wait(200) == status, output()
+    assert "Traceback" not in output()
+    return output()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class RedisServer:
+    def __init__(self, password=None, *, is_durable=True):
+        if not shutil.which("redis-server"):
+            pytest.skip("redis-server is not installed")
+        self.port, self._password, self._is_durable = free_port(), password, is_durable
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis("127.0.0.1", self.port, password=password)
+        self.start()
+
+    def start(self):
+        flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        flags += ["--appendonly", "yes", "--appendfsync", "always"] * self._is_durable
+        flags += ["--requirepass", self._password] * bool(self._password)
+        self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
+        eventually(self._answers)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return self.client.ping()
+        return False
