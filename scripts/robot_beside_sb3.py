@@ -32,7 +32,9 @@ def ours(batch_size, delay, folder):
     simulator, dice = Simulator(Environment(TASK, {})), np.random.default_rng(0)
     given = {"hidden": HIDDEN, "batch_size": batch_size, "actor_delay": delay}
     settings, cpu = settings_for(simulator.spaces, given), torch.device("cpu")
-    replay = Replay.create(folder, Index(task=TASK, spaces=simulator.spaces, capacity=10**6))
+    replay = Replay.create(
+        folder, Index(run="", task=TASK, spaces=simulator.spaces, capacity=10**6)
+    )
     for number in range(EPISODES):
         episode = simulator.play(lambda _: dice.uniform(-1, 1, 1).astype(np.float32), number)
         replay.add({Name("0" * 16, number): episode})

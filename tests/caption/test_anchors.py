@@ -50,6 +50,7 @@ def test_matching_is_that_of_plain_loops(video):
         bar = min(max(overlaps.values()), 0.7)
         positives |= {(event, *place) for place, each in overlaps.items() if each >= bar}
     negatives = {p for p, span in places.items() if all(overlap(s, span) < 0.3 for s in segments)}
+    negatives -= {each[1:] for each in positives}
     assert set(map(tuple, match["positives"].tolist())) == positives
     assert set(map(tuple, np.argwhere(np.unpackbits(match["negatives"], axis=1)))) == negatives
     assert set(match["positives"][:, 0]) == set(range(len(segments)))

@@ -28,6 +28,7 @@ SAVED_AS = {
     "a German spreadsheet": b"sep=;\nID;Dauer;Bilder\na;331,61;9.938\n'-b;1.104,5;27.612\n;;\n",
     "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "quotes and spaces": b'"a", "331.61", "9,938"\n\n -b , 1104.5 , 27612.0\n',
+    "three decimals": b"a,331.610,9938.000\n-b,1104.500,27612.000\nc,30.000,900.000\n",
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -53,6 +54,10 @@ def test_a_csv_reads_the_same_however_it_was_saved(form):
     read = durations(SAVED_AS[form])
     assert read.seconds_per_row("a") == 331.61 * 15 / 9938
     assert read.seconds_per_row("-b") == 1104.5 * 13 / 27612
+
+
+def test_decimals_are_no_thousands():
+    assert durations(b"c,30.000,901.000\n").seconds_per_row("c") == 30 * 16 / 901
 
 
 def test_activitynet_rounds_the_other_way():
@@ -101,6 +106,21 @@ def test_every_fault_is_named_with_its_video_and_counted():
     assert {json.loads(line)["index"] for line in listed} == {e.split(":")[0] for e in expected}
 
 
+def test_past_twenty_faults_a_file_has_them_all(monkeypatch, workdir):
+    monkeypatch.setattr("tempfile.tempdir", str(workdir))
+    write_dataset((25, 1))
+    shutil.rmtree("features/training")
+    assert "and 5 more. All are in " in train(status=1).stderr
+    assert next(Path().glob("bad-videos-*")).read_text().count("there is no file") == 25
+
+
+def test_a_subsets_name_may_be_typed_loosely():
+    write_dataset()
+    text = Path("annotations.json").read_text()
+    Path("annotations.json").write_text(text.replace('"training"', '"Training "', 3))
+    assert len(videos()[0]) == 8
+
+
 def test_a_nan_is_found_when_it_is_read():
     write_dataset()
     np.save("features/training/t0_bn.npy", np.where(np.eye(28, 4, -5), np.nan, 0))
@@ -147,10 +167,11 @@ def test_flags_override_the_yaml_whose_paths_may_start_from_its_own_folder():
         ("yc2.yml", CONFIG + "batch: 3", 2, "yc2.yml sets 'batch', but may set only dataset,"),
         (
             "yc2.yml",
-            CONFIG + "kernel_list: [1.5]",
+            "kernel_list: [1.5]",
             2,
             "kernel_list must be a list of whole numbers",
         ),
+        ("yc2.yml", CONFIG + "dataset: anet", 2, "'dataset' is there twice"),
         ("yc2.yml", "dataset: [", 2, "yc2.yml, line 1, is not YAML"),
         ("yc2.yml", "dataset: !!python/name:os.system", 2, "is not YAML"),
         ("yc2.yml", "dataset: yc2", 2, "give --feature-root, or a --cfgs-file that has"),

@@ -68,6 +68,16 @@ def test_rows_follow_the_timestamps(name, first):
     assert reel.duration == pytest.approx(2.2, abs=0.21)
 
 
+def test_joined_files_and_odd_tags():
+    part = write_greys("a.ts", range(30), "libx264").read_bytes()
+    Path("joined.ts").write_bytes(part + part)
+    assert len(list(Reel(Path("joined.ts"), 16, motion=False))) == 12
+    with_a_tag = write_greys("a.avi", range(10)).read_bytes()
+    assert b"Lavf" in with_a_tag
+    Path("a.avi").write_bytes(with_a_tag.replace(b"Lavf", b"caf\xe9"))
+    assert len(list(Reel(Path("a.avi"), 16, motion=False))) == 2
+
+
 def test_a_phones_video_is_turned_upright():
     (moment,) = Reel(write_greys("a.mp4", [0], rotation=90), 16, motion=False)
     assert moment.picture[:, :3].min() > 200
@@ -81,6 +91,7 @@ def test_bad_videos_are_named_and_the_rest_is_done_once(backbone):
         )
         if "half" in name:
             path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    write_greys("older.mp4", range(20))
     Path("videos/text.avi").write_text("not a video")
     Path("videos/list.mov").write_text("ffconcat version 1.0\nfile good.mp4\n")
     Path("videos/notes.txt").write_text("not counted")
@@ -91,7 +102,7 @@ def test_bad_videos_are_named_and_the_rest_is_done_once(backbone):
     assert (
         "where 1 were already" in caption("extract", "videos", *backbone, "--max-bad", "4").stdout
     )
-    write_greys("videos/good.mp4", range(20))
+    Path("older.mp4").replace("videos/good.mp4")
     caption("extract", "videos", *backbone, "--max-bad", "4")
     assert np.load("features/good_resnet.npy").shape == (4, 16)
     assert (

@@ -106,6 +106,17 @@ def test_each_reset_moves_the_block_and_changes_the_colours():
     assert 0.08 < ways[:, :2].max() <= 0.1
 
 
+@pytest.mark.usefixtures("opengl")
+def test_a_script_may_build_its_optimizer_after_the_camera():
+    source = f"""
+import gymnasium, torch, thinwire.recipes.robot.task
+with gymnasium.make({PEG_CAMERA!r}) as env:
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
+    print(env.reset()[0]["cam_image"].any())
+"""
+    assert run(sys.executable, "-c", source).stdout == "True\n"
+
+
 def test_without_opengl_the_error_names_the_package():
     command = ["-m", "thinwire", "robot", "evaluate", "--policy", "random", "--env", PEG_CAMERA]
     no_driver = {"MUJOCO_GL": "egl", "__EGL_VENDOR_LIBRARY_FILENAMES": "/dev/null"}

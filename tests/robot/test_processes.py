@@ -19,8 +19,8 @@ RUN = ["--env", REACH, "--run-dir", "run"]
 LEARNING = [*RUN, *QUICK, "--gamma", "0", "--actor-lr", "3e-3", "--critic-lr", "1e-2"]
 
 
-def evaluate():
-    flags = ["run", "--env", REACH, "--episodes", "20", "--json"]
+def evaluate(*flags):
+    flags = ["run", "--env", REACH, "--episodes", "20", "--json", *flags]
     return json.loads(in_process("robot", "evaluate", *flags).stdout)
 
 
@@ -64,8 +64,9 @@ def test_it_learns_within_the_cap_and_only_samplers_simulate():
 
     results = evaluate()
     assert results == evaluate()
-    assert results["mean_return"] > -1.5  # Random actions earn -11.
+    assert results["mean_return"] > -1.5
     assert results["success_rate"] > 0.7
+    assert evaluate("--policy", "random")["mean_return"] < -5
     assert "is not trusted to name code" in in_process("robot", "evaluate", "run", status=2).stderr
 
 
@@ -120,8 +121,8 @@ def test_nothing_outlives_a_killed_supervisor():
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     eventually(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"])
-    assert Path("run/step-00000000") not in (saves := list(Path("run").glob("step-*")))
-    assert saves
+    assert int(max(Path("run").glob("step-*")).name[5:]) >= 50
+    assert Path("run/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("method", ["int4", "thin"])

@@ -75,7 +75,7 @@ def test_n_step_returns_stay_within_their_episode_as_the_ring_turns(episodes, n_
 
 def test_each_frame_is_stored_once():
     spaces = Spaces(vector=0, image=(1, 240, 320), actions=3)
-    Replay.create(Path("replay"), Index(task="t", spaces=spaces, capacity=100))
+    Replay.create(Path("replay"), Index(run="t", task="t", spaces=spaces, capacity=100))
     assert Path("replay/slots.bin").stat().st_size < 1.001 * 100 * 240 * 320
 
 
@@ -119,6 +119,18 @@ def test_machines_share_the_episodes_out(store):
     assert sorted(shares[0] + shares[1]) == list(range(12))
 
 
+def test_a_machine_that_goes_on_alone_takes_what_the_other_left(store):
+    send(store, *range(12))
+    own = take(store, new_replay(), machine=0, machines=2)
+    assert sorted(own + take(store, reopened())) == list(range(12))
+
+
+def test_an_earlier_runs_episodes_are_dropped(store):
+    store.offer(str(name(0)), episode(0).pack("earlier"), 50)
+    assert (take(store, new_replay()), store.waiting()) == ([], [])
+    assert not Path("set-aside").exists()
+
+
 def test_malformed_episodes_are_set_aside_with_their_reasons(store, capsys):
     def changed(**changes):
         return dataclasses.replace(episode(0), **changes).pack("t")
@@ -126,9 +138,8 @@ def test_malformed_episodes_are_set_aside_with_their_reasons(store, capsys):
     bad = {
         "is not safetensors": pickle.dumps(Planted()),
         "it is cut short": changed()[:-3],
-        "its task is None": pack({}),
+        "its run is None": pack({}),
         "it has format 2": pack({"format": 2}),
-        "it is from other, and this run is on t": episode(0).pack("other"),
         "it has no vector": changed(observations={}),
         "its rewards at step 1 is not finite": changed(rewards=np.float32([0, np.inf, 0])),
         "its actions should be float32 of shape (3, 1)": changed(actions=np.zeros((2, 1), "f4")),
@@ -153,7 +164,7 @@ def test_malformed_episodes_are_set_aside_with_their_reasons(store, capsys):
 
 
 def test_the_newer_of_two_trainers_keeps_the_store(store):
-    first, second = (Herald(store, Environment("t", {}), 4) for _ in range(2))
+    first, second = (Herald(store, "t", Environment("t", {}), 4) for _ in range(2))
     first.post()
     second.post()
     with pytest.raises(ThinwireError, match="another trainer has started"):
@@ -170,6 +181,15 @@ def test_a_locked_or_damaged_sqlite_file():
     Path("other/store/store.sqlite").write_text("x" * 999)
     with pytest.raises(ThinwireError, match="holds only episodes on their way"):
         first_contact(Meeting(run_dir=Path("other")))
+
+
+def test_a_redis_that_is_full_can_still_be_drained():
+    with contextlib.closing(RedisServer()) as server:
+        send(store := open_store(Meeting(db=server.url)), 0)
+        server.client.config_set("maxmemory", 1)
+        with pytest.raises(Unreachable, match="is full; raise its maxmemory"):
+            send(store, 1)
+        assert (take(store, new_replay()), store.waiting()) == ([0], [])
 
 
 def test_a_redis_that_wants_a_password_or_forgets(monkeypatch):
@@ -189,6 +209,8 @@ def test_a_redis_that_wants_a_password_or_forgets(monkeypatch):
         ("--db=rediss://me:a@b/c#d@host", "--db=rediss://me@host", "a@b/c#d"),
         ("redis://secret@host", "redis://host", "secret"),
         ("redis://host:1?db=2&password=x", "redis://host:1?db=2", "x"),
+        ("redis://host:1?password=p@ss", "redis://host:1", "p@ss"),
+        ("url=http://bob:pw@camera", "url=http://bob:pw@camera", ""),
         ("redis://host:6379", "redis://host:6379", ""),
     ],
 )

@@ -75,7 +75,7 @@ def name(number, sampler="a"):
 
 
 def new_replay(capacity=100, folder="replay"):
-    return Replay.create(Path(folder), Index(task="t", spaces=SPACES, capacity=capacity))
+    return Replay.create(Path(folder), Index(run="t", task="t", spaces=SPACES, capacity=capacity))
 
 
 def reopened(folder="replay"):

@@ -4,6 +4,7 @@ import gzip
 import json
 import reprlib
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,20 @@ def read_json(path: Path) -> Any:
 
 def read_yaml(path: Path, extra: str) -> dict[Any, Any]:
     yaml, text = from_extra(extra, "yaml"), read_text(path, MAX_YAML_BYTES)
+
+    def mapping(loader: Any, node: Any) -> Any:
+        """PyYAML would let the later of two equal keys win in silence."""
+        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+            raise yaml.MarkedYAMLError(
+                problem=f"{brief(repeated[0])} is there twice", problem_mark=node.start_mark
+            )
+        return loader.construct_yaml_map(node)
+
+    safe_loader: Any = type("Loader", (yaml.SafeLoader,), {})
+    safe_loader.add_constructor("tag:yaml.org,2002:map", mapping)
     try:
-        content = yaml.safe_load(text)
+        content = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), safe_loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1
         raise UsageError(f"{path}, line {line}, is not YAML: {error.problem}") from None

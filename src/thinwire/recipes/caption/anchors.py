@@ -82,16 +82,18 @@ def match_anchors(
     for number, start in enumerate(starts):
         near = np.flatnonzero((segments[:, 1] > start) & (segments[:, 0] < start + rule.window))
         overlaps = iou(segments[near] - start, anchors) * is_usable
-        negatives.append(np.packbits(is_usable & (overlaps < rule.negative - 1e-6).all(axis=0)))
+        negatives.append(is_usable & (overlaps < rule.negative - 1e-6).all(axis=0))
         best[near] = np.maximum(best[near], overlaps.max(axis=1))
         events, chosen = np.nonzero(overlaps >= _bar(best[near], rule)[:, None])
         found.append([near[events], np.full(len(events), number), chosen, overlaps[events, chosen]])
     *places, overlaps = map(np.concatenate, zip(*found, strict=True))
     positives = np.stack(places, axis=1)[overlaps >= _bar(best, rule)[places[0]]]
+    is_negative = np.stack(negatives)
+    is_negative[positives[:, 1], positives[:, 2]] = False
     return {
         "starts": np.array(starts),
         "positives": positives.astype(np.int32),
-        "negatives": np.stack(negatives),
+        "negatives": np.packbits(is_negative, axis=1),
     }
 
 

@@ -68,7 +68,10 @@ def subset_of(content: Any, name: str, path: Path) -> dict[str, dict[str, Any]]:
     for video, entry in database.items():
         if not (isinstance(entry, dict) and isinstance(entry.get("subset"), str)):
             raise ThinwireError(f'{path}: video {video} has no "subset"')
-    if chosen := {video: entry for video, entry in database.items() if entry["subset"] == name}:
+    wanted = name.casefold()
+    if chosen := {
+        v: e for v, e in database.items() if e["subset"].strip(" .").casefold() == wanted
+    }:
         return chosen
     names = sorted({entry["subset"] for entry in database.values()})
     raise UsageError(f"{path} has no video in the subset {name!r}; it has {brief(names)}")

@@ -106,7 +106,7 @@ class Corpus:
         return Video(name, files, widths, rows, step, duration, events)
 
     def _events(self, name: str, entry: dict[str, Any], seconds: float) -> Iterator[Event]:
-        listed = annotations.list_of(entry.get("annotations", []), "annotations")
+        listed = annotations.list_of(annotations.fields_of(entry, "annotations")[0], "annotations")
         for number, each in enumerate(listed, 1):
             with self.problems.noting(f"video {name}, event {number}"):
                 event = annotations.event_of(*annotations.fields_of(each, "segment", "sentence"))

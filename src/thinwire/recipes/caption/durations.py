@@ -60,18 +60,19 @@ def _usable(rows: dict[str, list[_Row]]) -> int:
 
 def _rows_of(lines: list[str], delimiter: str) -> dict[str, list[_Row]]:
     rows: dict[str, list[_Row]] = {}
-    columns = None
+    columns, has_begun = None, False
     for number, line in enumerate(lines, 1):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         cells = [cell.strip() for cell in cells]
-        if columns is None and not _usable(rows) and (columns := _columns_named_in(cells)):
+        if columns is None and not has_begun and (columns := _columns_named_in(cells)):
             continue
         if columns:
             cells = [cells[column] for column in columns if column < len(cells)]
         if cells := cells[next((at for at, cell in enumerate(cells) if cell), len(cells)) :]:
             # A spreadsheet keeps an ID that starts with "-" from being a formula with a "'".
             name = cells[0].removeprefix("'")
-            rows.setdefault(name, []).append(_Row(number, cells[1:3], _numbers(cells[1:3])))
+            rows.setdefault(name, []).append(row := _Row(number, cells[1:3], _numbers(cells[1:3])))
+            has_begun |= row.numbers is not None
     return rows
 
 
@@ -89,7 +90,9 @@ def _columns_named_in(cells: list[str]) -> list[int] | None:
 def _numbers(cells: list[str]) -> tuple[float, float] | None:
     try:
         duration, frames = cells
-        whole_frames = re.sub(r"\D", "", frames) if _GROUPED.fullmatch(frames) else frames
+        mark = re.sub(r"[^.,]", "", duration)[-1:]
+        is_grouped = _GROUPED.fullmatch(frames) and not frames.endswith(f"{mark or '?'}000")
+        whole_frames = re.sub(r"\D", "", frames) if is_grouped else frames
         numbers = _decimal(duration), _decimal(whole_frames)
     except ValueError:
         return None

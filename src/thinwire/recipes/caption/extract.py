@@ -54,13 +54,18 @@ def extract(options: Extracting) -> None:
     with progress_bar("extracting", len(videos)) as advance:
         for stem, video in videos.items():
             files = [root / f"{stem}{ending}" for ending in features.ENDINGS[: 1 + options.motion]]
-            streams = []
+            # It says which file they are from, and is written last.
+            record, streams = (root / stem).with_name(f".{stem.name}.source"), []
             with problems.noting(f"video {stem.name}"):
-                if not _are_current(files, video):
+                source = f"{video.stat().st_size} {video.stat().st_mtime_ns}\n".encode()
+                if not (record.exists() and record.read_bytes() == source and _are_sound(files)):
                     streams = backbone.streams(Reel(video, backbone.side, motion=options.motion))
-            for file, stream in zip(files, streams, strict=False):
-                _write(file, stream)
-            made += bool(streams)
+            if streams:
+                record.unlink(missing_ok=True)
+                for file, stream in zip(files, streams, strict=True):
+                    _write(file, stream)
+                record.write_bytes(source)
+                made += 1
             advance(1)
     kept = len(videos) - made - len(problems.faults)
     summary = f"extracted {made:,} of {len(videos):,} videos into {root}"
@@ -94,13 +99,11 @@ def _claim(root: Path, extraction: features.Extraction) -> None:
         extraction.write(root)
 
 
-def _are_current(files: list[Path], video: Path) -> bool:
+def _are_sound(files: list[Path]) -> bool:
     try:
-        features.open_streams(files)
+        return bool(features.open_streams(files))
     except ThinwireError:
         return False
-    # A video that is copied in may keep its old mtime, but not its ctime.
-    return all(file.stat().st_mtime >= video.stat().st_ctime for file in files)
 
 
 def _write(file: Path, stream: NDArray[np.float32]) -> None:

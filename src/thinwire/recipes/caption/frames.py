@@ -1,6 +1,7 @@
 """Decode a video into two pictures a second, by its timestamps."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ MAX_HOURS = 24
 
 _NOTHING_ELSE = {"protocol_whitelist": "none"}
 _MOTION_SECONDS = 0.2
+_JUMP_SECONDS = 1.0
 _MAY_LACK_SECONDS, _MAY_LACK_SHARE = 1.0, 0.05
 
 
@@ -62,43 +64,58 @@ class Reel:
         av, path = from_extra("caption", "av"), self._path
         if not path.is_file():
             raise ThinwireError(f"there is no file {path}")
-        first, seconds = None, 0.0
         try:
             # As a file, so that neither its name nor a playlist within it can lead elsewhere.
-            with path.open("rb") as file, av.open(file, options=_NOTHING_ELSE) as container:
-                if (stream := container.streams.best("video")) is None:
-                    raise ThinwireError(f"{path} has no pictures")
-                stream.thread_type = "AUTO"
-                step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-                for frame in container.decode(stream):
-                    time = self.duration if frame.time is None else frame.time
-                    first = time if first is None else first
-                    seconds = max(time - first, seconds)
-                    lasts = float((frame.duration or 0) * (frame.time_base or 0)) or step
-                    self.duration = seconds + lasts
-                    if self.duration > MAX_HOURS * 3600:
-                        raise ThinwireError(f"{path} is over the limit of {MAX_HOURS} hours")
-                    yield seconds, frame
-                stated = _stated_seconds(container, stream)
-        except av.FFmpegError as error:
-            state = "is not a video that can be read" if first is None else "is damaged"
-            place = "" if first is None else f" at {seconds:.1f} s"
-            raise ThinwireError(f"{path} {state}{place} ({error.strerror})") from None
-        if first is None:
-            raise ThinwireError(f"{path} has no pictures")
-        lacking = stated - self.duration - max(first, 0)
-        if lacking > max(_MAY_LACK_SECONDS, _MAY_LACK_SHARE * stated):
-            raise ThinwireError(f"{path} is cut short: it has {seconds:.1f} s of {stated:.1f}")
+            with (
+                path.open("rb") as file,
+                av.open(file, options=_NOTHING_ELSE, metadata_errors="replace") as container,
+            ):
+                yield from self._decoded(container)
+        except (av.FFmpegError, OSError) as error:
+            state = f"is damaged at {self.duration:.1f} s" if self.duration else "cannot be read"
+            raise ThinwireError(f"{path} {state} ({error.strerror})") from None
+
+    def _decoded(self, container: Any) -> Iterator[tuple[float, Any]]:
+        """Times count from the start of the file, as a player's do, even if sound comes first."""
+        if (stream := container.streams.best("video")) is None:
+            raise ThinwireError(f"{self._path} has no pictures")
+        stream.thread_type = "AUTO"
+        step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        start = origin = (container.start_time or 0) / 1e6
+        seconds = 0.0
+        for frame in container.decode(stream):
+            time = origin + self.duration if frame.time is None else frame.time
+            if time - origin < seconds - _JUMP_SECONDS:  # Files that were joined start again.
+                origin = time - self.duration
+            seconds = max(time - origin, seconds)
+            self.duration = seconds + (
+                float((frame.duration or 0) * (frame.time_base or 0)) or step
+            )
+            if self.duration > MAX_HOURS * 3600:
+                raise ThinwireError(f"{self._path} is over the limit of {MAX_HOURS} hours")
+            yield seconds, frame
+        if not self.duration:
+            raise ThinwireError(f"{self._path} has no pictures")
+        stated = _stated_seconds(container, stream)
+        if stated - self.duration - max(start, 0) > max(
+            _MAY_LACK_SECONDS, _MAY_LACK_SHARE * stated
+        ):
+            raise ThinwireError(
+                f"{self._path} is cut short: it has {seconds:.1f} s of {stated:.1f}"
+            )
 
     def _picture(self, frame: Any) -> NDArray[np.uint8]:
         """The whole frame, squeezed into a square, since events happen at the edges too."""
         shrinks = min(frame.width, frame.height) > self._side
-        picture = frame.to_ndarray(
-            width=self._side,
-            height=self._side,
-            format="rgb24",
-            interpolation="AREA" if shrinks else "BICUBIC",
-        )
+        try:
+            picture = frame.to_ndarray(
+                width=self._side,
+                height=self._side,
+                format="rgb24",
+                interpolation="AREA" if shrinks else "BICUBIC",
+            )
+        except (OSError, ValueError) as error:
+            raise ThinwireError(f"{self._path} has colours that cannot be read ({error})") from None
         return np.rot90(picture, round(frame.rotation / 90))
 
 
@@ -106,4 +123,6 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     """A container's own duration may be that of its sound."""
     if stream.duration:
         return float(stream.duration * stream.time_base)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+)(\.\d+)?", stream.metadata.get("DURATION", "")):
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + int(tag[3])  # Matroska's.
     return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0.0

@@ -1,10 +1,12 @@
 """Bad videos and events, gathered so that one message names them all."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from thinwire.data.faults import Fault
 from thinwire.errors import ThinwireError
+from thinwire.terminal import plain
 
 _MOST_SHOWN = 20
 
@@ -36,11 +38,16 @@ class Problems:
     def settle(self) -> list[str]:
         """Raise if there are too many. Otherwise return the warning that they call for, if any."""
         lines = [f"  {subject}: {error}" for subject, error in self._errors.items()]
-        if (count := len(lines)) > _MOST_SHOWN:
-            lines[_MOST_SHOWN:] = [f"  and {count - _MOST_SHOWN:,} more"]
+        count = len(lines)
         counted = "1 video or event is" if count == 1 else f"{count:,} videos or events are"
-        if count > self._limit:
-            title = f"{counted} bad, and --max-bad is {self._limit}:"
-            advice = f"Fix or remove them, or pass over them with --max-bad {count}."
-            raise ThinwireError("\n".join([title, *lines, advice]))
-        return ["\n".join([f"{counted} bad, and left out:", *lines])] if count else []
+        if count <= self._limit:
+            return ["\n".join([f"{counted} bad, and left out:", *lines])] if count else []
+        if count > _MOST_SHOWN:
+            with tempfile.NamedTemporaryFile(
+                prefix="bad-videos-", suffix=".txt", delete=False
+            ) as file:
+                file.write(plain("\n".join([*lines, ""])).encode())
+            lines[_MOST_SHOWN:] = [f"  and {count - _MOST_SHOWN:,} more. All are in {file.name}"]
+        title = f"{counted} bad, and --max-bad is {self._limit}:"
+        advice = f"Fix or remove them, or pass over them with --max-bad {count}."
+        raise ThinwireError("\n".join([title, *lines, advice]))

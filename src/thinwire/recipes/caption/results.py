@@ -12,16 +12,23 @@ from thinwire.recipes.documents import read_json
 
 Events = dict[str, list[Event]]
 
+_YOUTUBE_ID = 11
+
 
 class Predictions(NamedTuple):
     events: Events
     has_sentences: bool
 
 
+def prefixed(video: str) -> str:
+    """YouTube's IDs have 11 characters, and may themselves start as the prefix does."""
+    return video if video.startswith("v_") and len(video) != _YOUTUBE_ID else f"v_{video}"
+
+
 def write_results(folder: Path, name: str, found: Mapping[str, list[Event]], features: str) -> Path:
     """Both files. It returns that of the captions."""
     captions = {
-        f"v_{video}": [{"sentence": e.sentence, "timestamp": [e.start, e.end]} for e in events]
+        prefixed(video): [{"sentence": e.sentence, "timestamp": [e.start, e.end]} for e in events]
         for video, events in found.items()
     }
     proposals = {
@@ -79,7 +86,7 @@ def read_references(path: Path, subset: str) -> Events:
         raise ThinwireError(f'{path} should be {{"v_ID": {{"timestamps": [], "sentences": []}}}}')
     if "database" in content:
         videos = _read_each(subset_of(content, subset, path), annotated, path)
-        videos = {f"v_{video}": events for video, events in videos.items()}
+        videos = {prefixed(video): events for video, events in videos.items()}
     else:
         videos = _read_each(content, referenced, path)
     return {video: events for video, events in videos.items() if events}

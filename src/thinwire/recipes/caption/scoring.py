@@ -1,5 +1,6 @@
 """Score predictions as the corrected scorer of ActivityNet's 2018 challenge does."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -113,6 +114,13 @@ def _judge_captions(
     found = {video: events[:MOST_PREDICTIONS] for video, events in found.items() if events}
     sentences = {e.sentence for v, events in found.items() for e in events + _pooled(truths[v])}
     judge = language.Judge(sorted(sentences))
+    if lost := [
+        each for each in sentences if not each.isascii() and not re.search("[a-zA-Z]", each)
+    ]:
+        say(
+            f"{len(lost):,} captions have no Latin letters, and this scorer reads no others",
+            "warning",
+        )
     if not judge.has_java:
         say(
             "there is no Java, so METEOR is skipped, and a simpler tokenizer may move the other "

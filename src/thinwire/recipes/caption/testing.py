@@ -11,7 +11,13 @@ from thinwire.errors import ThinwireError, UsageError
 from thinwire.recipes.caption import saved
 from thinwire.recipes.caption.corpus import Corpus, Video
 from thinwire.recipes.caption.inference import Selection, find_events, read_windows, stride_for
-from thinwire.recipes.caption.results import Events, Predictions, read_references, write_results
+from thinwire.recipes.caption.results import (
+    Events,
+    Predictions,
+    prefixed,
+    read_references,
+    write_results,
+)
 from thinwire.recipes.caption.scoring import score
 from thinwire.recipes.caption.shape import Sizes, Whole
 from thinwire.recipes.caption.sources import Sources
@@ -94,7 +100,7 @@ def caption_subset(options: Testing) -> dict[str, Any] | None:
     path = write_results(options.results_dir, f"{subset}_{options.id}", found, features)
     mean = sum(map(len, found.values())) / len(found)
     say(f"{len(found):,} videos have {mean:.0f} captions each on average, in {path}")
-    predictions = {f"v_{video}": events for video, events in found.items()}
+    predictions = {prefixed(video): events for video, events in found.items()}
     if any(each.keys() & (predictions | found).keys() for each in references):
         return score(Predictions(predictions, has_sentences=True), references)
     if not options.no_score:

@@ -57,6 +57,15 @@ def prepare(options: CaptionTraining) -> Prepared:
     if first:
         first.require(options.sizes, corpus.extraction)
         shape, vocabulary = first.model.shape, first.vocabulary
+        if options.no_motion and len(shape.streams) > 1:
+            raise UsageError(f"{options.start_from} reads motion too; leave out --no-motion")
+        if sources.kernel_list and _fitting(sources.kernel_list, shape) != shape.kernel_list:
+            raise UsageError(f"{options.start_from} has another kernel_list: {shape.kernel_list}")
+        if shape.mask != options.mask:
+            remarks.append(
+                f"{options.start_from} has a {shape.mask} mask, and by --mask-weight and "
+                f"--gated-mask this run has a {options.mask} one"
+            )
     else:
         shape = _shape(sources, widths, remarks)
         vocabulary = _vocabulary(splits[0], options.min_word_count)
@@ -81,8 +90,11 @@ def _shape(options: CaptionTraining, widths: tuple[int, ...], remarks: list[str]
         remarks.append(
             f"anchors of {long} rows do not fit the window of {window}, and are left out"
         )
-    fitting = tuple(sorted({k for k in kernels if k <= window}))
-    return dataclasses.replace(shape, kernel_list=fitting, streams=widths)
+    return dataclasses.replace(shape, kernel_list=_fitting(kernels, shape), streams=widths)
+
+
+def _fitting(kernels: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+    return tuple(sorted({k for k in kernels if k <= shape.slide_window_size}))
 
 
 def _vocabulary(videos: list[Video], least: int) -> Vocabulary:

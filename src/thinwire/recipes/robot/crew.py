@@ -32,8 +32,8 @@ class Crew:
         self._members = [_Member(options, n + 1) for n in range(options.samplers or 1)]
 
     def tend(self) -> bool:
-        """Whether any is still at work."""
-        return any([member.tend() for member in self._members])  # noqa: C419 - Each needs its turn.
+        """Whether they go on: one that has seen the trainer finish speaks for all."""
+        return all(member.tend() for member in self._members)
 
     def close(self) -> None:
         for member in self._members:

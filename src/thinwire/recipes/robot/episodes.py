@@ -47,20 +47,21 @@ class Episode:
     def total_reward(self) -> float:
         return float(self.rewards.sum(dtype=np.float64))
 
-    def pack(self, task: str) -> bytes:
+    def pack(self, run: str) -> bytes:
         facts = {"is_terminal": self.is_terminal, "success": self.success, "noise": self.noise}
         arrays = {**self.observations, "actions": self.actions, "rewards": self.rewards}
-        return pack({"task": task, **facts}, arrays)
+        return pack({"run": run, **facts}, arrays)
 
 
-def read_episode(packet: bytes, task: str, spaces: Spaces) -> Episode:
+def read_episode(packet: bytes, run: str, spaces: Spaces) -> Episode | None:
+    """None if it is left over from another run."""
     header, arrays = unpack(packet)
-    kinds = {"task": str, "is_terminal": bool, "success": bool | None, "noise": float}
+    kinds = {"run": str, "is_terminal": bool, "success": bool | None, "noise": float}
     for key, kind in kinds.items():
         if not isinstance(header.get(key, ...), kind):
             raise Malformed(f"its {key} is {brief(header.get(key))}")
-    if header["task"] != task:
-        raise Malformed(f"it is from {header['task'][:200]}, and this run is on {task}")
+    if header["run"] != run:
+        return None
     steps = np.size(arrays.get("rewards", ()))
     expected = {
         "rewards": ((max(steps, 1),), np.float32),
@@ -83,5 +84,5 @@ def read_episode(packet: bytes, task: str, spaces: Spaces) -> Episode:
         observations={name: arrays[name] for name in spaces.parts},
         actions=arrays["actions"],
         rewards=arrays["rewards"],
-        **{key: header[key] for key in kinds if key != "task"},
+        **{key: header[key] for key in kinds if key != "run"},
     )

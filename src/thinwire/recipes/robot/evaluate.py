@@ -27,8 +27,8 @@ from thinwire.recipes.run_folder import load_model
 class Evaluation(Choosing):
     """Run a policy without noise, on the task that it was trained on unless --env names another."""
 
-    run: Annotated[Positional[Path], arg(metavar="DIR")] = RUN_DIR
-    """A run folder, or a model file."""
+    run: Annotated[Positional[Path | None], arg(metavar="DIR")] = None
+    """A run folder, by default runs/robot, or a model file."""
     episodes: int = 50
     """How many to play."""
     seed: int = 0
@@ -47,9 +47,8 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
     require_positive(options, "episodes", "video_episodes")
     require_seed(options.seed)
     torch.set_num_threads(1)
-    environment, trained = (
-        _load(options) if options.policy == "trained" else (options.environment(), None)
-    )
+    has_a_run = options.run or options.policy == "trained"
+    environment, trained = _load(options) if has_a_run else (options.environment(), None)
     if options.video:
         require_film(options.video)
         with suppress(ThinwireError):  # For MuJoCo's own tasks. Others draw without OpenGL.
@@ -60,7 +59,7 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
         )
         if trained and trained.spaces != simulator.spaces:
             raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
-        act = trained or _baseline(options, simulator)
+        act = trained if trained and options.policy == "trained" else _baseline(options, simulator)
         rate = round(simulator.env.metadata.get("render_fps") or 30)
         film = stack.enter_context(filming(options.video, rate)) if options.video else None
 
@@ -90,7 +89,7 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
 
 
 def _load(options: Evaluation) -> tuple[Environment, Policy]:
-    saved = load_model(options.run, RECIPE)
+    saved = load_model(options.run or RUN_DIR, RECIPE)
     with saved.reading_details() as details:
         own, policy = Environment.of(details["environment"]), Policy(details, saved.weights)
     if own.names_code and not options.env:
@@ -108,5 +107,5 @@ def _baseline(options: Evaluation, simulator: Simulator) -> Callable[[Arrays], A
         dice = np.random.default_rng(options.seed)
         return lambda _: dice.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)
     if not (script := getattr(simulator.env.unwrapped, "scripted_action", None)):
-        raise UsageError(f"{options.environment()} has no scripted controller")
+        raise UsageError("only peg-in-hole has a scripted controller")
     return lambda _: script()

@@ -12,21 +12,20 @@ from thinwire.recipes.robot import notes
 from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.packets import Malformed, pack
 from thinwire.recipes.robot.spaces import Spaces
-from thinwire.recipes.robot.stores.store import Store
+from thinwire.recipes.robot.stores.store import Store, Unreachable
 
 
 class Herald:
-    def __init__(self, store: Store, environment: Environment, queue_size: int) -> None:
+    def __init__(self, store: Store, run: str, environment: Environment, queue_size: int) -> None:
         self._store, self._weights = store, b""
         self._status = notes.Status(
-            trainer=os.urandom(8).hex(), environment=environment, queue_size=queue_size
+            run=run, trainer=os.urandom(8).hex(), environment=environment, queue_size=queue_size
         )
         self._posted: notes.Status | None = None
         self._earlier: set[str] = set()
 
     def spaces(self) -> Spaces | None:
-        self.post()
-        with suppress(Malformed):
+        with suppress(Malformed, Unreachable):
             return notes.read_spaces(self._store, self._status.trainer)
         return None
 

@@ -41,8 +41,9 @@ class Intake:
                 try:
                     if not name:
                         raise Malformed("its name is not one that a sampler gives")
-                    good[name] = read_episode(packet, index.task, index.spaces)
-                    wanted, size = wanted - len(good[name]), size + len(packet)
+                    if episode := read_episode(packet, index.run, index.spaces):
+                        good[name] = episode
+                        wanted, size = wanted - len(episode), size + len(packet)
                 except Malformed as reason:
                     self._set_aside(text, packet, str(reason))
             done.append(text)
@@ -69,7 +70,7 @@ class Intake:
 
 
 def _in_turns(names: Iterable[str]) -> list[str]:
-    """Each sampler's in order, by which the buffer knows a double, and no sampler's ahead."""
+    """Each sampler's in order, and no sampler's ahead of the others'."""
     queues: dict[str, list[str]] = {}
     for text in sorted(names, key=lambda text: (len(text), text)):
         queues.setdefault(text.partition("-")[0], []).append(text)

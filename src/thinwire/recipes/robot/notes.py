@@ -15,6 +15,8 @@ STATUS, SPACES, WEIGHTS = "status", "spaces", "weights"
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
+    run: str
+    """Drawn with the buffer. Episodes carry it, so that a new run takes none of an earlier one."""
     trainer: str
     """Drawn at each start."""
     environment: Environment
@@ -43,6 +45,7 @@ def read_status(store: Store) -> Status | None:
     with reading(store, STATUS):
         data = unpack(packet)[0]
         return Status(
+            run=str(data["run"]),
             trainer=str(data["trainer"]),
             environment=Environment.of(data["environment"]),
             queue_size=int(data["queue_size"]),

@@ -1,9 +1,11 @@
 """Find an OpenGL that lets MuJoCo draw without a display."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 from thinwire.errors import ThinwireError
 
@@ -21,6 +23,9 @@ def headless_back_end() -> str:
     """Each is tried in a process of its own: one that fails spoils the next, or crashes."""
     if sys.platform == "darwin":
         return "cgl"
+    # Loaded after Mesa, as by torch's first optimizer, Triton's LLVM meets Mesa's and crashes.
+    with suppress(ImportError):
+        importlib.import_module("triton")
     asked = os.environ.get("MUJOCO_GL", "").strip().lower()
     reasons = []
     for name in [asked] if asked in (*_PACKAGES, "glfw") else _PACKAGES:

@@ -82,7 +82,7 @@ class Meeting(Choosing):
 
     @property
     def folder(self) -> Path:
-        return self.run_dir or RUN_DIR
+        return (self.run_dir or RUN_DIR).expanduser()
 
     @property
     def tutorial(self) -> Tutorial:

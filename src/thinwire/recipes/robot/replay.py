@@ -20,6 +20,7 @@ from thinwire.recipes.robot.spaces import Arrays, Spaces
 from thinwire.terminal import in_bytes, say
 
 FORMAT = 1
+_REMEMBERED = 1024
 _INDEX, _SLOTS = "index.json", "slots.bin"
 
 
@@ -27,6 +28,7 @@ _INDEX, _SLOTS = "index.json", "slots.bin"
 class Index:
     """Slots are counted from the run's start. Those from `first` to `end` are in the ring."""
 
+    run: str
     task: str
     spaces: Spaces
     capacity: int
@@ -35,7 +37,9 @@ class Index:
     episodes: int = 0
     transitions: int = 0
     latest: dict[str, int] = field(default_factory=dict)
-    """Each sampler's last episode here. One that is delivered again is known by that."""
+    """Each sampler's last episode here, which it sends again if it has had no answer."""
+    recent: list[str] = field(default_factory=list)
+    """The last episodes' names, which the store may give again if it has missed their removal."""
 
 
 class Batch(NamedTuple):
@@ -89,7 +93,7 @@ class Replay:
         self.index = read_index(self._folder) or self.index
 
     def has(self, name: Name) -> bool:
-        return name.number <= self.index.latest.get(name.sampler, -1)
+        return name.number == self.index.latest.get(name.sampler) or str(name) in self.index.recent
 
     def add(self, episodes: Mapping[Name, Episode]) -> None:
         """When it returns they are on the disk. After a kill, all of them are or none."""
@@ -106,6 +110,7 @@ class Replay:
                 episodes=index.episodes + len(episodes),
                 transitions=index.transitions + steps,
                 latest=index.latest | dict(sorted(episodes)),
+                recent=[*index.recent[-_REMEMBERED:], *map(str, episodes)],
             )
         except OSError as error:
             raise ThinwireError(

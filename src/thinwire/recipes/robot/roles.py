@@ -12,11 +12,13 @@ from contextlib import closing
 from thinwire.basics import locks
 from thinwire.basics.cores import usable_cores
 from thinwire.errors import UsageError
+from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import inside_a_job
 from thinwire.recipes.robot.crew import LOGS, Crew, when_orphaned
 from thinwire.recipes.robot.options import Learning, Meeting, Sampling, Together
 from thinwire.recipes.robot.stores.opening import first_contact
 from thinwire.terminal import say
+from thinwire.worker.schedulers import scheduled_place, whole_number
 
 _SUPERVISOR_VARIABLE, _RESTARTS_VARIABLE = "THINWIRE_ROBOT_SUPERVISOR", "THINWIRE_ROBOT_RESTARTS"
 _TRAINER_RESTARTS = 3
@@ -36,7 +38,7 @@ def run_trainer(given: Learning, arguments: Sequence[str]) -> int:
     options = dataclasses.replace(whole := given.completed(), run_dir=whole.folder)
     if supervisor := os.environ.pop(_SUPERVISOR_VARIABLE, None):
         when_orphaned(int(supervisor), lambda: os.kill(os.getpid(), signal.SIGTERM))
-    elif not inside_a_job(options):
+    elif not inside_a_job(options) or (ATTEMPT_VARIABLE not in os.environ and _is_rank_0()):
         greet(given)  # Before torch, which takes seconds to load.
     import thinwire
     from thinwire.recipes import resuming, start
@@ -51,10 +53,15 @@ def run_trainer(given: Learning, arguments: Sequence[str]) -> int:
     if start.needs_a_launcher(options):
         return start.launch_again(options, ["robot", "trainer", *arguments])
     job = thinwire.init()
+    signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))  # That saves.
     is_fresh = options.fresh and os.environ.get(_RESTARTS_VARIABLE, "0") == "0"
     resuming.clear_if_asked(options.folder, fresh=is_fresh, also=(REPLAY, SET_ASIDE))
     Trainer(job, options, options.environment()).run()
     return 0
+
+
+def _is_rank_0() -> bool:
+    return (place.rank if (place := scheduled_place()) else whole_number("RANK")) == 0
 
 
 def run_samplers(given: Sampling) -> int:

@@ -41,7 +41,7 @@ class Sampler:
         self._name = Name(os.urandom(8).hex(), 0)
         # With its name, since a restart or another machine must not play the same episodes.
         self._dice = np.random.default_rng(derive_seed(options.seed, self._name))
-        self._trainer: str | None = None
+        self._last_at_work = self._introduced_to = ""
         self._policy: Policy | None = None
         self._exploration, self._fetched, self._fetch_every = np.ones((1, 2)), ("", -1), 1
         self._environment = options.environment() if options.names_a_task else self._trainers_task()
@@ -49,8 +49,8 @@ class Sampler:
         self._simulator = Simulator(self._environment)
 
     def deliver_one(self) -> None:
-        self._until(self._is_ready)
-        packet = self._play().pack(str(self._environment))
+        run = self._until(self._run_to_join)
+        packet = self._play().pack(run)
         self._until(lambda: self._is_delivered(packet))
         self._name = self._name._replace(number=self._name.number + 1)
 
@@ -68,11 +68,12 @@ class Sampler:
 
     def _status(self) -> notes.Status | None:
         status = notes.read_status(self._store)
-        if status and status.has_finished and status.trainer == self._trainer:
+        if status and status.has_finished and status.trainer == self._last_at_work:
             raise Finished
         if not status or status.has_finished:
             self._waiting.pause(f"a trainer to start on {self._store}")
             return None
+        self._last_at_work = status.trainer
         return status
 
     def _trainers_task(self) -> Environment:
@@ -84,23 +85,23 @@ class Sampler:
             )
         return environment
 
-    def _is_ready(self) -> bool:
+    def _run_to_join(self) -> str | None:
         if not (status := self._status()):
-            return False
+            return None
         if status.environment != self._environment:
             other = f"; the one on {self._store} has {status.environment}"
             self._waiting.pause(f"a trainer of {self._environment}", other)
-            return False
-        if status.trainer != self._trainer or not self._store.read(notes.SPACES):
+            return None
+        if status.trainer != self._introduced_to or not self._store.read(notes.SPACES):
             notes.write_spaces(self._store, status.trainer, self._simulator.spaces)
-            self._trainer = status.trainer
+            self._introduced_to = status.trainer
         is_due = self._name.number % self._fetch_every == 0
         if status.weights < 0:
             self._policy = None
         elif is_due and (status.trainer, status.weights) != self._fetched:
             self._fetch()
             self._fetched = (status.trainer, status.weights)
-        return True
+        return status.run
 
     def _fetch(self) -> None:
         packet = self._store.read(notes.WEIGHTS)

@@ -1,9 +1,9 @@
 """A trainer's source of transitions: the store, and each machine's buffer."""
 
+import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import thinwire
@@ -23,6 +23,8 @@ from thinwire.terminal import say
 
 REPLAY = "replay"
 
+_FAREWELL_SECONDS = 10
+
 
 class Stock(NamedTuple):
     """Over all machines, since the run began."""
@@ -40,18 +42,17 @@ class Supply:
     """A machine's first rank takes that machine's share of the episodes."""
 
     def __init__(self, job: thinwire.Job, options: Learning, environment: Environment) -> None:
-        self._task, self._run_dir, self._store = (
-            str(environment),
-            options.folder,
-            open_store(options),
-        )
-        self._keeps = job.local_rank == 0
+        self._task, self._run_dir = str(environment), options.folder
+        self._store, self._keeps = open_store(options), job.local_rank == 0
         keepers = peers.gather(self._keeps)
         self._machine, self._machines = sum(keepers[: job.rank + 1]) - 1, sum(keepers)
         self._folder = options.folder / REPLAY / str(self._machine)
-        self.herald = (
-            Herald(self._store, environment, options.queue_size) if job.rank == 0 else None
-        )
+        earlier: list[Any] = [each for each in peers.together(self._earlier_run) if each]
+        self._run, self._known_spaces = earlier[0] if earlier else (_new_name(), None)
+        self._is_resumed = bool(earlier)
+        self.herald = None
+        if job.rank == 0:
+            self.herald = Herald(self._store, self._run, environment, options.queue_size)
         self._outage = Waiting("the trainer" + f" on {socket.gethostname()}" * (self._machines > 1))
         self._intake: Intake | None = None
 
@@ -60,31 +61,27 @@ class Supply:
         waiting = Waiting("the trainer")
 
         def look() -> Any:
-            if index := read_index(self._folder):
-                if index.task != self._task:
-                    raise UsageError(
-                        f"{self._run_dir} holds a run on {index.task}, and not {self._task}. "
-                        "Choose another --run-dir; or --fresh moves that run aside and starts again"
-                    )
-                return vars(index.spaces)
-            with self._bearing_outages():
-                if self.herald and (found := self.herald.spaces()):
-                    return vars(found)
-                if self.herald:
-                    waiting.mention(f"a sampler to make {self._task} and join it on {self._store}")
+            if not self.herald or not self._bearing_outages(self.herald.post):
+                return None
+            if found := self.herald.spaces():
+                return vars(found)
+            waiting.mention(f"a sampler to make {self._task} and join it on {self._store}")
             return None
 
-        while not (known := [each for each in peers.together(look) if each]):
+        while not (known := self._known_spaces or peers.together(look)[0]):
             time.sleep(PAUSE_SECONDS)
         waiting.end()
-        return Spaces.of(known[0])
+        return Spaces.of(known)
 
     def open(self, spaces: Spaces, capacity: int) -> Replay:
         def create() -> None:
-            if self._keeps and not read_index(self._folder):
-                Replay.create(
-                    self._folder, Index(task=self._task, spaces=spaces, capacity=capacity)
-                )
+            if not self._keeps or read_index(self._folder):
+                return
+            if self._is_resumed:
+                advice = "Give each machine its --node-rank, so that it finds its own again"
+                say(f"{self._folder} starts empty on {socket.gethostname()}. {advice}", "warning")
+            index = Index(run=self._run, task=self._task, spaces=spaces, capacity=capacity)
+            Replay.create(self._folder, index)
 
         peers.together(create)
         index = read_index(self._folder)
@@ -98,21 +95,22 @@ class Supply:
         return self._replay
 
     def exchange(self, wanted: float, lead: Any = None) -> Stock:
-        """Post rank 0's notes, and take episodes until there are `wanted` more transitions."""
+        """Take episodes until there are `wanted` more transitions, and post rank 0's notes."""
 
         def take() -> list[Any]:
-            arrived: list[Episode] = []
-            if not self._intake:
+            if not (intake := self._intake):
                 return [0, 0, False, [], lead]
-            with self._bearing_outages():
+            arrived: list[Episode] = []
+
+            def take_and_post() -> None:
+                # In this order, since a database that is full takes no note until it is drained.
+                intake.take(wanted / self._machines, arrived)
                 if self.herald:
                     self.herald.post()
-                share = max(wanted / self._machines, self._replay.is_empty)
-                self._intake.take(share, arrived)
+
+            self._bearing_outages(take_and_post)
             index = self._replay.index
-            outcomes = [
-                (each.total_reward, len(each), each.success, each.noise) for each in arrived
-            ]
+            outcomes = [(e.total_reward, len(e), e.success, e.noise) for e in arrived]
             return [index.transitions, index.episodes, self._replay.is_empty, outcomes, lead]
 
         transitions, episodes, empty, outcomes, leads = zip(*peers.together(take), strict=True)
@@ -121,14 +119,34 @@ class Supply:
             self._replay.refresh()
         return Stock(sum(transitions), sum(episodes), any(empty), new, leads[0])
 
+    def finish(self) -> None:
+        """Tell the samplers, if the database allows that soon."""
+        if self.herald:
+            self.herald.finish()
+            deadline = time.monotonic() + _FAREWELL_SECONDS
+            while not self._bearing_outages(self.herald.post) and time.monotonic() < deadline:
+                time.sleep(PAUSE_SECONDS)
+
     def __str__(self) -> str:
         return str(self._store)
 
-    @contextmanager
-    def _bearing_outages(self) -> Iterator[None]:
+    def _earlier_run(self) -> list[Any] | None:
+        if (index := read_index(self._folder)) and index.task != self._task:
+            raise UsageError(
+                f"{self._run_dir} holds a run on {index.task}, and not {self._task}. Choose "
+                "another --run-dir; or --fresh moves that run aside and starts again"
+            )
+        return [index.run, vars(index.spaces)] if index else None
+
+    def _bearing_outages(self, action: Callable[[], None]) -> bool:
         try:
-            yield
+            action()
         except Unreachable as error:
             self._outage.mention("the database", f": {error}", is_trouble=True)
-        else:
-            self._outage.end()
+            return False
+        self._outage.end()
+        return True
+
+
+def _new_name() -> str:
+    return peers.gather(os.urandom(8).hex())[0]

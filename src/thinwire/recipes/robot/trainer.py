@@ -79,10 +79,13 @@ class Trainer:
             report = stack.enter_context(closing(self._begin())) if self._job.rank == 0 else None
             if progress.updates:
                 self._publish()
-            self._train(saved, report)
-        if self._supply.herald:
-            self._supply.herald.finish()
-        self._supply.exchange(0)
+            try:
+                self._train(saved, report)
+            except SystemExit:  # A request to stop, which has saved a checkpoint.
+                self._save_model()
+                raise
+            self._save_model()
+        self._supply.finish()
         if self._job.rank == 0:
             model = options.folder / MODEL
             print(plain(f"trained for {progress.seconds:.1f} s; the model is in {model}"))
@@ -139,6 +142,8 @@ class Trainer:
 
     def _wanted(self, stock: Stock) -> float:
         """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
+        if stock.is_anywhere_empty:  # The others' episodes must not block that machine's.
+            return max(self._settings.min_transitions - stock.transitions, 1)
         settings, drawn = self._settings, self._progress.drawn + self._per_update
         ratio = min(settings.min_updates_per_sample, settings.max_updates_per_sample)
         return settings.min_transitions + (drawn / ratio if ratio else math.inf) - stock.transitions
@@ -199,6 +204,9 @@ class Trainer:
     def _save(self, saved: thinwire.Checkpoints) -> None:
         self._require_finite()
         saved.save(self._progress.updates)
+        self._save_model()
+
+    def _save_model(self) -> None:
         if self._job.rank == 0:
             with self._td3.shared_actor() as actor:
                 save_model(self._options.folder, actor, policy.RECIPE, self._details)

@@ -86,7 +86,7 @@ class Tutorial:
 def read_tutorial(path: Path) -> Tutorial:
     values = _Values(path)
     for key, only in _FIXED.items():
-        if (value := values.take(key, lambda each: each, "")) not in (None, only):
+        if (value := values.take(key, _text, str(only))) and value.lower() != str(only).lower():
             raise UsageError(f"{path}: {key} is {brief(value)}, and only {only} is supported")
     for key in _WITHOUT_EFFECT:
         values.take(key, lambda each: each, "")
@@ -172,13 +172,14 @@ def _layers(values: _Values, block: str) -> Layers | None:
         return Layers(widths=tuple(map(_whole, listed))).widths
 
     key = f"{block}.{'channels' if 'image' in block else 'features'}"
-    if (widths := values.take(key, widths_in, "a list of layers' sizes")) is None:
-        return None
+    widths = values.take(key, widths_in, "a list of layers' sizes")
     bias, norm = (
         values.take(f"{block}.use_{name}", _truth, "True or False")
         for name in ("bias", "normalization")
     )
-    return Layers(widths=widths, bias=bool(bias), norm=bool(norm))
+    if widths is None and (bias, norm) != (None, None):
+        raise UsageError(f"{values.path} lacks {key}")
+    return None if widths is None else Layers(widths=widths, bias=bool(bias), norm=bool(norm))
 
 
 def _exploration(entries: list[Any]) -> tuple[tuple[float, float], ...]:

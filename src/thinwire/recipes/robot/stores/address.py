@@ -8,6 +8,8 @@ from thinwire.errors import UsageError
 
 PASSWORD_VARIABLE = "THINWIRE_DB_PASSWORD"
 
+_ADDRESS = re.compile(r"(-[\w-]*=)?\w+://")
+"""A whole argument or a flag's value, and not one of a task's options."""
 _IN_AUTHORITY = re.compile(r"(://[^:@/]*):(.*)@", re.DOTALL)
 _LONE_NAME = re.compile(r"://([^:@/]+)@")
 """redis-cli reads it as the password. With the variable set, it is the user's name."""
@@ -16,8 +18,11 @@ _IN_QUERY = re.compile(r"(?<=[?&])password=([^&]*)&?")
 
 def without_password(argument: str) -> str:
     """The password moves to the environment, where the processes that we start find it too."""
-    if "://" not in argument:
+    if not _ADDRESS.match(argument):
         return argument
+    if match := _IN_QUERY.search(argument):
+        os.environ[PASSWORD_VARIABLE] = unquote(match[1])
+        argument = argument.replace(match[0], "").rstrip("?&")
     if match := _IN_AUTHORITY.search(argument):
         os.environ[PASSWORD_VARIABLE] = unquote(match[2])
         user = "://" if match[1] == "://" else f"{match[1]}@"
@@ -25,9 +30,6 @@ def without_password(argument: str) -> str:
     elif not os.environ.get(PASSWORD_VARIABLE) and (match := _LONE_NAME.search(argument)):
         os.environ[PASSWORD_VARIABLE] = unquote(match[1])
         argument = argument.replace(match[0], "://")
-    if match := _IN_QUERY.search(argument):
-        os.environ[PASSWORD_VARIABLE] = unquote(match[1])
-        argument = argument.replace(match[0], "").rstrip("?&")
     return argument
 
 

@@ -85,7 +85,11 @@ class RedisStore:
             raise UsageError(
                 f"{self} refuses the password, or wants one. Give it in --db or {PASSWORD_VARIABLE}"
             ) from None
-        except (errors.ConnectionError, errors.TimeoutError, errors.OutOfMemoryError) as error:
+        except errors.OutOfMemoryError:
+            raise Unreachable(
+                f"{self} is full; raise its maxmemory, or lower --queue-size"
+            ) from None
+        except (errors.ConnectionError, errors.TimeoutError) as error:
             raise Unreachable(f"{self} is unreachable ({str(error).rstrip('.')})") from None
         except errors.InvalidResponse:
             raise UsageError(f"what answers in place of {self} is not Redis") from None
