@@ -48,8 +48,8 @@ class Supply:
         self._machine, self._machines = sum(keepers[: job.rank + 1]) - 1, sum(keepers)
         self._folder = options.folder / REPLAY / str(self._machine)
         earlier: list[Any] = [each for each in peers.together(self._earlier_run) if each]
-        self._run, self._known_spaces = earlier[0] if earlier else (_new_name(), None)
-        self._is_resumed = bool(earlier)
+        self._run: str = earlier[0][0] if earlier else _new_name()
+        self._known_spaces: Any = earlier[0][1] if earlier else None
         self.herald = None
         if job.rank == 0:
             self.herald = Herald(self._store, self._run, environment, options.queue_size)
@@ -77,7 +77,7 @@ class Supply:
         def create() -> None:
             if not self._keeps or read_index(self._folder):
                 return
-            if self._is_resumed:
+            if self._known_spaces:
                 advice = "Give each machine its --node-rank, so that it finds its own again"
                 say(f"{self._folder} starts empty on {socket.gethostname()}. {advice}", "warning")
             index = Index(run=self._run, task=self._task, spaces=spaces, capacity=capacity)
