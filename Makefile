@@ -20,7 +20,7 @@ test: setup
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/examples $(addprefix --ignore ,$(JOBS) $(RECIPES))
 
 test-triton: setup
-	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 $(TRITON)
+	THINWIRE_KERNELS=triton TRITON_INTERPRET=1 $(BIN)/pytest -n 2 --timeout 1200 $(TRITON)
 
 test-gpu: setup
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'

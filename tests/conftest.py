@@ -2,7 +2,7 @@ import os
 import signal
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from support import ranks
 
@@ -15,8 +15,10 @@ if "THINWIRE_KERNELS" not in os.environ or IS_INTERPRETED:
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile again.
 
 EXAMPLES = 6 if IS_INTERPRETED else 40
+# In Triton's interpreter, shrinking a failure would take many minutes.
+PHASES = [Phase.explicit, Phase.generate] if IS_INTERPRETED else list(Phase)
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None
+    "seeded", derandomize=True, deadline=None, max_examples=EXAMPLES, database=None, phases=PHASES
 )
 settings.load_profile("seeded")
 

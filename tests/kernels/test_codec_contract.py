@@ -71,6 +71,7 @@ def test_error_is_within_the_codecs_bound(codec, kernels, grad):
 
 @every_codec
 @given(grad=gradients, gain=st.sampled_from([1.0, 0.37, 2.0**-16]), masking=st.booleans())
+@example(grad=gradient(65_537), gain=0.37, masking=True)
 def test_fused_kernels_give_the_references_bits(codec, grad, gain, masking):
     def three_steps(kernels):
         residual, velocity, momentum = torch.zeros_like(grad), torch.zeros_like(grad), None

@@ -1,5 +1,7 @@
 """Awkward gradients, and one codec's round trip."""
 
+import os
+
 import torch
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
@@ -24,9 +26,12 @@ def gradient(numel, pattern="normal", scale=1.0, seed=0):
     return PATTERNS[pattern](values) * scale
 
 
+# Triton's interpreter takes seconds for a long one, so there those are left to fixed examples.
+LONGEST = 5_000 if os.environ.get("TRITON_INTERPRET") else 150_000
+EDGES = [size for size in (1, 2, 63, 64, 65, 127, 128, 129, 65_536, 65_537) if size <= LONGEST]
 gradients = st.builds(
     gradient,
-    st.sampled_from([1, 2, 63, 64, 65, 127, 128, 129, 65_536, 65_537]) | st.integers(1, 150_000),
+    st.sampled_from(EDGES) | st.integers(1, LONGEST),
     st.sampled_from(list(PATTERNS)),
     st.sampled_from([1e-30, 1e-6, 1.0, 1e6, 1e20]),
     st.integers(0, 99),

@@ -1,7 +1,6 @@
 """One update of TD3 (Fujimoto et al., 2018), with n-step returns."""
 
 import copy
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch.nn.functional import huber_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
+from thinwire.recipes.memory import keep_freed_memory
 from thinwire.recipes.robot.networks import Actor, Critics, Observations
 from thinwire.recipes.robot.replay import Batch
 from thinwire.recipes.robot.settings import Settings
@@ -36,14 +36,6 @@ def split_into(batch: Batch, size: int, device: torch.device) -> list[Transition
         return torch.from_numpy(part).to(device).split(size)
 
     return [Transitions(*parts) for parts in zip(*map(split, batch), strict=True)]
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand back the images' activations after each update, and fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**30)
 
 
 class _Learner:
@@ -87,7 +79,7 @@ class TD3:
     def __init__(self, spaces: Spaces, settings: Settings, device: torch.device) -> None:
         self._settings = s = settings
         if spaces.image:
-            _keep_freed_memory()
+            keep_freed_memory()
         self._critics = Critics(spaces, s).to(device)
         actor = Actor(spaces, s.actor_image, s.actor_main).to(device)
         self.actor = _Learner(actor, s.actor_lr, s.actor_tau, s.actor_clip)
