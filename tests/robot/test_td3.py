@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from thinwire import UsageError
-from thinwire.recipes.robot import linear
+from thinwire.recipes import products
 from thinwire.recipes.robot.networks import Actor, Critics
 from thinwire.recipes.robot.options import PEG_CAMERA, Together
 from thinwire.recipes.robot.pooling import NormedPool
@@ -159,12 +159,12 @@ def test_the_actor_and_the_targets_wait_for_the_delay():
 @pytest.mark.parametrize("bias", [True, False])
 def test_onednn_gives_the_same_values_and_gradients(bias, monkeypatch):
     def results(is_faster):
-        monkeypatch.setattr(linear, "onednn_is_faster", lambda: is_faster)
+        monkeypatch.setattr(products, "onednn_is_faster", lambda: is_faster)
         output = layer(x)
         assert ("OneDNN" in type(output.grad_fn).__name__) == is_faster
         return output, torch.autograd.grad(output.square().mean(), [x, *layer.parameters()])
 
-    layer, x = linear.Linear(200, 256, bias), torch.randn(64, 200, requires_grad=True)
+    layer, x = products.Linear(200, 256, bias), torch.randn(64, 200, requires_grad=True)
     torch.testing.assert_close(results(True), results(False))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import UsageError
-from thinwire.recipes.robot.linear import Linear
+from thinwire.recipes.products import Linear
 from thinwire.recipes.robot.pooling import NormedPool
 from thinwire.recipes.robot.settings import Layers, Settings
 from thinwire.recipes.robot.spaces import Spaces

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
+from thinwire.recipes.products import linear
 from thinwire.sync.torch_internals import uncompiled
 
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
@@ -47,8 +47,8 @@ class _Loss(torch.autograd.Function):
             if learns:
                 errors = chances.exp_().sub_(each) if smoothing else chances.exp_()
                 errors.scatter_(1, wanted, errors.gather(1, wanted) - right)
-                gradients[0][part] = errors @ weight
-                gradients[1] += errors.T @ rows[part]
+                gradients[0][part] = linear(errors, weight.T)
+                gradients[1] += linear(errors.T, rows[part].T)
                 gradients[2] += errors.sum(0)
         context.save_for_backward(*gradients)
         return total

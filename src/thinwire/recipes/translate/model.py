@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import glu, linear
+from torch.nn.functional import glu
 
+from thinwire.recipes.products import linear
 from thinwire.recipes.translate.architectures import Layers, Shape
 from thinwire.recipes.translate.dictionary import END, FIRST_POSITION, POSITIONS
 from thinwire.recipes.translate.loss import summed_loss
