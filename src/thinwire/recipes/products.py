@@ -1,6 +1,7 @@
 """Matrix products through oneDNN where that is faster: on AMD's, MKL leaves AVX-512 unused."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Linear(nn.Linear):
 @functools.cache
 def onednn_is_faster() -> bool:
     """By the machine and not by a trial, so that a resumed run rounds as it did before."""
+    # Batches of text differ in size, and plans for the default 1,024 shapes pin gigabytes of heap.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     try:
         _product(torch.ones(1, 1), torch.ones(1, 1))
         is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
