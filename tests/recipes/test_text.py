@@ -80,8 +80,11 @@ def test_under_thin_the_model_that_is_saved_is_the_shared_one_that_was_judged():
 
 def test_two_ranks_match_one_that_accumulates():
     flags = ["--steps", "20", "--optimizer", "sgd"]
-    train(*flags, "-n", "2", "--run-dir", "two", launcher=thinwire)
-    train(*flags, "--accumulate", "2", "--run-dir", "one")
+    together = train(*flags, "-n", "2", "--run-dir", "two", launcher=thinwire).stdout
+    alone = train(*flags, "--accumulate", "2", "--run-dir", "one").stdout
+    for traffic in ("fewer bytes", "and sent"):
+        assert traffic in together
+        assert traffic not in alone
     one, two = (safetensors.torch.load_file(f"{name}/model.safetensors") for name in ("one", "two"))
     torch.testing.assert_close(one, two, atol=1e-5, rtol=0)
     loss = latest_values(Path("one"))["validation/loss"]

@@ -25,6 +25,7 @@ class Log:
         last: int | None,
     ) -> None:
         self._task, self._wire, self._folder = task, wire, options.run_dir
+        self._has_peers = job.world_size > 1
         stats = wire.stats()
         facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
         if not done:
@@ -36,7 +37,7 @@ class Log:
         self.display = Display(last)
         size = sum(param.numel() for param in task.model.parameters())
         self.display.print(
-            f"training {size:,} parameters on {job.world_size} rank{'s' * (job.world_size > 1)} "
+            f"training {size:,} parameters on {job.world_size} rank{'s' * self._has_peers} "
             f"({job.device.type}), with {stats.spec} on {stats.kernels} kernels"
         )
 
@@ -44,7 +45,7 @@ class Log:
         stats = self._wire.stats()
         values = {**own_values, "wire/bytes_sent": stats.bytes_sent, "wire/ratio": stats.ratio}
         self._metrics.record(step, values)
-        self.display.show_training(step, values)
+        self.display.show_training(step, values, stats.ratio if self._has_peers else None)
 
     def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
         self._metrics.record(step, scores)
@@ -56,8 +57,10 @@ class Log:
             run_folder.save_model(self._folder, task.model, task.recipe, task.details, name)
 
     def finish(self, seconds: float) -> None:
-        sent = in_bytes(self._wire.stats().bytes_sent)
-        self.display.print(f"trained for {seconds:.1f} s, and sent {sent} a rank")
+        text = f"trained for {seconds:.1f} s"
+        if self._has_peers:
+            text += f", and sent {in_bytes(self._wire.stats().bytes_sent)} a rank"
+        self.display.print(text)
 
     def close(self) -> None:
         self.display.close()

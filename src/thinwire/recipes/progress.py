@@ -30,11 +30,10 @@ class Display:
     def advance(self, step: int) -> None:
         self._bar.update(self._task, completed=step)
 
-    def show_training(self, step: int, values: Mapping[str, float]) -> None:
-        text = (
-            f"loss {values['train/loss']:.4f}  {values['time/step'] * 1000:.0f} ms/step  "
-            f"{values['wire/ratio']:.1f}× fewer bytes"
-        )
+    def show_training(self, step: int, values: Mapping[str, float], ratio: float | None) -> None:
+        text = f"loss {values['train/loss']:.4f}  {values['time/step'] * 1000:.0f} ms/step"
+        if ratio is not None:
+            text += f"  {ratio:.1f}× fewer bytes"
         self._bar.update(self._task, description=text)
         due = time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_PLAIN_LINES
         if self._bar.disable and (due or step == self._steps):
