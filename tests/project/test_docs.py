@@ -45,6 +45,6 @@ def test_the_page_of_causes_is_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / name if name else page).read_text()
+        text = (page.parent / name if name else page).read_text(errors="replace")  # Or a GIF.
         headings = [re.sub(r"[^\w -]", "", line).strip() for line in re.findall("(?m)^#.*", text)]
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
