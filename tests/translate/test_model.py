@@ -10,6 +10,7 @@ from torch.nn.functional import conv1d, cross_entropy, glu, linear, pad
 from thinwire.recipes.translate import loss
 from thinwire.recipes.translate.architectures import ARCHITECTURES, Shape
 from thinwire.recipes.translate.dictionary import END, PAD, UNKNOWN
+from thinwire.recipes.translate.dropout import Dropout
 from thinwire.recipes.translate.model import Translator
 from thinwire.recipes.translate.search import Beam, Search
 from thinwire.recipes.translate.sentences import Sentences
@@ -157,3 +158,17 @@ def test_the_cached_search_finds_what_full_recomputation_does(options, words, me
         for each in found:
             total = each.score * len(each.tokens) ** options.lenpen
             assert sum(each.token_scores) == pytest.approx(total)
+
+
+@pytest.mark.parametrize("rate", [0, 0.001, 0.2, 0.9])
+def test_dropout_drops_its_share_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    ones = torch.ones(1001, 999, requires_grad=True)
+    left = Dropout(rate)(ones)
+    assert (left == 0).float().mean().item() == pytest.approx(rate, rel=0.1, abs=0)
+    assert left[left != 0].unique().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
+    for lane in range(4):  # Four values share one random number.
+        assert left.flatten()[lane::4].mean().item() == pytest.approx(1, abs=0.02)
+    left.sum().backward()
+    assert torch.equal(ones.grad, left)
+    assert torch.equal(Dropout(rate).eval()(ones), ones)

@@ -10,6 +10,7 @@ from torch.nn.functional import glu
 from thinwire.recipes.products import linear
 from thinwire.recipes.translate.architectures import Layers, Shape
 from thinwire.recipes.translate.dictionary import END, FIRST_POSITION, POSITIONS
+from thinwire.recipes.translate.dropout import Dropout
 from thinwire.recipes.translate.loss import summed_loss
 from thinwire.recipes.translate.sentences import Sentences
 
@@ -71,7 +72,7 @@ class AttendingLayer(Layer):
 class Encoder(nn.Module):
     def __init__(self, words: int, shape: Shape, dropout: float) -> None:
         super().__init__()
-        self.embedding, self.dropout = Embedding(words, shape.embedding), nn.Dropout(dropout)
+        self.embedding, self.dropout = Embedding(words, shape.embedding), Dropout(dropout)
         self.first = Map(shape.embedding, shape.encoder[0][0], 1 - dropout)
         self.layers: Any = nn.ModuleList(Layer(*each, dropout) for each in _sizes(shape.encoder))
         self.last = Map(shape.encoder[-1][0], shape.embedding)
@@ -95,7 +96,7 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, words: int, shape: Shape, dropout: float) -> None:
         super().__init__()
-        self.embedding, self.dropout = Embedding(words, shape.embedding), nn.Dropout(dropout)
+        self.embedding, self.dropout = Embedding(words, shape.embedding), Dropout(dropout)
         self.first = Map(shape.embedding, shape.decoder[0][0], 1 - dropout)
         self.layers: Any = nn.ModuleList(
             AttendingLayer(*each, dropout, shape.embedding) for each in _sizes(shape.decoder)
