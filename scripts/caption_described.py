@@ -7,10 +7,18 @@ An event is found if a caption has an IoU above 0.5 with it.
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 from thinwire.recipes.caption.describe import Describing, describe
 from thinwire.recipes.caption.recall import overlaps_of
 from thinwire.recipes.caption.results import read_references
+
+
+class Tally(NamedTuple):
+    events: int
+    captions: int
+    found: int
+    named: int
 
 
 def count(annotations, videos, model):
@@ -22,11 +30,12 @@ def count(annotations, videos, model):
         for truth, matches in zip(truths, overlaps_of(said, truths).T > 0.5, strict=True):
             sentences = [each.sentence for each, match in zip(said, matches, strict=True) if match]
             found, named = found + bool(sentences), named + (truth.sentence in sentences)
-    print(f"{captions} captions find {found} of {events} events, and name {named} of them")
+    return Tally(events, captions, found, named)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("annotations", "videos", "model"):
         parser.add_argument(name, type=Path)
-    count(**vars(parser.parse_args()))
+    events, captions, found, named = count(**vars(parser.parse_args()))
+    print(f"{captions} captions find {found} of {events} events, and name {named} of them")

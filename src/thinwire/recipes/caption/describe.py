@@ -75,11 +75,29 @@ def describe(options: Describing) -> list[Event]:
     selection = Selection(
         threshold=options.threshold, at_least=0, overlap=options.overlap, at_most=footage.rows
     )
-    events = sorted(find_events(captioner, [windows], selection)[0])
+    events = joined(find_events(captioner, [windows], selection)[0])
     if options.vtt:
         with replacing(options.vtt) as partial:
             partial.write_text(as_webvtt(events), encoding="utf-8", errors="replace")
     return events
+
+
+def joined(events: list[Event]) -> list[Event]:
+    """In order of time, with those that say the same and are under a row apart made one.
+
+    Training never scores an anchor that covers half of an event, so its halves can outrank it.
+    """
+    whole: list[Event] = []
+    latest: dict[str, int] = {}
+    for event in sorted(events):
+        place = latest.get(event.sentence)
+        if place is None or event.start >= whole[place].end + features.SECONDS_PER_ROW:
+            latest[event.sentence] = len(whole)
+            whole.append(event)
+        else:
+            start, end, sentence, score = whole[place]
+            whole[place] = Event(start, max(end, event.end), sentence, max(score, event.score))
+    return whole
 
 
 def times_of(event: Event) -> str:
