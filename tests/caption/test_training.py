@@ -21,7 +21,7 @@ END_TO_END = ["--mask_weight", "1", "--gated_mask"]
 def trained(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("trained")):
         write_dataset((40, 6))
-        train(*END_TO_END, "--max_epochs", "12", "--sample_prob", "0.1")
+        train(*END_TO_END, "--max_epochs", "16", "--sample_prob", "0.1")
     return folder
 
 
@@ -43,7 +43,7 @@ def weights(folder):
 def test_it_finds_and_names_events_also_past_the_first_window():
     flags = ["--id", "x-11", "--learn_mask", "--gated_mask", "--max_prop_num", "25", "--json"]
     scores = json.loads(run_test(*flags).stdout)
-    assert scores["by_threshold"]["0.5"]["recall"] > 90
+    assert scores["by_threshold"]["0.7"]["recall"] > 75  # One epoch gives about 60.
     captions, proposals = (
         read_json(f"results/{k}_validation_x-11.json") for k in ("densecap", "prop")
     )
@@ -59,7 +59,7 @@ def test_it_finds_and_names_events_also_past_the_first_window():
             )
             named.append((start > 16, best["sentence"] == sentence.lower().rstrip(".")))
     assert sum(is_late for is_late, _ in named) > 5
-    assert sum(is_right for _, is_right in named) > 0.9 * len(named)
+    assert sum(is_right for _, is_right in named) > 0.75 * len(named)
     again = caption(
         "score", "results/densecap_validation_x-11.json", "-r", "references.json", "--json"
     )

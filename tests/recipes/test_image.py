@@ -31,9 +31,9 @@ def evaluate(*flags):
 
 
 def test_two_ranks_learn_with_dgc_and_the_saved_model_scores_the_same():
-    flags = "-n 2 --compress dgc:density=0.01 --epochs 10 --batch-size 6 --image-size 16 --lr 0.01"
+    flags = "-n 2 --compress dgc:density=0.01 --epochs 20 --batch-size 6 --image-size 16 --lr 0.01"
     output = thinwire("image", "train", "data", *flags.split()).stdout
-    assert "dgc:density=0.01,warmup_steps=5," in output
+    assert "dgc:density=0.01,warmup_steps=10," in output
     trained, scores = latest_values(Path("runs/image")), evaluate()
     assert scores["acc/test_top1"] > 90
     assert scores == pytest.approx({name: trained[name] for name in scores}, abs=1e-4)
