@@ -156,5 +156,6 @@ def _reason(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]
     if choice is THIN:
         reason += (
             " Ranks' gradients and weights now differ: evaluate and save within wire.synced()."
+            " thin does best at about twice the dense learning rate."
         )
     return reason
