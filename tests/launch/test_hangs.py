@@ -1,5 +1,6 @@
 """A hang names who waits for whom, and work is never taken for one."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,27 @@ def test_a_rank_that_cannot_answer(stall, condition):
     assert condition in shown
     assert "rank 0  waiting in barrier #1" in shown
     assert condition == "it is stopped" or f"train.py:7 in <module>\n      {stall}" in shown
+
+
+@pytest.mark.parametrize(
+    ("stall", "report"),
+    [
+        ("time.sleep(99)", "0, 2  waiting in all_to_all .*\n  rank 1 +is in no collective\n"),
+        ("dist.isend = lambda *_, **__: time.sleep(99)", "0, 2  waiting in thinwire's exchange"),
+    ],
+    ids=["before", "within"],
+)
+def test_a_rank_that_stalls_at_a_large_exchange(stall, report):
+    source = f"""
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(400, 400))
+        for step in range(9):
+            if (rank, step) == (1, 5):
+                {stall}
+            model(torch.ones(400)).sum().backward()
+    """
+    verdict, shown = fails(source, *SOON, "--compress", "dense", ranks=3)
+    assert verdict == ("rank-stalled", 1)
+    assert re.search(report, shown), shown
 
 
 def test_ranks_in_different_collectives():

@@ -69,6 +69,26 @@ def test_two_stages_are_chosen_halve_the_bytes_and_lose_nothing(spec):
     assert run.wire.stats().bytes_sent < 0.55 * gathered.wire.stats().bytes_sent
 
 
+@pytest.mark.parametrize("names", ["abcd", "abcb"])
+@pytest.mark.parametrize("spec", ["dense", "bf16", "int4"])
+@on_ranks(4)
+def test_large_shares_go_in_pairs_with_the_same_bits_and_past_the_scripts_messages(spec, names):
+    def exchanged():
+        run = on_machines(names, Probe(*sizes), spec, **SMALL_BUCKETS)
+        return flat(flat(run.exchange([noise(size, step) for size in sizes])) for step in range(3))
+
+    sizes, rank, letter = [(701, 503), (9, 7), (600, 555)], dist.get_rank(), torch.zeros(1)
+    awaited = dist.irecv(letter, (rank - 1) % 4, group_for(names))
+    with mock.patch.object(dist, "isend", wraps=dist.isend) as sends:
+        in_pairs = exchanged()
+    assert sends.called == (names.index(names[rank]) == rank)
+    with mock.patch("thinwire.sync.channel._ONE_MESSAGE", math.inf):
+        assert_same_bits(in_pairs, exchanged())
+    dist.send(torch.ones(1), (rank + 1) % 4, group_for(names))
+    awaited.wait()
+    assert letter == 1
+
+
 @on_ranks(4)
 def test_a_payload_too_small_to_pay_for_a_second_trip_is_gathered():
     assert Run(mlp(), "dgc").wire.stats().collective == "all-gather"

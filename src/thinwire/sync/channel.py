@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,9 @@ Launch = Callable[..., dist.Work]
 
 _ONE_MESSAGE = 2**15
 """Up to this many bytes, headers and round trips cost more than a link that is partly idle."""
+
+_TAG = int.from_bytes(b"tw")
+"""Keeps our messages apart from those that a script sends itself."""
 
 
 def gather_cost(nbytes: int, ranks: int) -> int:
@@ -38,6 +42,7 @@ class Channel:
         """With `rank`, of the parties to an exchange. Here each is one rank of the group."""
         self.bytes_sent = Fraction(0)  # Rounding each bucket would make totals depend on them.
         self.waiting = Stopwatch()
+        self._outlasts_steps = False
 
     def take_count(self) -> int:
         """The bytes that this rank has sent since the last call."""
@@ -55,7 +60,7 @@ class Channel:
 
     def use_own_lane(self) -> None:
         """For exchanges that stay under way while the script runs. Call it on every rank."""
-        self._lane = lane_beside(self.group)
+        self._lane, self._outlasts_steps = lane_beside(self.group), True
 
     def gather(self, rows: Tensor, *, by_broadcast: bool = False) -> Stages:
         """Given this rank's row, fill in every other rank's."""
@@ -93,14 +98,14 @@ class Channel:
         own = sizes[self.rank]
         self.bytes_sent += sum(sizes) - own
         rows = sent.new_empty(self.size, own)
-        yield from self._all_to_all(rows.view(-1), [own] * self.size, sent, sizes)
+        yield from self._all_to_all(rows.view(-1), [own] * self.size, sent, sizes, shares=sizes)
         return rows
 
     def gather_uneven(self, own: Tensor, sizes: list[int]) -> Generator[Until, None, Tensor]:
         """Every rank's bytes, end to end."""
         self.bytes_sent += self.gather_cost(own.nbytes)
         received, copies = own.new_empty(sum(sizes)), own.repeat(self.size)
-        yield from self._all_to_all(received, sizes, copies, [len(own)] * self.size)
+        yield from self._all_to_all(received, sizes, copies, [len(own)] * self.size, shares=sizes)
         return received
 
     def average(self, flat: Tensor, until: Until = Until.LAST_BUCKET) -> Stages:
@@ -157,17 +162,51 @@ class Channel:
         shares = [len(share) for share in flat.tensor_split(self.size)]
         mine = [shares[self.rank]] * self.size
         rows = flat.new_empty(self.size, shares[self.rank])
-        yield from self._all_to_all(rows.view(-1), mine, flat, shares)
+        yield from self._all_to_all(rows.view(-1), mine, flat, shares, shares=shares)
         _fill_with_mean(rows)
-        yield from self._all_to_all(flat, shares, rows.view(-1), mine)
+        yield from self._all_to_all(flat, shares, rows.view(-1), mine, shares=shares)
 
     def _all_to_all(
-        self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
+        self,
+        received: Tensor,
+        received_sizes: list[int],
+        sent: Tensor,
+        sent_sizes: list[int],
+        *,
+        shares: list[int],
     ) -> Stages:
-        launch = functools.partial(
-            dist.all_to_all_single, received, sent, received_sizes, sent_sizes
-        )
-        yield from self._carry([launch], received, Until.NEXT_BUCKET)
+        """`shares` is whichever list of sizes all ranks have alike."""
+        is_large = min(shares) * sent.element_size() > _ONE_MESSAGE
+        # A collective ends by itself, but a send that is never waited for may not.
+        if is_large and sent.is_cpu and not self._outlasts_steps:
+            launches = self._in_pairs(received.split(received_sizes), sent.split(sent_sizes))
+        else:
+            sizes = received_sizes, sent_sizes
+            launches = [functools.partial(dist.all_to_all_single, received, sent, *sizes)]
+        yield from self._carry(launches, received, Until.NEXT_BUCKET)
+
+    def _in_pairs(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> list[Launch]:
+        """An all-to-all that posts its receives first, so that both directions of a link flow.
+
+        Gloo's own posts each after a send, so the notice that lets the peer start can queue behind
+        all of that data. A one-byte collective goes along, for the flight recorder to see a hang.
+        """
+        received[self.rank].copy_(sent[self.rank])
+        peers = [(self.rank + ahead) % self.size for ahead in range(1, self.size)]
+        marks = torch.zeros(2, self.size, dtype=torch.uint8, device="cpu")
+        return [
+            functools.partial(dist.all_to_all_single, *marks),
+            *(functools.partial(_receive, received[peer], peer) for peer in reversed(peers)),
+            *(functools.partial(_send, sent[peer], peer) for peer in peers),
+        ]
+
+
+def _receive(part: Tensor, peer: int, *, group: dist.ProcessGroup, **_: object) -> dist.Work:
+    return cast(dist.Work, dist.irecv(part, group=group, tag=_TAG, group_src=peer))
+
+
+def _send(part: Tensor, peer: int, *, group: dist.ProcessGroup, **_: object) -> dist.Work:
+    return cast(dist.Work, dist.isend(part, group=group, tag=_TAG, group_dst=peer))
 
 
 def _fill_with_mean(rows: Tensor) -> None:

@@ -73,6 +73,7 @@ class BetweenMachines(Channel):
 
     def use_own_lane(self) -> None:
         """Its groups are its own already."""
+        self._outlasts_steps = True
 
     def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
         group = self._between

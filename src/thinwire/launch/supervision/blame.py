@@ -1,6 +1,8 @@
 """From every rank's status to one diagnosis: who failed first, or who waits for whom."""
 
 import dataclasses
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -176,18 +178,22 @@ def _blame_stall(stuck: Status, statuses: Sequence[Status]) -> Diagnosis:
 
 
 def _who_waits(statuses: Sequence[Status]) -> list[str]:
-    rows = [(name_ranks(ranks), what) for what, ranks in _grouped(statuses, _describe_wait)]
+    numbers = [each.number for status in statuses for each in status.pending if each.group == "0"]
+    describe = functools.partial(_describe_wait, awaited=max(numbers, default=math.inf))
+    rows = [(name_ranks(ranks), what) for what, ranks in _grouped(statuses, describe)]
     width = max((len(names) for names, _ in rows), default=0)
     return [f"{names:<{width}}  {what}" for names, what in rows]
 
 
-def _describe_wait(status: Status) -> str:
+def _describe_wait(status: Status, awaited: float = math.inf) -> str:
     if status.casualty:
         return f"failed: {status.casualty.finding.headline}"
     if status.has_finished:
         return "reached the end of the script"
     if not status.waits_in:
         count = status.collectives
+        if count >= awaited:  # Gloo counts sends too, but does not number collectives by that.
+            return "is in no collective"
         if status.is_silent:
             return "is in no collective" + (f", and was last seen after #{count}" if count else "")
         return (

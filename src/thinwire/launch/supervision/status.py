@@ -79,6 +79,9 @@ class Status:
         ]
         if calls or any("thinwire/sync/agreement.py" in frame.path for frame in self.stack):
             return calls[0] if calls else "thinwire.compress"
+        # The flight recorder misses the sends and receives of a large exchange.
+        if any("thinwire/sync/" in at.path and at.function == "_carry" for at in self.stack[-1:]):
+            return "thinwire's exchange"
         return None
 
     @property
