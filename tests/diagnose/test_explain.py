@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import json
+import lzma
 import re
 import subprocess
 from pathlib import Path
@@ -49,6 +50,13 @@ DRESSINGS = {
     "UTF-16BE in gzip": lambda text: gzip.compress(text.encode("utf-16-be")),
     "Latin-1": lambda text: ("café\n" + text).encode("latin-1", "replace"),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "bzip2 -1": lambda text: bz2.compress(text.encode(), 1),
+    "JSON logger": lambda text: json.dumps({"level": "ERROR", "exc_info": text}).encode(),
+    "JSON lines behind a time": lambda text: "\n".join(
+        "2026-01-02T03:04:05Z " + json.dumps({"ts": 7, "record": {"level": "x", "message": line}})
+        for line in text.splitlines()
+    ).encode(),
+    "JSON in Docker's JSON": lambda text: json.dumps({"log": json.dumps({"msg": text})}).encode(),
     "timestamps": each_line("[2026-01-02 03:04:05,678] {}"),
     "Slurm": each_line(" 0: {}"),
     "Kubernetes": each_line("[pod/train-0/main] 2026-01-02T03:04:05.123456789Z {}"),
@@ -193,8 +201,8 @@ def test_no_line_makes_a_pattern_blow_up(unit):
 def test_what_cannot_be_read_and_what_can(workdir):
     Path("cut.gz").write_bytes(gzip.compress(TEXTS["006.log"].encode())[:-8])
     assert [each["severity"] for each in explained("cut.gz")["findings"]] == ["error", "note"]
-    Path("empty.log").touch()
-    assert explained("empty.log")["cause"] == "no-failure"
+    Path("good.log").write_bytes("обучение\x08\x08 \x1b[1m".encode("cp1251") + PROGRESS.encode())
+    assert explained("good.log")["cause"] == "no-failure"
     Path("logs.zip").write_bytes(b"PK\x03\x04...")
     assert "it is a zip file" in in_process("explain", "logs.zip", status=1).stderr
     assert "there is no file" in in_process("explain", "absent", status=2).stderr
@@ -202,6 +210,61 @@ def test_what_cannot_be_read_and_what_can(workdir):
     assert "holds no diagnosis.json" in in_process("explain", "run", status=2).stderr
     Path("run/run.json").write_text('{"format": 2}')
     assert "upgrade thinwire" in in_process("explain", "run", status=1).stderr
+
+
+OUT_OF_MEMORY = """Traceback (most recent call last):
+  File "fit.py", line 3, in run
+    model(batch)
+torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"level=error exception={json.dumps(OUT_OF_MEMORY)}",
+        f"worker said {OUT_OF_MEMORY.encode()!r}",
+        "Jan  2 03:04:05 node-a python[4117]: " + OUT_OF_MEMORY.replace("\n", "#012"),
+        json.dumps([{"exception": OUT_OF_MEMORY}], indent=2),
+    ],
+    ids=["logfmt", "repr", "syslog", "indented JSON"],
+)
+def test_a_traceback_that_is_folded_into_one_line(line):
+    (finding,) = verdict(PROGRESS + line).findings
+    assert finding.id == "gpu-oom"
+    assert "  fit.py:3 in run" in finding.evidence
+
+
+def test_a_records_rank_is_read():
+    assert verdict(json.dumps({"rank": 5, "stack": OUT_OF_MEMORY})).rank == 5
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "is empty"),
+        (gzip.compress(b" \r\n\0\0"), "is empty"),
+        (gzip.compress(bz2.compress(OUT_OF_MEMORY.encode())), "it is not text"),
+        (lzma.compress(OUT_OF_MEMORY.encode(), lzma.FORMAT_ALONE), "it is not text"),
+        (gzip.compress((PROGRESS * 999 + OUT_OF_MEMORY).encode())[:-110], "is damaged after"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "it is a web page"),
+        (OUT_OF_MEMORY.replace("\n", "<br>").encode(), "traceback at line 1 is cut short"),
+        ((PROGRESS + OUT_OF_MEMORY[:80]).encode(), "traceback at line 2 is cut short"),
+    ],
+    ids=range(9),
+)
+def test_what_is_not_understood_never_passes_for_a_healthy_log(content, reason, workdir):
+    Path("rank-0.log").write_bytes(content)
+    assert reason in in_process("explain", "rank-0.log", status=1).stderr
+    Path("rank-1.log").write_text(OUT_OF_MEMORY)
+    assert explained(".")["cause"] == "gpu-oom"
+
+
+def test_a_log_over_the_limit_is_refused_unread(workdir):
+    with Path("huge.log").open("wb") as file:
+        file.truncate(2**34 + 1)
+    assert "it is over 16 GiB" in in_process("explain", "huge.log", status=1).stderr
 
 
 def test_run_format_1_opens(workdir):

@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 from typing import IO
 
+from thinwire.diagnose.causes import NO_FAILURE
 from thinwire.diagnose.finding import Diagnosis
-from thinwire.diagnose.logs.reading import Unreadable, blocks
+from thinwire.diagnose.logs.doubts import Glimpse
+from thinwire.diagnose.logs.reading import MAX_BYTES, TOO_LARGE, Unreadable, blocks
 from thinwire.diagnose.logs.scan import Scan, Scanner
 from thinwire.diagnose.logs.verdict import diagnose
 from thinwire.errors import ThinwireError, UsageError
@@ -21,25 +23,65 @@ RUN_FOLDER_VARIABLE = "THINWIRE_RUN_DIR"
 MAX_FILES = 4096
 
 _LOG_NAME = re.compile(
-    r"(\.(log|out|err)|^(stdout|stderr|output|log)(\.txt)?)(\.(\d+|gz|bz2|xz))*$"
+    r"(\.(log|out|err)|^(stdout|stderr|output|log)(\.txt)?)(\.(\d+|gz|bz2|xz|zst|lz4|zip))*$"
 )
 _RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})\b|attempt_\d+/(\d{1,6})/")
 
 
 def explain(source: str) -> Diagnosis:
-    scanner, path = Scanner(), Path(source)
+    reader, path = _Reader(), Path(source)
     if source == "-":
-        _read(scanner, "standard input", sys.stdin.buffer)
+        source = "standard input"
+        reader.read(source, sys.stdin.buffer)
     elif path.is_dir():
         if stored := _stored_diagnosis(path):
             return stored
         for log in _logs_in(path):
-            _read_file(scanner, log)
+            reader.read_file(log)
     elif path.exists():
-        _read_file(scanner, path)
+        reader.read_file(path)
     else:
         raise UsageError(f"there is no file or folder {source!r}; `-` reads standard input")
-    return diagnose(scanner.result())
+    return reader.diagnosis(source)
+
+
+class _Reader:
+    """It finds that nothing failed only if it has understood all that it was given."""
+
+    def __init__(self) -> None:
+        self._scanner, self._is_blank = Scanner(), True
+        self._doubts: list[str] = []
+
+    def read_file(self, path: Path) -> None:
+        if path.stat().st_size > MAX_BYTES:
+            raise ThinwireError(f"cannot read {path}: {TOO_LARGE}")
+        match = _RANK_IN_PATH.search("/".join(path.parts[-3:]))
+        with path.open("rb") as file:
+            self.read(str(path), file, int(match[1] or match[2]) if match else None)
+
+    def read(self, name: str, file: IO[bytes], rank: int | None = None) -> None:
+        scanner, glimpse, damage = self._scanner, Glimpse(), list[str]()
+        try:
+            scanner.read(glimpse.of(blocks(file, damage)), rank)
+        except Unreadable as error:
+            raise ThinwireError(f"cannot read {name}: {error}") from None
+        scanner.remarks += damage + [f"{name}: {glimpse.doubt}"] * bool(glimpse.doubt)
+        self._is_blank &= glimpse.is_blank
+        doubts = [*damage, glimpse.doubt]
+        if line := scanner.open_traceback:
+            doubts.append(f"the traceback at line {line:,} is cut short, or is not plain text")
+        self._doubts += [f"cannot read {name}: {doubt}" for doubt in doubts if doubt]
+
+    def diagnosis(self, source: str) -> Diagnosis:
+        diagnosis = diagnose(self._scanner.result())
+        if diagnosis.cause == NO_FAILURE and self._doubts:
+            raise ThinwireError(self._doubts[0])
+        if self._is_blank:
+            raise ThinwireError(
+                f"the log in {source} is empty, so it cannot say whether the job failed. Errors go "
+                "to standard error, which `2>&1` adds to a log"
+            )
+        return diagnosis
 
 
 def scan_text(text: bytes, rank: int | None = None) -> Scan:
@@ -51,19 +93,6 @@ def scan_text(text: bytes, rank: int | None = None) -> Scan:
 def attempts_in(folder: Path) -> dict[int, Path]:
     numbered = {path.name.removeprefix("attempt-"): path for path in folder.glob("attempt-*")}
     return {int(number): path for number, path in numbered.items() if number.isdecimal()}
-
-
-def _read_file(scanner: Scanner, path: Path) -> None:
-    match = _RANK_IN_PATH.search("/".join(path.parts[-3:]))
-    with path.open("rb") as file:
-        _read(scanner, str(path), file, int(match[1] or match[2]) if match else None)
-
-
-def _read(scanner: Scanner, name: str, file: IO[bytes], rank: int | None = None) -> None:
-    try:
-        scanner.read(blocks(file, scanner.remarks), rank)
-    except Unreadable as error:
-        raise ThinwireError(f"cannot read {name}: {error}") from None
 
 
 def _stored_diagnosis(folder: Path) -> Diagnosis | None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from thinwire.diagnose.frames import Frame
 from thinwire.diagnose.logs.lines import clean
+from thinwire.diagnose.logs.records import unfolded
 
 WORDS = (
     *("error", "exception", "traceback", "fail", "warn", "fatal", "abort", "kill", "signal"),
@@ -79,10 +80,16 @@ class Parser:
         self.last_quiet = ""
         self.rank: int | None = None
         """The rank of lines that name none."""
+        self.open_traceback: tuple[int, int] | None = None
+        """The line of a traceback that no exception has followed, and the ordinary lines before."""
         self._writers: dict[str, _Writer] = {}
 
     def feed(self, line: str) -> None:
         self.number += 1
+        for each in unfolded(line):
+            self._feed(each)
+
+    def _feed(self, line: str) -> None:
         text, rank, key = clean(line)
         if not text:
             return
@@ -123,6 +130,7 @@ class Parser:
         writer.in_traceback = True
         writer.margin = 0 if _DRAWING.search(before) else len(before.removesuffix("Original "))
         writer.stack.clear()
+        self.open_traceback = (self.number, self.quiet)
 
     def _add_frame(self, writer: _Writer, frame: Frame) -> None:
         event = writer.open_event
@@ -173,7 +181,7 @@ class Parser:
         event.stack, event.worker = [*writer.outer, *writer.stack], writer.worker
         if writer.spawned_rank is not None:
             event.rank, writer.spawned_rank = writer.spawned_rank, None
-        writer.in_traceback, writer.outer = False, []
+        writer.in_traceback, writer.outer, self.open_traceback = False, [], None
         writer.stack.clear()
 
     def _read_other(self, writer: _Writer, text: str, rank: int | None) -> None:

@@ -1,6 +1,5 @@
 """One line of a log, without the colours and prefixes that terminals and schedulers add."""
 
-import json
 import re
 
 LONGEST = 4000
@@ -28,8 +27,6 @@ _MOST_PREFIXES = 6
 
 def clean(line: str) -> tuple[str, int | None, str]:
     """The text, the rank that wrote it, and a key that is the same for all lines of one writer."""
-    if line.startswith('{"log":'):
-        line = _from_docker(line)
     line = line.replace("\xa0", " ")  # As in a log copied from a web page.
     if len(line) > LONGEST:
         line = f"{line[: LONGEST // 2]} ... {line[-LONGEST // 2 :]}"
@@ -53,10 +50,3 @@ def _strip_prefixes(text: str) -> tuple[str, int | None, str]:
         if match.lastgroup in ("torch", "mpi", "slurm"):
             rank = int(match[match.lastgroup])  # The innermost prefix knows best.
     return text, rank, writer
-
-
-def _from_docker(line: str) -> str:
-    try:
-        return str(json.loads(line)["log"]).rstrip("\n")
-    except (ValueError, RecursionError):
-        return line

@@ -13,10 +13,11 @@ from thinwire.errors import ThinwireError
 
 BLOCK = 1 << 20
 MAX_BYTES = 16 << 30
+TOO_LARGE = f"it is over {MAX_BYTES >> 30} GiB; give its end, from `tail`"
 
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": lambda file: GzipFile(fileobj=file),
-    b"BZh9": bz2.BZ2File,
+    b"BZh": bz2.BZ2File,
     b"\xfd7zXZ": lzma.LZMAFile,
 }
 _ARCHIVES = {b"PK\x03\x04": "a zip file", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
@@ -61,11 +62,13 @@ def _decompressed(file: IO[bytes], remarks: list[str]) -> Iterator[bytes]:
     try:
         while data := source.read1(BLOCK):
             if (total := total + len(data)) > MAX_BYTES:
-                raise Unreadable(f"it is over {MAX_BYTES >> 30} GiB; give its end, from `tail`")
+                raise Unreadable(TOO_LARGE)
             pending += data
             if len(pending) >= BLOCK:
                 yield bytes(pending)
                 pending.clear()
+    except MemoryError:
+        raise Unreadable("unpacking it takes more memory than is available") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if not opener or not total:
             raise Unreadable(str(error)) from None

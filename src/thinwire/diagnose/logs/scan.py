@@ -12,6 +12,9 @@ from thinwire.diagnose.causes import Strength
 from thinwire.diagnose.logs.clues import Clue, clue_from
 from thinwire.diagnose.logs.events import WORDS, Parser
 
+SURVIVED = 200
+"""A job that prints so many ordinary lines after an error has outlived it."""
+
 _ALWAYS_PARSED_BLOCKS = 2
 _LEAD_IN = 1 << 15
 _KEPT_CLUES = 150
@@ -59,7 +62,7 @@ class Scanner:
         }
 
     def read(self, blocks: Iterable[bytes], rank: int | None = None) -> None:
-        self._parser.rank, self._parser.number = rank, 0
+        self._parser.rank, self._parser.number, self._parser.open_traceback = rank, 0, None
         waiting: deque[bytes] = deque()
         for block in blocks:
             waiting.append(block)
@@ -70,6 +73,12 @@ class Scanner:
             self._parse(block)
         self._parser.flush()
         self._collect()
+
+    @property
+    def open_traceback(self) -> int | None:
+        """The line of a traceback near the end, whose exception has not been found."""
+        line, quiet = self._parser.open_traceback or (None, 0)
+        return line if self._parser.quiet - quiet <= SURVIVED else None
 
     def result(self) -> Scan:
         if self._skimmed_only:

@@ -9,11 +9,9 @@ from thinwire.diagnose.finding import Diagnosis, Finding, Severity, name_ranks
 from thinwire.diagnose.frames import describe_stack
 from thinwire.diagnose.installing import advice_on_missing
 from thinwire.diagnose.logs.clues import Clue, has_recovered
-from thinwire.diagnose.logs.scan import Scan
+from thinwire.diagnose.logs.scan import SURVIVED, Scan
 from thinwire.diagnose.secrets import shortened
 
-_SURVIVED = 200
-"""A job that prints so many ordinary lines after an error has outlived it."""
 _SURVIVED_A_WARNING = 20
 _MOST_OTHER_FINDINGS = 2
 _WIDTH = 300
@@ -57,13 +55,13 @@ def diagnose(scan: Scan) -> Diagnosis:
 def root_clue(scan: Scan) -> Clue | None:
     clues = [clue for clue in scan.clues if not has_recovered(clue, scan.quiet, scan.last_quiet)]
     failures = [clue for clue in clues if clue.event.kind != "warning"]
-    if failures and scan.quiet - failures[-1].event.quiet_before > _SURVIVED:
+    if failures and scan.quiet - failures[-1].event.quiet_before > SURVIVED:
         return None
     if not failures:
         clues = [c for c in clues if scan.quiet - c.event.quiet_before <= _SURVIVED_A_WARNING]
         clues = [clue for clue in clues if clue.strength >= Strength.HINT]
     grave = [clue for clue in failures if clue.strength >= Strength.HINT]
-    since = grave[-1].event.quiet_before - _SURVIVED if grave else 0
+    since = grave[-1].event.quiet_before - SURVIVED if grave else 0
     recent = [clue for clue in clues if clue.event.quiet_before >= since]
     if not recent:
         return None
