@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -183,6 +184,23 @@ def test_parameters_and_optimizer_state_come_from_the_root():
     assert optimizer.param_groups[0]["lr"] == 0.2
     moments = [value for state in optimizer.state.values() for value in state.values()]
     assert_ranks_agree(flat([*net.state_dict().values(), *moments]))
+
+
+@in_horovod(2)
+def test_only_the_scripts_own_objects_travel_by_pickle():
+    net = mlp()
+    optimizer = torch.optim.Adam(net.parameters(), betas=(0.5, 0.6 + 0.1 * hvd.rank()))
+    with (
+        mock.patch("pickle.loads", side_effect=AssertionError),
+        mock.patch("torch.load", side_effect=AssertionError),
+    ):
+        hvd.DistributedOptimizer(optimizer, net.named_parameters())
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert optimizer.param_groups[0]["betas"] == (0.5, 0.6)
+    optimizer.param_groups[0]["span"] = range(3)
+    with pytest.raises(UsageError, match="span is a range, which cannot be stored"):
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert hvd.allgather_object(range(3)) == [range(3)] * 2
 
 
 @in_horovod(2)

@@ -1,7 +1,6 @@
 """Start a collective by name, on a copy of the script's tensor. Autograd does not see these."""
 
 import enum
-import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from numbers import Integral
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thinwire.adapters.horovod import session
+from thinwire.adapters.horovod.packing import pack, unpack
 from thinwire.adapters.horovod.requests import Kind, Request
 from thinwire.adapters.horovod.transfers import Outcome
 from thinwire.errors import UsageError
@@ -102,11 +102,14 @@ def barrier() -> None:
     coordinator.wait(coordinator.submit(Request("barrier", name)), f"barrier {name!r}")
 
 
-def gather_objects(value: Any, name: str | None) -> list[Any]:
-    """Every rank's value, by pickle. A rank that has joined gives None."""
-    gathered, lengths = allgather(_tensor_of(pickle.dumps(value)), name).wait()
-    parts = gathered.split(lengths)
-    return [pickle.loads(part.numpy().tobytes()) if len(part) else None for part in parts]
+def gather_objects(value: Any, name: str) -> list[Any]:
+    """Every rank's plain value, without pickle. A rank that has joined gives None."""
+    return [unpack(part) if part else None for part in gather_bytes(pack(value, name), name)]
+
+
+def gather_bytes(data: bytes, name: str | None) -> list[bytes]:
+    gathered, lengths = allgather(_tensor_of(data), name).wait()
+    return [part.numpy().tobytes() for part in gathered.split(lengths)]
 
 
 def broadcast_bytes(data: bytes, root: int, name: str | None) -> bytes:

@@ -1,16 +1,15 @@
 """Share parameters, optimizer state and Python objects between ranks."""
 
-import io
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from thinwire.adapters.horovod import named
 from thinwire.adapters.horovod.named import Handle
+from thinwire.adapters.horovod.packing import pack, unpack
 from thinwire.adapters.horovod.torch.basics import global_process_set as _ALL
 from thinwire.adapters.horovod.torch.basics import rank, require_all_ranks
 from thinwire.adapters.horovod.torch.mpi_ops import broadcast_async_
@@ -40,12 +39,16 @@ def broadcast_optimizer_state(
 ) -> None:
     """Give every rank the root's state and settings, also where it has none yet."""
     require_all_ranks(process_set)
-    saved = io.BytesIO()
-    if rank() == root_rank:
-        torch.save(optimizer.state_dict(), saved)
-    data = named.broadcast_bytes(saved.getvalue(), root_rank, "optimizer state")
-    if rank() != root_rank:
-        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    name, is_root = "optimizer state", rank() == root_rank
+    try:
+        own = pack(optimizer.state_dict(), name) if is_root else b""
+    except UsageError as error:
+        named.broadcast_bytes(pack(str(error), name), root_rank, name)  # None is left waiting.
+        raise
+    data = named.broadcast_bytes(own, root_rank, name)
+    if not is_root:
+        if isinstance(state := unpack(data), str):
+            raise UsageError(f"rank {root_rank}: {state}")
         optimizer.load_state_dict(state)
 
 
@@ -62,4 +65,5 @@ def broadcast_object(
 def allgather_object(obj: Any, name: str | None = None, process_set: object = _ALL) -> list[Any]:
     """Every rank's object, by pickle."""
     require_all_ranks(process_set)
-    return named.gather_objects(obj, name)
+    parts = named.gather_bytes(pickle.dumps(obj), name)
+    return [pickle.loads(part) if part else None for part in parts]
