@@ -43,7 +43,7 @@ def test_a_signal_to_the_launcher_saves_and_does_not_restart(number):
 
 def test_a_signal_to_one_machine_gives_the_other_time_to_save():
     with hosts_or_skip(2) as hosts:
-        flags = ["--nnodes", 2, "--master-addr", hosts[0].address, script(ENDLESS)]
+        flags = ["--nnodes", 2, "--master-addr", hosts[0].address, "--rdzv-id=a", script(ENDLESS)]
         commands = [[*host.prefix, *THINWIRE, "run", *flags] for host in hosts]
         with started(*commands[0], "a", 3) as first, started(*commands[1], "b", 3) as second:
             await_training()

@@ -1,8 +1,10 @@
 """Small exchanges between all ranks, on the CPU. Without a process group there is one rank."""
 
+import contextlib
 import json
 import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -31,8 +33,17 @@ def cpu_group() -> dist.ProcessGroup | None:
     if "cpu" in dist.get_backend_config():
         return None
     if dist.group.WORLD not in _cpu_groups:
-        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        _cpu_groups[dist.group.WORLD] = dist.new_group(timeout=_patience(), backend="gloo")
     return _cpu_groups[dist.group.WORLD]
+
+
+def _patience() -> timedelta:
+    """No shorter than the default group's, which a script raises for a rank that comes late."""
+    world: Any = dist.group.WORLD
+    chosen: list[timedelta] = []
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
+        chosen.append(world._get_backend(world._device_types[0]).options._timeout)
+    return max([dist.default_pg_timeout, *chosen])
 
 
 def gather(value: Any) -> list[Any]:

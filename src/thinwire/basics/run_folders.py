@@ -30,6 +30,7 @@ def make_run_folder(path: Path, own_files: Sequence[str] = ()) -> None:
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
         if not (path / IGNORE_FILE).exists():
             with replacing(path / IGNORE_FILE) as partial:
+                partial.touch(0o600)
                 partial.write_text(_IGNORE_ALL)
     except OSError as error:
         raise ThinwireError(f"cannot write to the folder {path}: {error.strerror}") from error

@@ -1,7 +1,8 @@
-"""Keep credentials out of reports, which people paste into tickets and chats."""
+"""Keep credentials out of reports and logs, which people paste into tickets and chats."""
 
 import os
 import re
+from collections.abc import Callable
 
 HIDDEN = "[redacted]"
 
@@ -11,9 +12,14 @@ _SHORTEST = 6
 
 # Each pattern starts on a literal and bounds its repeats, so no text can make it slow.
 _ASSIGNED = r"(?:token|secret|passw(?:or)?d|credentials?|(?:api|access|secret|private)[_-]?key)"
+_NO_MEASURE = r"(?!-?\d{1,20}\.\d{1,20}(?:e[-+]?\d{1,3})?(?:[\s,;)]|$))"
+"""As in ms_per_token=12.3456, which a log must keep."""
 _PATTERNS = [
     re.compile(r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)"),
-    re.compile(rf"""({_ASSIGNED}["']?(?:=| ?[:=] ?(?=["']))["']?)[^\s"'&,;()]{{6,500}}""", re.I),
+    re.compile(
+        rf"""({_ASSIGNED}["']?(?:=| ?[:=] ?(?=["']))["']?){_NO_MEASURE}[^\s"'&,;()]{{6,500}}""",
+        re.IGNORECASE,
+    ),
     re.compile(rf"(--[\w-]{{0,30}}{_ASSIGNED} )[^\s-]\S{{5,500}}", re.IGNORECASE),
     re.compile(r"(Bearer )[\w.~+/=-]{16,2000}"),
     re.compile(
@@ -25,12 +31,24 @@ _PATTERNS = [
 
 def redact(text: str) -> str:
     """Hide the values of this process's secret-looking variables, and anything shaped like one."""
-    values = [value for name, value in os.environ.items() if _is_secret(name, value)]
-    for value in sorted(values, key=len, reverse=True):
-        text = text.replace(value, HIDDEN)
-    for pattern in _PATTERNS:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+    return redactor()(text)
+
+
+def redactor() -> Callable[[str], str]:
+    """`redact` for many texts, with the variables as they are now."""
+    values = {value for name, value in list(os.environ.items()) if _is_secret(name, value)}
+    # A log is redacted a line at a time, and a key may span several.
+    values |= {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST}
+    longest_first = sorted(values, key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for value in longest_first:
+            text = text.replace(value, HIDDEN)
+        for pattern in _PATTERNS:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+        return text
+
+    return hide
 
 
 def shortened(text: str, limit: int) -> str:

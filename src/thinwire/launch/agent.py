@@ -23,8 +23,10 @@ from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.folder import RunFolder
+from thinwire.launch.supervision.stopping import StopRequests
 from thinwire.launch.supervision.supervisor import Supervisor
 from thinwire.terminal import say, takes_colour
+from thinwire.worker import identity
 
 
 def run_ranks(
@@ -39,7 +41,9 @@ def run_ranks(
     ranks, spec = local_ranks(launch), launch.compress if compress_script else None
     os.environ.update(bootstrap.environment_for_ranks(spec, compat=compat))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(ranks)))
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for logger in ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api"):
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
+    folder.check()
     try:
         agent = _Agent(launch, command, ranks, folder)
         status = agent.see_through()
@@ -49,14 +53,12 @@ def run_ranks(
     except (RendezvousError, dist.DistError) as error:
         folder.report(Diagnosis.of([_failed_rendezvous(launch, error)]))
         return 1
-    if status == 0:
-        folder.end_well()
-        if spec and not agent.found_ddp:
-            say(
-                "--compress had NO EFFECT: the script trained no DistributedDataParallel model. "
-                "It must run in a Python that has thinwire, and without -E, -I or -S.",
-                "warning",
-            )
+    if status == 0 and spec and not agent.found_ddp:
+        say(
+            "--compress had NO EFFECT: the script trained no DistributedDataParallel model. "
+            "It must run in a Python that has thinwire, and without -E, -I or -S.",
+            "warning",
+        )
     return status
 
 
@@ -77,7 +79,7 @@ class _Agent(LocalElasticAgent):
         self, launch: Launch, command: Sequence[str], ranks: int, folder: RunFolder
     ) -> None:
         self._launch, self._folder, self._streams = launch, folder, _Streams()
-        self._meeting = Meeting(launch, folder.next_attempt)
+        self._meeting = Meeting(launch, folder.next_attempt, _identify(launch, command))
         spec = WorkerSpec(
             role=launch.role,
             local_world_size=ranks,
@@ -90,6 +92,7 @@ class _Agent(LocalElasticAgent):
         )
         super().__init__(spec, self._streams)
         self._supervisor: Supervisor | None = None
+        self._requests = StopRequests()
         self._attempt, self._status, self._store_answers = 0, 1, True
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         variables = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -106,6 +109,8 @@ class _Agent(LocalElasticAgent):
         finally:
             if self._store_answers and not leaves_alone:
                 self._meeting.shutdown()
+        if self._status == 0:
+            self._folder.end_well()
         if not self._store_answers:
             # A thread is stuck in the store, and would hold up or abort Python's shutdown.
             sys.stdout.flush()
@@ -119,7 +124,7 @@ class _Agent(LocalElasticAgent):
                 file=sys.stderr,
             )
         ranks = [worker.global_rank for worker in worker_group.workers]
-        supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks)
+        supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks, self._requests)
         os.environ.update(
             {**supervisor.environment, bootstrap.ATTEMPT_VARIABLE: str(self._attempt)}
         )
@@ -143,6 +148,7 @@ class _Agent(LocalElasticAgent):
         group: Any = worker_group
         supervisor.begin(processes, group.store, group.group_rank)
         self._supervisor = supervisor
+        self._requests.listen()
         signal.signal(signal.SIGUSR1, self._pass_on)
         return pids
 
@@ -159,6 +165,10 @@ class _Agent(LocalElasticAgent):
         ruling = supervisor.ruling
         assert ruling
         self._status = ruling.exit_status
+        if (received := self._requests.first) and ruling.kind != "success":  # While ranks ended.
+            if ruling.diagnosis:
+                self._folder.report(ruling.diagnosis)
+            raise SignalException(f"received {received.name}", received)
         if ruling.kind == "regroup":
             say("another machine has joined; starting again", "warning")
             self._restart_workers(worker_group)
@@ -179,7 +189,7 @@ class _Agent(LocalElasticAgent):
 
     def _shutdown(self, death_sig: signal.Signals | None = None, timeout: int = 0) -> None:
         supervisor = self._supervisor
-        self._end_attempt(death_sig)
+        self._end_attempt()
         if death_sig and supervisor and supervisor.ruling and supervisor.ruling.diagnosis:
             self._folder.report(supervisor.ruling.diagnosis, shown=death_sig != signal.SIGINT)
         super()._shutdown()
@@ -187,10 +197,10 @@ class _Agent(LocalElasticAgent):
     def _exit_barrier(self) -> None:
         """Success is ruled only once every machine has finished."""
 
-    def _end_attempt(self, received: int | None = None) -> None:
+    def _end_attempt(self) -> None:
         if supervisor := self._supervisor:
             self._supervisor = None
-            supervisor.end(received)
+            supervisor.end()
             self.found_ddp |= supervisor.found_ddp
             self._store_answers = supervisor.store_answers
 
@@ -206,6 +216,12 @@ class _Streams(LogsSpecs):
     @property
     def root_log_dir(self) -> str:
         return os.devnull
+
+
+def _identify(launch: Launch, command: Sequence[str]) -> identity.Identity:
+    if launch.machines[1] == 1 or launch.rdzv_id != Launch.rdzv_id:
+        return identity.named(launch.rdzv_id)
+    return identity.of_command(command, launch.node_rank)
 
 
 def _failed_rendezvous(launch: Launch, error: Exception) -> Finding:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -12,27 +13,36 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousError,
     RendezvousHandler,
     RendezvousInfo,
-    RendezvousParameters,
     RendezvousStoreInfo,
 )
-from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.utils.store import barrier as store_barrier
 
 from thinwire.diagnose.finding import Diagnosed, Finding
-from thinwire.launch import network
+from thinwire.launch import admission, network
+from thinwire.launch.elastic import elastic_membership
 from thinwire.launch.nodes import Node, compare_nodes, describe_node, unreachable_nodes
 from thinwire.launch.options import Launch
-from thinwire.launch.roster import Roster, serve_store
+from thinwire.launch.roster import Roster
+from thinwire.worker.identity import Identity
+from thinwire.worker.stores import serve_store
 
 
 class Meeting(RendezvousHandler):
     """Leaves membership to a fixed roster or to c10d, and gives the ranks a fresh store."""
 
-    def __init__(self, launch: Launch, next_attempt: Callable[[], int]) -> None:
+    def __init__(
+        self, launch: Launch, next_attempt: Callable[[], int], identity: Identity | None = None
+    ) -> None:
+        """Only machines that agree on `identity` meet."""
+        identity = identity or {}
         self._launch, self._next_attempt = launch, next_attempt
         self._route, self._chosen_address = _own_addresses(launch)
         self._address = self._chosen_address or self._route
-        self._members = _c10d(launch, self._address) if launch.is_elastic else Roster(launch)
+        self._members = (
+            _c10d(launch, self._address, identity)
+            if launch.is_elastic
+            else Roster(launch, identity)
+        )
         self._ranks_store: dist.Store | None = None
         self.interface = network.interface_with(self._address)
         """The interface that reaches the other machines."""
@@ -83,7 +93,8 @@ class Meeting(RendezvousHandler):
         if listener is None:
             fix = "leave out --master-port, to get a free one"
             raise Diagnosed(Finding.of("port-in-use", [f"port {port} is in use"], fix=fix))
-        self._ranks_store = store = serve_store(listener, self._address)
+        patience = timedelta(seconds=self._launch.read_timeout)
+        self._ranks_store = store = serve_store(listener, self._address, patience)
         return store.port
 
     def num_nodes_waiting(self) -> int:
@@ -120,22 +131,10 @@ def _own_addresses(launch: Launch) -> tuple[str, str | None]:
     return route, network.resolve(launch.local_addr) if launch.local_addr else None
 
 
-def _c10d(launch: Launch, address: str) -> RendezvousHandler:
-    host, port = launch.endpoint
-    master = network.resolve(host)
+def _c10d(launch: Launch, address: str, identity: Identity) -> RendezvousHandler:
     # Torch guesses the host from its name alone, and misses one that is given by address.
-    probe = network.is_local(master) and network.listen(network.any_address_like(master), port)
-    if probe:
-        probe.close()
-    settings: dict[str, Any] = {
-        "is_host": str(bool(probe)),
-        "join_timeout": str(launch.join_timeout),
-    }
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    endpoint = f"[{master}]:{port}" if ":" in master else f"{master}:{port}"
-    settings |= launch.rendezvous_settings
-    return get_rendezvous_handler(
-        RendezvousParameters(
-            "c10d", endpoint, launch.rdzv_id, *launch.machines, local_addr=address, **settings
-        )
-    )
+    could_host = network.is_local(network.resolve(launch.endpoint[0]))
+    if (chosen := launch.rendezvous_settings.get("is_host")) is not None:
+        could_host = chosen.lower() in ("1", "true", "t", "yes", "y")
+    store = admission.serve(launch, identity) if could_host else None
+    return elastic_membership(launch, store or admission.enter(launch, identity), address)

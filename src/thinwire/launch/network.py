@@ -5,7 +5,6 @@ Left alone, gloo listens on whatever the host name resolves to, which on Debian 
 """
 
 import contextlib
-import errno
 import ipaddress
 import itertools
 import socket
@@ -15,18 +14,19 @@ import psutil
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
+from thinwire.worker import stores
+from thinwire.worker.stores import listen as listen
 
 LOOPBACK = "127.0.0.1"
 
 
 def resolve(host: str) -> str:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return stores.resolve(host)
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"the name {host!r} does not resolve on this machine ({error}); use its IP address"
         ) from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
 def await_name(host: str, patience: float) -> None:
@@ -70,16 +70,6 @@ def interface_with(address: str) -> str:
         return name
     choices = ", ".join(f"{each} ({name})" for each, name in interfaces.items() if "%" not in each)
     raise UsageError(f"{address} is not an address of this machine; choose from: {choices}")
-
-
-def listen(address: str, port: int) -> socket.socket | None:
-    """A listening socket, or None if the port is taken. Port 0 picks a free one."""
-    try:
-        return socket.create_server((address, port), family=_family(address), backlog=4096)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            return None
-        raise ThinwireError(f"cannot listen on port {port}: {error.strerror}") from None
 
 
 def any_address_like(address: str) -> str:

@@ -25,7 +25,7 @@ class Launch:
     compress: Annotated[str | None, arg(metavar="SPEC")] = None
     """How to compress gradients, such as int4 or dgc:density=0.001. See `thinwire methods`."""
     run_dir: Annotated[Path | None, arg(aliases=["--log-dir"], metavar="DIR")] = None
-    """For logs, stacks and diagnosis.json: by default in thinwire-runs/, kept after trouble."""
+    """For logs, stacks and diagnosis.json: by default in thinwire-runs/, kept if needed."""
     hang_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
     """End the job when no rank has done any work for this long."""
     hang_warning: Annotated[float, arg(metavar="SECONDS")] = 120
@@ -47,7 +47,7 @@ class Launch:
     rdzv_backend: Literal["static", "c10d"] = "static"
     """`static` fixes the machines; `c10d` is torch's elastic membership."""
     rdzv_id: str = "none"
-    """The job's name, the same on every machine."""
+    """The job's name, the same on every machine. With one, their commands may differ."""
     rdzv_conf: Annotated[str, arg(metavar="KEY=VALUE,...")] = ""
     """Rendezvous settings. join_timeout=SECONDS bounds the wait for other machines (600)."""
     standalone: bool = False
@@ -94,6 +94,7 @@ class Launch:
             "others meet, the same on all of them",
         )
         _require(self.join_timeout > 0, "--rdzv-conf: join_timeout must be above 0")
+        _require(self.read_timeout > 0, "--rdzv-conf: read_timeout must be above 0")
 
     @property
     def patience(self) -> float:
@@ -138,8 +139,15 @@ class Launch:
 
     @property
     def join_timeout(self) -> int:
-        settings = self.rendezvous_settings
-        seconds = settings.get("join_timeout", settings.get("timeout", "600"))
+        return self._seconds("join_timeout", self.rendezvous_settings.get("timeout", "600"))
+
+    @property
+    def read_timeout(self) -> int:
+        """For one answer from the store where machines meet."""
+        return self._seconds("read_timeout", str(max(self.join_timeout, 60)))
+
+    def _seconds(self, setting: str, default: str) -> int:
+        seconds = self.rendezvous_settings.get(setting, default)
         _require(seconds.isdecimal(), f"--rdzv-conf: {seconds!r} is not a whole number of seconds")
         return int(seconds)
 

@@ -12,6 +12,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from thinwire.diagnose.secrets import redact
 from thinwire.worker import collectives
 from thinwire.worker.scratch import Scratch
 
@@ -85,7 +86,7 @@ class Heartbeat:
         elif self._exception != id(error):
             self._exception, self._traceback = id(error), ""
         elif not self._traceback:
-            self._traceback = "".join(traceback.format_exception(error))
+            self._traceback = redact("".join(traceback.format_exception(error)))
         return self._traceback
 
     def _pending(self) -> object:

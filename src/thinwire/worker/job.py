@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from thinwire.errors import ThinwireError, UsageError, warn
+from thinwire.errors import UsageError, warn
+from thinwire.worker.joining import join_store, keep_collectives_on_loopback
 from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -31,6 +33,11 @@ def init() -> Job:
     Works under `thinwire run`, `torchrun`, `srun`, Open MPI's `mpirun` and Kubeflow, and under
     plain `python`, which makes a job of one rank.
     """
+    return join(None)
+
+
+def join(timeout: timedelta | None) -> Job:
+    """`init()`, with a time limit for the group in place of torch's default."""
     is_new = not dist.is_initialized()
     # A script that started its own group has its own idea of the job, but still needs its device.
     place = adopt_place() if is_new else scheduled_place()
@@ -46,7 +53,7 @@ def init() -> Job:
         torch.cuda.set_device(device)
     if is_new:
         sharing = 1 if place and place.has_own_gpus else whole_number("LOCAL_WORLD_SIZE", 1)
-        _start_group(choose_backend(gpus, sharing))
+        _start_group(choose_backend(gpus, sharing), place.job if place else "", timeout)
         atexit.register(_leave_group)
     return Job(
         rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=local_rank, device=device
@@ -68,11 +75,12 @@ def choose_backend(gpus: int, local_ranks: int) -> str:
     return "cpu:gloo,cuda:nccl" if gpus and dist.is_nccl_available() else "gloo"
 
 
-def _start_group(backend: str) -> None:
+def _start_group(backend: str, job_id: str, timeout: timedelta | None) -> None:
     world_size, rank = whole_number("WORLD_SIZE", 1), whole_number("RANK", 0)
     if rank >= world_size:
         raise UsageError(f"RANK is {rank}, so WORLD_SIZE must be larger than {world_size}")
     if world_size == 1:
+        keep_collectives_on_loopback()
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         return
     if missing := [name for name in _LAUNCHER_VARIABLES if not os.environ.get(name)]:
@@ -82,15 +90,8 @@ def _start_group(backend: str) -> None:
         )
     if not 0 < (port := whole_number("MASTER_PORT")) < 2**16:
         raise UsageError(f"MASTER_PORT must be from 1 to 65535, but it is {port}")
-    try:
-        dist.init_process_group(backend)
-    except dist.DistNetworkError as error:
-        if "EADDRINUSE" not in str(error):
-            raise
-        raise ThinwireError(
-            f"rank 0 cannot listen on port {port}: address already in use. Export a free one as "
-            "MASTER_PORT, the same for every rank"
-        ) from None
+    store = join_store(rank, world_size, job_id, timeout or dist.default_pg_timeout)
+    dist.init_process_group(backend, None, timeout, world_size, rank, store)
 
 
 def may_destroy_groups() -> bool:

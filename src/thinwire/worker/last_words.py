@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
+from thinwire.diagnose.secrets import redact
 from thinwire.worker.scratch import STACK_SIGNAL, Scratch, read
 
 _REMEMBERED_PIDS = 8
@@ -17,11 +18,13 @@ _REMEMBERED_PIDS = 8
 
 def answer_stack_requests(scratch: Scratch) -> None:
     """Faulthandler needs neither the GIL nor ptrace, and forked children inherit it."""
-    faulthandler.register(STACK_SIGNAL, _open_for_good(scratch.stacks), chain=True)
+    with contextlib.suppress(OSError):  # A full disk must not cost the rest of the set-up.
+        faulthandler.register(STACK_SIGNAL, _open_for_good(scratch.stacks), chain=True)
 
 
 def record_crashes(scratch: Scratch) -> None:
-    faulthandler.enable(_open_for_good(scratch.crash()))
+    with contextlib.suppress(OSError):
+        faulthandler.enable(_open_for_good(scratch.crash()))
 
 
 def hand_over_tracebacks(scratch: Scratch) -> None:
@@ -33,7 +36,7 @@ def hand_over_tracebacks(scratch: Scratch) -> None:
         is_fatal = os.getpid() == pid and getattr(sys, "last_value", None) is error
         with contextlib.suppress(OSError):
             if is_fatal:
-                text = "".join(traceback.format_exception(kind, error, trace))
+                text = redact("".join(traceback.format_exception(kind, error, trace)))
                 partial = scratch.traceback.with_suffix(".partial")
                 partial.write_text(text, encoding="utf-8", errors="backslashreplace")
                 partial.replace(scratch.traceback)

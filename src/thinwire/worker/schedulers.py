@@ -26,6 +26,8 @@ class Place:
     master: Callable[[], str]
     """Rank 0's machine. Finding it can fail, so it is asked only if MASTER_ADDR is not set."""
     port: int
+    job: str = ""
+    """The scheduler's id for the job, if it gives one."""
     has_own_gpus: bool = False
     """Whether the GPUs that it sees are hidden from the other ranks."""
 
@@ -113,6 +115,7 @@ def _open_mpi() -> Place | None:
         local_world_size=here,
         master=lambda: _LOOPBACK if here == size else _mpirun_address(rank),
         port=_PORTS[zlib.crc32(job.encode()) % len(_PORTS)],
+        job=job,
     )
 
 
@@ -162,6 +165,7 @@ def _slurm() -> Place | None:
         master=lambda: _LOOPBACK if here == size else _first_node(),
         # Neighbouring jobs and steps may share a machine, and so must differ.
         port=_PORTS[(61 * whole_number("SLURM_JOB_ID") + step) % len(_PORTS)],
+        job=f"{_text('SLURM_JOB_ID')}.{step}",
         has_own_gpus=bool(_text("SLURM_GPUS_PER_TASK")),
     )
 

@@ -33,7 +33,7 @@ class Stepper(Protocol):
 
 class Session:
     def __init__(self) -> None:
-        place = job.init()
+        place = job.join(_TIMEOUT)
         if not dist.is_initialized():
             raise UsageError(
                 "a spawned process, such as a loader's worker, has imported the script again and "

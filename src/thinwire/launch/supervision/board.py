@@ -18,7 +18,10 @@ from thinwire.diagnose.finding import Diagnosis
 from thinwire.launch.supervision.status import Status
 
 _SECONDS = 0.25
-_FAREWELL_SECONDS = 3
+FAREWELL_SECONDS = 3.0
+LOST_SECONDS = 3.0
+"""A machine that is silent for this long may be gone."""
+_ANSWER_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Ruling:
 class Post:
     statuses: Sequence[Status] = ()
     ruling: Ruling | None = None
+    is_saving: bool = False
+    """Whether ranks are still at work after the ruling. Node 0 answers for all machines."""
 
 
 class Board:
@@ -74,10 +79,20 @@ class Board:
     def silence(self, node: int) -> float:
         return math.inf if self.is_broken else time.monotonic() - self._heard[node][1]
 
-    def close(self) -> bool:
+    @property
+    def saving(self) -> list[int]:
+        """The other machines whose ranks are still at work, or may not have heard of the end."""
+        return [
+            node
+            for node, post in self.others.items()
+            if (post.is_saving or not (post.ruling and post.ruling.is_final))
+            and self.silence(node) < (_ANSWER_SECONDS if post.is_saving else LOST_SECONDS)
+        ]
+
+    def close(self, patience: float, given_up: Callable[[], bool]) -> bool:
         """Wait for the others to learn the ruling. Return whether the store still answers."""
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self._thread.is_alive() and time.monotonic() < deadline:
+        deadline = time.monotonic() + patience
+        while self._thread.is_alive() and time.monotonic() < deadline and not given_up():
             if self._sent is self.own and all(
                 post.ruling and post.ruling.is_final for post in self.others.values()
             ):
@@ -85,7 +100,10 @@ class Board:
             time.sleep(0.02)
         self._closed = True
         if self._thread.is_alive():
-            self._thread.join(1)
+            is_cut = given_up() or (
+                self.others and min(map(self.silence, self.others)) > LOST_SECONDS
+            )
+            self._thread.join(1 if is_cut else _ANSWER_SECONDS)
         return not self._thread.is_alive()
 
     def _run(self) -> None:
@@ -102,14 +120,16 @@ class Board:
         statuses = [status.to_data() for status in own.statuses if self._node]
         self._store.set(
             str(self._node),
-            json.dumps([time.time(), statuses, own.ruling and own.ruling.to_data()]),
+            json.dumps([time.time(), statuses, own.ruling and own.ruling.to_data(), own.is_saving]),
         )
         self._sent = own
         for node, (last, _) in self._heard.items():
             if self._store.check([str(node)]) and (text := self._store.get(str(node))) != last:
-                _, statuses, ruling = json.loads(text)
+                _, statuses, ruling, is_saving = json.loads(text)
                 self.others[node] = Post(
-                    list(map(Status.from_data, statuses)), ruling and Ruling.from_data(ruling)
+                    list(map(Status.from_data, statuses)),
+                    ruling and Ruling.from_data(ruling),
+                    is_saving,
                 )
                 self._heard[node] = text, time.monotonic()
         self.newcomers = bool(self._node == 0 and self._has_newcomers and self._has_newcomers())

@@ -24,6 +24,8 @@ class Family:
     def __init__(self, ranks: Sequence[subprocess.Popen[bytes]], scratch: Path) -> None:
         self._ranks = ranks
         self._groups = {rank.pid for rank in ranks}
+        self._spared: dict[int, int] = {}
+        """The signal that each saver's group has yet to get."""
         self._guardian = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDIAN, scratch],
             stdin=subprocess.PIPE,
@@ -43,27 +45,40 @@ class Family:
         self._groups = {group for group in self._groups if _send(group, 0)}
         self._tell_guardian()
 
-    def stop(self, request: int, seconds: float, savers: Sequence[int] = ()) -> None:
-        """Ask, wait for the ranks, then kill whatever is left.
+    @property
+    def has_members(self) -> bool:
+        return any(_send(group, 0) for group in self._groups)
 
-        `savers` are asked alone, since they need their loader workers until they have saved.
-        """
-        if not self._groups:
-            return
-        try:
+    def leftovers(self) -> list[int]:
+        """The processes that no living rank has under it. Any that were spared are asked now."""
+        ranks = [rank.pid for rank in self._ranks if rank.poll() is None]
+        while self._spared and not ranks:
+            _send(*self._spared.popitem())
+        attached = {*ranks, *(process.pid for rank in ranks for process in descendants(rank))}
+        found = []
+        for pid in set(psutil.pids()) - attached:
+            with contextlib.suppress(OSError, psutil.Error):
+                is_ours = os.getpgid(pid) in self._groups
+                if is_ours and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(pid)
+        return sorted(found)
+
+    def ask_to_stop(self, request: int, savers: Sequence[int] = ()) -> None:
+        """`savers` are asked alone, since they need their loader workers until they have saved."""
+        self.take_census()
+        for pid in savers:
+            with contextlib.suppress(OSError):
+                if (group := os.getpgid(pid)) in self._groups:
+                    os.kill(pid, request)
+                    self._spared[group] = request
+        for group in self._groups:
+            if group not in self._spared:
+                _send(group, request)
+            _send(group, signal.SIGCONT)
+
+    def kill(self) -> None:
+        if self._groups:
             self.take_census()
-            spared = set()
-            for pid in savers:
-                with contextlib.suppress(OSError):
-                    if (group := os.getpgid(pid)) in self._groups:
-                        os.kill(pid, request)
-                        spared.add(group)
-            for group in self._groups:
-                if group not in spared:
-                    _send(group, request)
-                _send(group, signal.SIGCONT)
-            self._wait(seconds)
-        finally:
             for group in self._groups:
                 _send(group, signal.SIGKILL)
             self._wait(2)

@@ -10,11 +10,16 @@ import time
 from pathlib import Path
 
 from thinwire.basics.files import replacing
+from thinwire.basics.run_folders import make_run_folder
 from thinwire.diagnose.explain import BAD_SAMPLES, DIAGNOSIS, MANIFEST, RUN_FORMAT, attempts_in
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
-from thinwire.errors import UsageError
+from thinwire.errors import ThinwireError, UsageError
+from thinwire.launch.supervision.notices import tell
 from thinwire.terminal import plain, takes_colour
+
+_OWN_FILES = (MANIFEST, DIAGNOSIS, BAD_SAMPLES, "attempt-*")
+_OWN_KEYS = {MANIFEST: {"format"}, DIAGNOSIS: {"cause", "rank", "findings"}}
 
 
 class RunFolder:
@@ -23,30 +28,59 @@ class RunFolder:
     def __init__(self, chosen: Path | None, name: str) -> None:
         if chosen and chosen.exists() and not chosen.is_dir():
             raise UsageError(f"--run-dir {chosen} is a file, not a folder")
+        for file, keys in _OWN_KEYS.items():
+            if chosen and _is_foreign(chosen / file, keys):
+                raise UsageError(
+                    f"thinwire would write over {chosen / file}, which is not its own; give "
+                    "another --run-dir"
+                )
         self.path = chosen or Path(
             "thinwire-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         )
         self._is_default = chosen is None
         self._made_parent = False
         self._had_trouble = False
+        self._has_failed = False
         self._attempt: Path | None = None
+        self.holds_unshown_output = False
+
+    def check(self) -> None:
+        """Refuse a chosen folder that cannot be written, before other machines count on us."""
+        if not self._is_default:
+            self._create()
 
     def next_attempt(self) -> int:
         return max(attempts_in(self.path), default=-1) + 1
 
     def begin_attempt(self, number: int) -> Path:
-        self._create()
-        (self.path / DIAGNOSIS).unlink(missing_ok=True)  # Its own attempt's folder has a copy.
-        self._attempt = self.path / f"attempt-{number}"
-        self._attempt.mkdir(exist_ok=True)
+        try:
+            self._attempt = self._create(number)
+        except ThinwireError as error:
+            self._move_to_temporary_folder(error)
+            self._attempt = self._create(number)
+        with contextlib.suppress(OSError):
+            (self.path / DIAGNOSIS).unlink()  # Its own attempt's folder has a copy.
         return self._attempt
+
+    def note_failure(self, error: OSError) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            tell(
+                f"cannot write to the folder {self.path}: {error.strerror}. Its files will be "
+                "incomplete, and output that was only to be logged is shown",
+                "warning",
+            )
 
     def report(self, diagnosis: Diagnosis, *closing: str, shown: bool = True) -> None:
         self._had_trouble = True
-        with contextlib.suppress(OSError):
-            self._create()
+        try:
+            with contextlib.suppress(ThinwireError):
+                self._create()
             for folder in filter(None, (self._attempt, self.path)):
                 _write_whole(folder / DIAGNOSIS, diagnosis.to_json() + "\n")
+        except OSError as error:
+            if self._attempt:
+                self.note_failure(error)
         if not shown:
             return
         where = [f"Logs and stacks: {self._attempt}"] if self._attempt else []
@@ -56,26 +90,58 @@ class RunFolder:
             sys.stderr.flush()
 
     def end_well(self) -> None:
-        if not self._is_default or self._had_trouble or (self.path / BAD_SAMPLES).exists():
+        if self._is_default and self.holds_unshown_output:
+            tell(f"the output that was not shown is in {self.path}")
+        is_needed = self._had_trouble or self.holds_unshown_output
+        if not self._is_default or is_needed or (self.path / BAD_SAMPLES).exists():
             (self.path / DIAGNOSIS).unlink(missing_ok=True)
-            return
+        else:
+            self._remove()
+
+    def _create(self, attempt: int | None = None) -> Path:
+        self._made_parent |= not self.path.parent.exists()
+        make_run_folder(self.path, _OWN_FILES)
+        try:
+            _write_whole(self.path / MANIFEST, json.dumps({"format": RUN_FORMAT}) + "\n")
+        except OSError as error:
+            raise ThinwireError(
+                f"cannot write to the folder {self.path}: {error.strerror}"
+            ) from None
+        if attempt is None:
+            return self.path
+        # Private in its own right, since the folder above may be the user's own.
+        make_run_folder(folder := self.path / f"attempt-{attempt}", ["*"])
+        return folder
+
+    def _move_to_temporary_folder(self, error: ThinwireError) -> None:
+        if self._is_default and not self._attempt:
+            self._remove()
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix="thinwire-run-"))
+        except OSError:
+            raise error from None
+        self._made_parent = self._has_failed = False
+        tell(f"{error}; the logs go to {self.path}", "warning")
+
+    def _remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         with contextlib.suppress(OSError):
             if self._made_parent:
                 self.path.parent.rmdir()
 
-    def _create(self) -> None:
-        self._made_parent |= not self.path.parent.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError:
-            if not self._is_default:
-                raise
-            self.path = Path(tempfile.mkdtemp(prefix="thinwire-run-"))
-        _write_whole(self.path / MANIFEST, json.dumps({"format": RUN_FORMAT}) + "\n")
+
+def _is_foreign(file: Path, keys: set[str]) -> bool:
+    try:
+        text = file.read_bytes()
+        return bool(text) and json.loads(text).keys() != keys
+    except OSError:
+        return False
+    except (ValueError, AttributeError, RecursionError):
+        return True
 
 
 def _write_whole(path: Path, text: str) -> None:
     """Several machines may write the same file on a shared disk."""
     with replacing(path) as partial:
+        partial.touch(0o600)
         partial.write_text(text)

@@ -8,14 +8,13 @@ from thinwire.diagnose.finding import Diagnosis
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision import blame
 from thinwire.launch.supervision.autopsy import PREEMPTED
-from thinwire.launch.supervision.board import Ruling
+from thinwire.launch.supervision.board import LOST_SECONDS, Ruling
 from thinwire.launch.supervision.status import Status
 
 _SETTLE_SECONDS = 0.5
 """After a rank's own error, for an earlier one elsewhere to be heard of."""
 _SEARCH_SECONDS = 4.0
 """After a lost connection, for the rank that caused it to be heard of."""
-_LOST_SECONDS = 3.0
 
 
 class Judge:
@@ -26,7 +25,7 @@ class Judge:
 
     @staticmethod
     def is_lost(silence: float) -> bool:
-        return silence > _LOST_SECONDS
+        return silence > LOST_SECONDS
 
     def rule(self, statuses: Sequence[Status], silences: Mapping[int, float]) -> Ruling | None:
         """`silences` has the seconds since each node that is not yet done was heard from."""
@@ -44,7 +43,7 @@ class Judge:
         if (
             idle < self._launch.patience
             or not is_examined
-            or any(1 < each <= _LOST_SECONDS for each in silences.values())
+            or any(1 < each <= LOST_SECONDS for each in silences.values())
         ):
             self._hang = (
                 self._hang

@@ -9,43 +9,30 @@ import termios
 import threading
 import time
 import tty
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from thinwire.launch.options import Launch
+from thinwire.launch.supervision.logs import Log
 
-_KEPT_BYTES = 1 << 16
 _BLOCKED_SECONDS = 0.5
 _PARTIAL_LINE_SECONDS = 0.05
 """How long a prompt or a progress bar waits for the rest of its line."""
 
 
-class Log:
-    """One rank's file. Its end is also kept in memory, in case the disk is full."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self.tail = b""
-        self.size = 0
-
-    def add(self, data: bytes) -> None:
-        self.tail = (self.tail + data)[-_KEPT_BYTES:]
-        self.size += len(data)
-        _write(self._file, data)
-
-    def close(self) -> None:
-        os.close(self._file)
-
-
 @dataclass
 class _Stream:
     log: Log
+    number: int
     screen: int | None
     prefix: bytes
     held: bytes = b""
     held_since: float = 0.0
     at_line_start: bool = True
     ends: tuple[int, ...] = ()
+    is_only_logged: bool = False
+    """Whether some of it has not reached a screen."""
 
     def take(self, data: bytes) -> None:
         self.held_since = self.held_since if self.held else time.monotonic()
@@ -57,22 +44,33 @@ class _Stream:
         if not data:
             return
         self.held_since = time.monotonic()
-        self.log.add(data)
+        self._rescue(self.log.add(data, self.number))
         shown = (
             self.prefix * self.at_line_start
             + data[:-1].replace(b"\n", b"\n" + self.prefix)
             + data[-1:]
         )
         self.at_line_start = data.endswith(b"\n")
-        if self.screen is not None:
-            _write(self.screen, shown)
+        if self.screen is None or not _write(self.screen, shown):
+            self.is_only_logged = True
+
+    def finish(self) -> None:
+        self._rescue(self.log.finish(self.number))
+
+    def _rescue(self, unlogged: bytes) -> None:
+        if self.screen is None:
+            _write(self.number, unlogged)
 
 
 class Output:
     """Where the launcher has a terminal, ranks get one too, so they print as under `python`."""
 
-    def __init__(self, launch: Launch, folder: Path, ranks: list[int]) -> None:
-        self.logs = [Log(folder / f"rank-{rank}.log") for rank in ranks]
+    def __init__(
+        self, launch: Launch, folder: Path, ranks: list[int], on_failure: Callable[[OSError], None]
+    ) -> None:
+        self.logs = [Log(folder / f"rank-{rank}.log", on_failure) for rank in ranks]
+        self.is_only_logged = False
+        """Whether the logs hold the only copy of some output. Known once it is closed."""
         self.paths: dict[int, dict[int, str]] = {1: {}, 2: {}}
         """What each local rank should open as its standard output (1) and error (2)."""
         self._selector = selectors.DefaultSelector()
@@ -81,11 +79,11 @@ class Output:
         self._carried_at = time.monotonic()
         for local_rank, log in enumerate(self.logs):
             routes = {number: _route(launch, local_rank, number) for number in (1, 2)}
-            self.paths[1][local_rank] = self._open(log, *routes[1])
+            self.paths[1][local_rank] = self._open(log, 1, *routes[1])
             # One channel keeps the order of lines that are bound for one place.
             merged = routes[1] == (1, routes[2][1]) and routes[2][0] == 2 and _same_file(1, 2)
             self.paths[2][local_rank] = (
-                self.paths[1][local_rank] if merged else self._open(log, *routes[2])
+                self.paths[1][local_rank] if merged else self._open(log, 2, *routes[2])
             )
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
@@ -105,11 +103,22 @@ class Output:
             finally:
                 self._lock.release()
 
+    def finish_lines(self) -> None:
+        """Log the ranks' last lines, which may have no end."""
+        self.catch_up()
+        if self._lock.acquire(timeout=1):
+            try:
+                for key in self._selector.get_map().values():
+                    key.data.finish()
+            finally:
+                self._lock.release()
+
     def close(self) -> None:
         self._closed = True
         self._thread.join()
-        self.catch_up()
+        self.finish_lines()
         for key in list(self._selector.get_map().values()):
+            self.is_only_logged |= key.data.is_only_logged
             ours, theirs = key.data.ends
             os.close(theirs)
             _relay_survivors(ours, key.data.screen)
@@ -118,7 +127,7 @@ class Output:
         for log in self.logs:
             log.close()
 
-    def _open(self, log: Log, screen: int | None, prefix: bytes) -> str:
+    def _open(self, log: Log, number: int, screen: int | None, prefix: bytes) -> str:
         if screen is not None and not prefix and os.isatty(screen):
             ours, theirs = os.openpty()
             tty.setraw(theirs)
@@ -128,7 +137,7 @@ class Output:
             ours, theirs = os.pipe()
             path = f"/dev/fd/{theirs}"
         self._selector.register(
-            ours, selectors.EVENT_READ, _Stream(log, screen, prefix, ends=(ours, theirs))
+            ours, selectors.EVENT_READ, _Stream(log, number, screen, prefix, ends=(ours, theirs))
         )
         return path
 
@@ -186,7 +195,8 @@ def _same_file(first: int, second: int) -> bool:
         return False
 
 
-def _write(file: int, data: bytes) -> None:
+def _write(file: int, data: bytes) -> bool:
     with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end the job.
         while data:
             data = data[os.write(file, data) :]
+    return not data

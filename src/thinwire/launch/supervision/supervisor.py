@@ -1,6 +1,7 @@
 """One attempt on one machine: watch its ranks, share what is seen, and act on the ruling."""
 
 import dataclasses
+import math
 import signal
 import socket
 import subprocess
@@ -13,33 +14,46 @@ import torch.distributed as dist
 
 from thinwire.diagnose.doctor.machine import kills_for_memory
 from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
-from thinwire.diagnose.finding import Diagnosis, Finding, name_ranks
+from thinwire.diagnose.finding import Diagnosis, Finding
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision.autopsy import preemption
-from thinwire.launch.supervision.board import Board, Post, Ruling
+from thinwire.launch.supervision.board import FAREWELL_SECONDS, Board, Post, Ruling
 from thinwire.launch.supervision.family import Family
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.judge import Judge
+from thinwire.launch.supervision.notices import tell
 from thinwire.launch.supervision.output import Output
+from thinwire.launch.supervision.stopping import StopRequests, Stragglers
 from thinwire.launch.supervision.watch import Watch
-from thinwire.terminal import say
 from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch, read
 
 _CENSUS_SECONDS = 5
 _EXAMINATION_SECONDS = 3
-_GRACE_SECONDS = {signal.SIGINT: 5.0}
-_GRACE_FROM_OUTSIDE = 30.0
-"""As under torchrun: a pre-empted script may have a checkpoint to save."""
-_GRACE_TO_SAVE = 120.0
-"""For ranks that are known to be saving one."""
-_GRACE_AFTER_FAILURE = 2.0
+_ANNOUNCE_SECONDS = 1.0
+_LOOK_SECONDS = 0.5
+
+# Once the job is to end, a rank is killed when it has done no work for this many seconds.
+_LEAST_PATIENCE = 30.0
+"""As torchrun gives a rank in all."""
+_PATIENCE_IN_COLLECTIVES = {signal.SIGINT: 10.0}
+_PATIENCE_TO_SAVE = 120.0
+"""For ranks that are known to save a checkpoint."""
+_PATIENCE_AFTER_FAILURE = 2.0
 
 
 class Supervisor:
     def __init__(
-        self, launch: Launch, folder: RunFolder, meeting: Meeting, ranks: list[int]
+        self,
+        launch: Launch,
+        folder: RunFolder,
+        meeting: Meeting,
+        ranks: list[int],
+        requests: StopRequests,
     ) -> None:
+        self._requests = requests
+        self._passed_on_at = -math.inf
+        self._has_scratch_failed = self._has_announced = False
         self._launch, self._folder, self._meeting, self._ranks = launch, folder, meeting, ranks
         self._attempt = folder.begin_attempt(max(node.next_attempt for node in meeting.nodes))
         self._scratch = Path(tempfile.mkdtemp(prefix="thinwire-"))
@@ -50,7 +64,7 @@ class Supervisor:
         self._judge = Judge(launch, [node.name for node in meeting.nodes])
         self._memory_kills = kills_for_memory()
         self._observed_at = self._counted_at = time.monotonic()
-        self.output = Output(launch, self._attempt, ranks)
+        self.output = Output(launch, self._attempt, ranks, folder.note_failure)
         self.ruling: Ruling | None = None
         self.found_ddp = False
         self.store_answers = True
@@ -87,47 +101,72 @@ class Supervisor:
                 )
                 self._folder.report(ruling.diagnosis, f"The job goes on. {outlook}")
             elif ruling.kind == "recovery" and self.ruling and self.ruling.kind == "hang":
-                say("the job is making progress again")
+                tell("the job is making progress again")
             self.ruling = ruling
-        self._post()
+        # Until the ranks have been looked at, a final ruling must not read as their end.
+        self._post(is_saving=bool(self.ruling and self.ruling.kind in ("failure", "regroup")))
         return self.ruling if self.ruling and self.ruling.is_final else None
 
-    def end(self, received: int | None = None) -> None:
+    def end(self) -> None:
         """Stop the ranks, passing on the signal that the launcher received, if it did."""
-        try:
-            if received and not (self.ruling and self.ruling.is_final):
-                self.ruling = _stopped_by(received, self._node)
+        with self._requests.deferred():
+            try:
+                self._stop_ranks()
+            finally:
+                self._family.kill()
                 self._post()
-            if received:
-                self._let_ranks_save(received)
-            elif self.ruling and self.ruling.is_from_outside:
-                self._let_ranks_save(signal.SIGTERM)
-            elif self.ruling and self.ruling.kind == "success":
-                self._family.release()
-            else:
-                self._let_ranks_clean_up()
-                self._take_the_culprits_status()
-                self._family.stop(signal.SIGTERM, _GRACE_AFTER_FAILURE)
-        finally:
-            self._family.stop(signal.SIGKILL, 0)  # For a Ctrl-C in the midst of the above.
-            self.output.catch_up()
-            for watch in self._watches:
-                watch.complete_log()
-            self.found_ddp = any(scratch.receipt.exists() for scratch in self._scratches)
-            self._family.close()
-            self.output.close()
-            self.store_answers = self._board.close()
+                self.output.finish_lines()
+                for watch in self._watches:
+                    watch.complete_log()
+                self.found_ddp = any(scratch.receipt.exists() for scratch in self._scratches)
+                self._family.close()
+                self.output.close()
+                self._folder.holds_unshown_output |= self.output.is_only_logged
+                # A machine that missed the news would report a good job as failed.
+                is_good = self.ruling and self.ruling.kind == "success"
+                self.store_answers = self._board.close(
+                    max(self._launch.patience, _LEAST_PATIENCE) if is_good else FAREWELL_SECONDS,
+                    lambda: self._requests.insists,
+                )
 
     def pass_on(self, number: int) -> None:
+        self._passed_on_at = time.monotonic()
         for watch in self._watches:
             watch.pass_on(number)
 
-    def _let_ranks_save(self, number: int) -> None:
-        savers = [int(pid) for scratch in self._scratches if (pid := read(scratch.saver))]
-        seconds = _GRACE_SECONDS.get(signal.Signals(number), _GRACE_FROM_OUTSIDE)
-        if is_saved := bool(savers) and number == signal.SIGTERM:
-            seconds = _GRACE_TO_SAVE
-        self._family.stop(number, seconds, savers if is_saved else ())
+    def _stop_ranks(self) -> None:
+        received = self._requests.first
+        if received and not (self.ruling and self.ruling.is_final):
+            self.ruling = _stopped_by(received, self._node)
+        ruling = self.ruling or Ruling("failure")
+        if received:
+            self._let_ranks_save(received)
+        elif ruling.kind == "success":
+            self._family.release()
+        elif ruling.is_from_outside or ruling.kind == "regroup":
+            is_ctrl_c = ruling.exit_status == 128 + signal.SIGINT
+            self._let_ranks_save(signal.SIGINT if is_ctrl_c else signal.SIGTERM)
+        else:
+            self._let_ranks_clean_up()
+            self._take_the_culprits_status()
+            self._stop_the_healthy()
+
+    @property
+    def _patience(self) -> float:
+        return max(self._launch.hang_timeout or self._launch.hang_warning, _LEAST_PATIENCE)
+
+    @property
+    def _savers(self) -> list[int]:
+        return [int(pid) for scratch in self._scratches if (pid := read(scratch.saver))]
+
+    def _let_ranks_save(self, number: signal.Signals) -> None:
+        savers = self._savers if number == signal.SIGTERM else []
+        patience = self._patience, _PATIENCE_IN_COLLECTIVES.get(number, _LEAST_PATIENCE)
+        if savers:
+            patience = (max(self._patience, _PATIENCE_TO_SAVE),) * 2
+        self._observe()  # To learn the script's id, while a shell above it still lives.
+        self._family.ask_to_stop(number, savers)
+        self._wait_for(Stragglers(self._watches, self._family, *patience), f"after {number.name}")
         if self.ruling and (finding := preemption(self._scratches[0])):
             self.ruling = dataclasses.replace(self.ruling, diagnosis=Diagnosis.of([finding]))
 
@@ -139,20 +178,79 @@ class Supervisor:
 
     def _let_ranks_clean_up(self) -> None:
         """An exit handler may be saving a checkpoint, and `python` would wait for it."""
-        started, announced = time.monotonic(), False
+        if time.monotonic() - self._passed_on_at < self._patience:  # So may a signal's handler.
+            self._wait_for(Stragglers(self._watches, None, _LEAST_PATIENCE, 0), "after SIGUSR1")
         watches = [watch for watch in self._watches if watch.status.idle < self._launch.patience]
-        while busy := [watch.status.rank for watch in watches if watch.is_cleaning_up]:
-            if (waited := time.monotonic() - started) > _GRACE_FROM_OUTSIDE:
+        deadline = time.monotonic() + _LEAST_PATIENCE
+
+        def cleans_up(watch: Watch) -> bool:
+            # Python also waits for child processes, which may never have been told to end.
+            is_held_up = watch.awaits_children and time.monotonic() > deadline
+            return watch.is_cleaning_up and not is_held_up
+
+        stragglers = Stragglers(watches, None, _LEAST_PATIENCE, 0, only=cleans_up)
+        self._wait_for(stragglers, "since the job has failed")
+
+    def _stop_the_healthy(self) -> None:
+        """One that ignores the signal and works on must not keep a failed job from ending."""
+        self._family.ask_to_stop(signal.SIGTERM)
+        # Checkpoints notes the signal, but cannot save without the rank that has failed.
+        limit = _PATIENCE_AFTER_FAILURE if self._savers else _LEAST_PATIENCE
+        patience = _PATIENCE_AFTER_FAILURE
+        stragglers = Stragglers(self._watches, None, patience, patience)
+        self._wait_for(stragglers, "since the job has failed", limit, quietly=patience + 1)
+
+    def _wait_for(
+        self,
+        stragglers: Stragglers,
+        reason: str,
+        limit: float = math.inf,
+        quietly: float = _ANNOUNCE_SECONDS,
+    ) -> None:
+        """Also for other machines, whose ranks may need ours, or this machine's store."""
+        started, looked_at, here = time.monotonic(), -math.inf, ""
+        while not self._requests.insists:
+            now = time.monotonic()
+            if now - started > limit or stragglers.have_ended:
+                here = ""
+            elif now - looked_at > (_LOOK_SECONDS if now - started > _LOOK_SECONDS else 0.1):
+                self._check_scratch()
+                here, looked_at = stragglers.at_work(afresh=self.output.is_blocked), now
+            elsewhere = self._board.saving
+            self._post(is_saving=bool(here or (self._node == 0 and elsewhere)))
+            if not (here or elsewhere):
                 return
-            if waited > _GRACE_AFTER_FAILURE and not announced:
-                say(
-                    f"the job has failed; {name_ranks(busy)} may clean up for "
-                    f"{_GRACE_FROM_OUTSIDE:.0f} s"
+            if now - started > quietly and not self._has_announced:
+                self._has_announced = True
+                tell(
+                    f"waiting for {here or 'the other machines'} to finish {reason}, in case of a "
+                    f"save. Press Ctrl-C {'again' if self._requests.first else 'twice'} to end "
+                    "the job at once"
                 )
-                announced = True
-            time.sleep(0.05)
-            for watch in watches:
-                watch.observe(afresh=False)
+            time.sleep(0.02)
+
+    def _observe(self, *, afresh: bool = False) -> None:
+        self._check_scratch()
+        for watch in self._watches:
+            watch.observe(afresh=afresh)
+
+    def _check_scratch(self) -> None:
+        """Without room for its heartbeat, a busy rank would look as if it were stuck."""
+        probe, failure = self._scratch / "probe", None
+        try:
+            probe.write_bytes(b"\n")
+            probe.unlink()
+        except OSError as error:
+            failure = error
+        if failure and not self._has_scratch_failed:
+            self._has_scratch_failed = True
+            tell(
+                f"cannot write to the folder {self._scratch}: {failure.strerror}. Until there is "
+                "room, hangs and crashes are reported without stacks. TMPDIR chooses the place",
+                "warning",
+            )
+        for watch in self._watches:
+            watch.can_beat = failure is None
 
     def _look(self) -> None:
         if ended := [watch for watch in self._watches if watch.has_just_ended]:
@@ -163,8 +261,7 @@ class Supervisor:
         if now - self._observed_at >= self._pulse:
             # Time for which this process was itself suspended says nothing about the ranks.
             was_suspended = now - self._observed_at > max(self._launch.monitor_interval, 1) + 10
-            for watch in self._watches:
-                watch.observe(afresh=was_suspended or self.output.is_blocked)
+            self._observe(afresh=was_suspended or self.output.is_blocked)
             for watch in self._watches:
                 status = watch.status
                 if (
@@ -204,8 +301,10 @@ class Supervisor:
         ]
         return self._judge.rule(statuses, silences)
 
-    def _post(self) -> None:
-        self._board.own = Post([watch.status for watch in self._watches], self.ruling)
+    def _post(self, *, is_saving: bool = False) -> None:
+        post = Post([watch.status for watch in self._watches], self.ruling, is_saving)
+        if post != self._board.own:
+            self._board.own = post
 
     def _new_memory_kills(self) -> int | None:
         count = kills_for_memory()
@@ -218,4 +317,4 @@ def _stopped_by(number: int, node: int) -> Ruling:
         f"{signal.Signals(number).name}"
     )
     diagnosis = Diagnosis.of([Finding.of("killed-by-signal", [seen])])
-    return Ruling("failure", diagnosis, 128 + number, is_from_outside=number == signal.SIGTERM)
+    return Ruling("failure", diagnosis, 128 + number, is_from_outside=True)

@@ -18,7 +18,7 @@ from thinwire.diagnose.frames import Frame, main_thread_of_dump
 from thinwire.diagnose.secrets import redact, shortened
 from thinwire.launch.supervision.activity import Activity
 from thinwire.launch.supervision.autopsy import perform_autopsy, read_messages
-from thinwire.launch.supervision.output import Log
+from thinwire.launch.supervision.logs import Log
 from thinwire.launch.supervision.stacks import busy_helpers, take_stacks, with_source
 from thinwire.launch.supervision.status import Collective, Status
 from thinwire.worker.scratch import Scratch, read
@@ -38,8 +38,19 @@ class Watch:
         self._activity = Activity(process.pid)
         self._main = process.pid
         self._handled = ""
+        self.can_beat = True
+        """Whether the disk has room for its heartbeat."""
         self._thread: int | None = None
         self.status = Status(rank=rank, host=socket.gethostname(), pid=process.pid)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def script_pid(self) -> int:
+        """Another than the rank's own, where a shell has started the script."""
+        return self._main
 
     @property
     def has_just_ended(self) -> bool:
@@ -69,6 +80,13 @@ class Watch:
         )
 
     @property
+    def awaits_children(self) -> bool:
+        return any(
+            frame.path.endswith("/multiprocessing/util.py") and frame.function == "_exit_function"
+            for frame in self.status.stack
+        )
+
+    @property
     def own_exit_status(self) -> int | None:
         """Known only once it has cleaned up, which may be after the job was ruled a failure."""
         code = self._process.poll()
@@ -86,6 +104,8 @@ class Watch:
         if afresh:
             self._activity = Activity(self._process.pid)
         beat: dict[str, Any] = json.loads(read(self._scratch.heartbeat) or "{}")
+        if not self.can_beat:  # Its last beat is stale, so it is judged from outside.
+            beat = {key: beat[key] for key in ("pid", "thread") if key in beat}
         if "pid" in beat and not psutil.pid_exists(beat["pid"]):
             beat = {}  # A shell script has gone on to its next command.
         self._main, self._thread = beat.get("pid", self._process.pid), beat.get("thread")
@@ -117,7 +137,10 @@ class Watch:
         own, *others = dumps = take_stacks(
             self._process.pid, self._main, self._thread, self._scratch, deadline
         )
-        with contextlib.suppress(OSError), file.open("a", encoding="utf-8") as saved:
+        with (
+            contextlib.suppress(OSError),
+            open(file, "a", encoding="utf-8", opener=_privately) as saved,
+        ):
             for dump in dumps:
                 title = (
                     f"rank {self.status.rank}, {dump.name}, pid {dump.pid}, at "
@@ -156,6 +179,10 @@ class Watch:
         if died and (clues := scan_text(rest).clues):
             return f"earlier, one of its threads died of {shortened(clues[0].event.text, 200)}"
         return self.status.condition
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _awaits_threads(stack: list[Frame]) -> bool:

@@ -1,0 +1,16 @@
+"""The launcher's messages while ranks run."""
+
+import contextlib
+import os
+import sys
+
+from thinwire.terminal import say
+
+
+def tell(text: str, level: str = "") -> None:
+    """A closed terminal, or a `tee` that Ctrl-C has ended, must not end the ranks."""
+    try:
+        say(text, level)
+    except OSError:
+        with contextlib.suppress(OSError):  # Python would fail on the same text as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
