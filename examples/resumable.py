@@ -24,7 +24,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 wire = thinwire.compress(model, "int4", optimizer=optimizer)
 
 # From here on, SIGUSR1 or SIGTERM makes all ranks save at the same step and exit.
-saved = thinwire.Checkpoints(options.run_dir, model=model, optimizer=optimizer, wire=wire)
+saved = thinwire.Checkpoints(options.run_dir, model=model, optimizer=optimizer)
 start = saved.restore()
 if job.rank == 0:
     print(f"starting from step {start} on {job.world_size} ranks", flush=True)

@@ -104,8 +104,8 @@ def test_it_keeps_the_newest_and_the_best_across_a_restart():
             for step in steps:
                 box.value = torch.full((100,), step)
                 saved.step(step, scores.get(step))
-    assert steps_on_disk() == [4, 10, 12]
-    assert (restored(best=True), restored()) == (4, 12)
+    assert steps_on_disk() == [4, 12, 13]
+    assert (restored(best=True), restored()) == (4, 13)
 
 
 def test_by_default_it_saves_by_the_clock(monkeypatch):
@@ -150,8 +150,8 @@ def test_a_damaged_checkpoint_falls_back_and_with_none_left_it_stops(name, damag
 def test_a_later_format_is_refused_and_not_passed_over():
     saved_at(1, 2)
     manifest = Path("run/step-00000002/manifest.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(ThinwireError, match=r"has format 2.*upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    with pytest.raises(ThinwireError, match=r"has format 3.*upgrade"):
         restored()
 
 
@@ -272,7 +272,7 @@ def restore_alone(_):
 
 
 def test_the_best_is_never_lost_and_steps_need_not_hit_a_multiple():
-    with Checkpoints("run", keep=1, box=(box := Box(torch.full((100,), 3)))) as saved:
+    with Checkpoints("run", keep=1, best="min", box=(box := Box(torch.full((100,), 3)))) as saved:
         saved.save(3, 0.1)
         box.value = None
         with pytest.warns(ThinwireWarning, match="scores worse"):
@@ -280,7 +280,7 @@ def test_the_best_is_never_lost_and_steps_need_not_hit_a_multiple():
     with Checkpoints("run", keep=2, every=10, box=box) as saved:
         for step in range(5, 34, 2):
             saved.step(step, 0.5)
-    assert (steps_on_disk(), restored(best=True)) == ([3, 21, 31], 3)
+    assert (steps_on_disk(), restored(best=True)) == ([3, 31, 33], 3)
 
 
 def test_an_optimizer_keeps_its_precision_and_needs_its_order():

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from support.forked import Job
-from support.models import CORE
+from support.models import BASELINES, NAMES
 from support.training import Training
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -22,11 +22,14 @@ pytestmark = pytest.mark.usefixtures("workdir")
 RANKS, EVERY, LONGEST_LIFE = 3, 3, 9
 WAYS = ["at a file operation", "by the clock", "within a write"]
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
-METHODS = [*CORE, "catalogue", "thin", "diloco", "demo"]
+METHODS = [name for name in NAMES if name not in ("auto", *BASELINES)] + ["catalogue", *BASELINES]
+"""`auto` goes by the clock, so no two of its runs need be alike. What it picks is here."""
 SPECS = {
     "catalogue": "signum;*.bias=randomk;0.weight=qsgd:memory=residual",
     "dgc": "dgc:density=0.02,warmup_steps=5",
     "diloco": "diloco:interval=4,fragments=2,overlap=2",
+    "sparseloco": "sparseloco:interval=4,density=0.1",
+    "onebit-adam": "onebit-adam:freeze_step=5",
     "thin": "thin:exchange=alltoall",
     "powersgd": "powersgd:rank=2,warmup_steps=2",
 }
@@ -55,13 +58,17 @@ def live(rank, folder, spec, steps, seed=None, way=None):
     )
     run = Training(rank, folder, spec, workers if way else 0, {7: "raise"}, every=EVERY, keep=2)
     is_doomed = way and rank == victim
-    if is_doomed and way == "at a file operation":  # In restoring, too.
-        die_at_a_file_operation(dice.randrange(45))
+    # Every life leaves a checkpoint to resume from, so the first is spared until it has saved.
+    is_first, operations = not any(Path().glob("killed/**/step-*")), dice.randrange(45)
+    if is_doomed and way == "at a file operation" and not is_first:  # In restoring, too.
+        die_at_a_file_operation(operations)
     start = run.restore().step
 
     def before_step(step):
         if is_doomed and step == start + LONGEST_LIFE + EVERY:
             die()
+        if is_doomed and is_first and step == EVERY + 1 and way == "at a file operation":
+            die_at_a_file_operation(operations)
         if is_doomed and step == start + life and way == "by the clock":
             threading.Timer(dice.uniform(0, 0.05), die).start()
         if is_doomed and step == start + life and way == "within a write":
@@ -69,14 +76,20 @@ def live(rank, folder, spec, steps, seed=None, way=None):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (dice.randrange(4000, 9000),) * 2)
 
-    return start, run.train(steps, before_step).bits()
+    with run.saved:
+        return start, run.train(steps, before_step).bits()
 
 
 def finish_both(rank, folder, *settings):
     return live(rank, folder, *settings), live(rank, "whole", *settings)
 
 
-@pytest.mark.parametrize("method", METHODS)
+def pytest_generate_tests(metafunc):
+    """Outside a soak, one mix of baselines stands for them all."""
+    is_soak = metafunc.config.getoption("kills") > 1
+    metafunc.parametrize("method", [each for each in METHODS if is_soak or each not in BASELINES])
+
+
 def test_a_killed_run_resumes_bit_for_bit(method, request):
     kills, number = request.config.getoption("kills"), METHODS.index(method)
     spec, steps = SPECS.get(method, method), (LONGEST_LIFE + EVERY) * kills + 10
@@ -87,9 +100,9 @@ def test_a_killed_run_resumes_bit_for_bit(method, request):
         job = Job(RANKS, live, folder, spec, steps, f"{method} {kill}", way)
         assert {-signal.SIGKILL, -signal.SIGXFSZ} & set(job.own_statuses), job.output
         assert "thinwire.errors" not in job.output
-        assert "damaged" not in job.output
+        assert "cannot be used" not in job.output
         in_a_save += any(Path("killed").rglob("step-*.*"))
     resumed, whole = zip(*Job(RANKS, finish_both, folder, spec, steps).results, strict=True)
     assert [bits for _, bits in resumed] == [bits for _, bits in whole]
-    assert resumed[0][0] > 0 or (kills, way) == (1, "at a file operation")
+    assert resumed[0][0] >= EVERY
     print(f"\n{method}: {kills} kills, {in_a_save} in a save, last resumed at {resumed[0][0]}")

@@ -1,11 +1,13 @@
 """Other numbers of ranks, machines without a shared disk, full disks and signals."""
 
+import errno
 import itertools
 import os
 import shutil
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,7 @@ from support.ranks import on_ranks
 from support.training import SAMPLES, Training
 from thinwire import Checkpoints, ThinwireError, ThinwireWarning, UsageError
 from thinwire.worker.checkpoints import ballot
+from thinwire.worker.checkpoints.contents import Contents
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -139,6 +142,22 @@ def test_a_machine_that_has_lost_its_disk(workdir):
     assert (training.step, training.bits()[0]) == (4, weights)
 
 
+@on_ranks(3)
+def test_a_whole_partial_step_may_be_renamed_while_ranks_still_use_it(workdir):
+    os.chdir(workdir)
+    model, state = torch.nn.Linear(1, 1), Contents.state
+
+    def slowly(contents, name):
+        time.sleep(0.02 * dist.get_rank())
+        return state(contents, name)
+
+    with Checkpoints("run", model=model) as saved:
+        saved.save(1)
+    changed(workdir, lambda: shutil.move("run/step-00000001", "run/step-00000001.partial"))
+    with Checkpoints("run", model=model) as saved, mock.patch.object(Contents, "state", slowly):
+        assert saved.restore() == 1
+
+
 def save_at(rank, folder, step):
     Training(rank, folder).restore().train(step).saved.save(step)
 
@@ -206,8 +225,49 @@ def test_a_full_disk_harms_no_earlier_checkpoint():
                 action()
         assert sorted(os.listdir("disk")) == [".lock", "step-00000001"]
         assert saved.restore() == 1
+        with pytest.warns(thinwire.ThinwireWarning):
+            saved.step(2)
+        with pytest.raises(thinwire.ThinwireError, match="in disk: No space.*3 failed saves"):
+            saved.step(3)
         """
     run(*mount, sys.executable, script(source))
+
+
+def fail_on_a_full_disk(rank):
+    """Only rank 1's is."""
+    model, full = torch.nn.Linear(1, 1), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def failing(owner, name):
+        return mock.patch.object(owner, name, side_effect=full) if rank else nullcontext()
+
+    with failing(Path, "touch"), pytest.raises(ThinwireError, match="in run: No space"):
+        Checkpoints("run", model=model)
+    saved = Checkpoints("run", model=model)
+    saved.save(1)
+    with failing(os, "fsync"):
+        with pytest.raises(ThinwireError, match="step 2 in run: No space"):
+            saved.save(2)
+        saved.step(3)
+        with pytest.raises(ThinwireError, match="step 3 in run: No") if rank else nullcontext():
+            saved.close()
+    with Checkpoints("run", model=model) as saved:
+        return saved.restore()
+
+
+def test_a_disk_that_is_full_for_one_rank_holds_up_none():
+    assert Job(2, fail_on_a_full_disk).results == [1, 1]
+
+
+def vote_late(rank):
+    votes = ballot.Ballot()
+    time.sleep(2.5 * rank)
+    votes.highest(1)
+    ballot._let_finish()
+    return votes._uncounted[0][0].is_completed()
+
+
+def test_the_last_vote_waits_for_a_rank_that_is_late():
+    assert Job(2, vote_late).results == [True, True]
 
 
 def signalled(rank, folder, number=None):

@@ -4,8 +4,9 @@ A vote is counted when the next is cast, so that no step waits for the network. 
 kilobyte and two round trips, so quick steps share one.
 """
 
+import atexit
+import sys
 import time
-import weakref
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -22,7 +23,10 @@ _SLOW_STEP_SECONDS = 1
 _SECONDS_APART = 0.25
 _MOST_STEPS_APART = 8
 _STEPS_TO_TRUST_THE_PACE = 16
-_LAST_COUNT = timedelta(seconds=2)
+_AFTER_A_CRASH = timedelta(seconds=2)
+
+_under_way: list[Any] = []
+"""Votes that nobody has waited for, which may outlive their ballot."""
 
 
 class Ballot:
@@ -32,7 +36,8 @@ class Ballot:
         self._calls = self._last_vote = self._next_vote = 0
         self._pace = _SECONDS_APART
         """Seconds a step on the slowest rank, as of the last count."""
-        weakref.finalize(self, _let_finish, self._uncounted)
+        atexit.unregister(_let_finish)
+        atexit.register(_let_finish)  # Again, to run before what destroys the process group.
 
     def highest(self, step: int, *numbers: int) -> list[int]:
         """The highest of each over all ranks, as of the last vote, or zeros between votes."""
@@ -46,6 +51,7 @@ class Ballot:
         vote = torch.tensor([step, -step, micros + 1, *numbers], dtype=torch.int64, device="cpu")
         work = dist.all_reduce(vote, dist.ReduceOp.MAX, peers.cpu_group(), async_op=True)
         self._uncounted.append((work, vote))
+        _under_way[:] = [*(each for each in _under_way if not each.is_completed()), work]
         if self._pace > _SLOW_STEP_SECONDS:
             results += self._count()
         most = min(self._calls // _STEPS_TO_TRUST_THE_PACE, _MOST_STEPS_APART)
@@ -68,8 +74,12 @@ class Ballot:
         return [numbers]
 
 
-def _let_finish(uncounted: list[tuple[Any, Tensor]]) -> None:
-    """A collective that is still running when Python shuts down can abort it."""
-    for work, _ in uncounted:
+def _let_finish() -> None:
+    """A collective that is still running when Python shuts down can abort it.
+
+    The vote of a late rank is awaited as any collective is. A crash must be reported at once.
+    """
+    limit = [_AFTER_A_CRASH] * hasattr(sys, "last_value")
+    while _under_way:
         with suppress(RuntimeError):
-            work.wait(_LAST_COUNT)
+            _under_way.pop().wait(*limit)

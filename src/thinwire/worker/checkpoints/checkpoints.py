@@ -1,47 +1,48 @@
-"""`Checkpoints`: when to save, what to keep, and where to resume."""
+"""`Checkpoints`: check the calls, and decide when to save."""
 
 import math
 import operator
 import os
 import signal
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from torch import nn
+from torch import Tensor
 
 from thinwire.basics import peers
-from thinwire.data.loader import DataLoader
-from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import ThinwireError, UsageError, warn
-from thinwire.sync.wire import Wire
 from thinwire.terminal import say
-from thinwire.worker.checkpoints import saving
+from thinwire.worker.checkpoints.archive import Archive
 from thinwire.worker.checkpoints.ballot import Ballot
-from thinwire.worker.checkpoints.choosing import Candidate, Survey
-from thinwire.worker.checkpoints.contents import Contents
-from thinwire.worker.checkpoints.gathering import gather_files
 from thinwire.worker.checkpoints.objects import Objects
-from thinwire.worker.checkpoints.shelf import Entry, Shelf
+from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction
+from thinwire.worker.checkpoints.shelf import Shelf
 from thinwire.worker.checkpoints.signals import Listener
 from thinwire.worker.checkpoints.weights import write_weights
 from thinwire.worker.schedulers import expected_ranks
 
 SECONDS_BETWEEN_SAVES = 600
+_FAILURES_TO_STOP = 3
+"""A disk may be full for a while, but a job that cannot save stakes ever more work."""
+
+_latest: "weakref.WeakValueDictionary[Path, Archive]" = weakref.WeakValueDictionary()
+"""The last to be built or stepped in each folder. No other may save without being asked."""
 
 
 class Checkpoints:
     """Saves and restores the objects given by keyword, with each rank's random-number state.
 
-    Build it, and call its methods, on every rank.
+    Build it, and call its methods, on every rank. A model's wire is saved with it.
 
     Args:
         folder: Machines may share it, or each have their own.
         every: Steps between saves. By default, it saves every 10 minutes.
         keep: How many of the newest to keep, beside the best. None keeps all.
-        best: Whether the best score is the lowest or the highest.
+        best: Whether the best score is the lowest or the highest. Unless this job or an earlier
+            one in the folder says, both are kept.
         objects: Anything with `state_dict()` and `load_state_dict()`, or a `torch.Generator`.
     """
 
@@ -51,68 +52,64 @@ class Checkpoints:
         *,
         every: int | None = None,
         keep: int | None = 3,
-        best: Literal["min", "max"] = "min",
+        best: Direction | None = None,
         **objects: Any,
     ) -> None:
         self._every = None if every is None else _whole("every", every, least=1)
-        self._keep = None if keep is None else _whole("keep", keep, least=1)
-        if best not in ("min", "max"):
+        keep = None if keep is None else _whole("keep", keep, least=1)
+        if best not in (None, *DIRECTIONS):
             raise UsageError(
                 f"best is 'min' or 'max', for the score that save() takes; got {best!r}"
             )
-        self._sign = 1 if best == "min" else -1
         self._objects = Objects(objects)
         if peers.place()[1] == 1 and expected_ranks() > 1:
             raise UsageError(
                 "call thinwire.init() before Checkpoints, since this job has several ranks"
             )
-        self._objects.require_storable()
         self._shelf = Shelf(_path(folder))
-        settings = peers.gather([self._every, self._keep, best, sorted(self._objects.named)])
+        settings = peers.gather([self._every, keep, best, sorted(self._objects.named)])
         if odd := [rank for rank, each in enumerate(settings) if each != settings[0]]:
             raise UsageError(
                 f"ranks disagree on every, keep, best or the objects to save: rank 0 has "
                 f"{settings[0]}, but rank {odd[0]} has {settings[odd[0]]}"
             )
-        for loader in self._all(DataLoader):
+        for loader in self._objects.loaders.values():
             loader._list_bad_samples_in(self._shelf.folder)
-        newest = self._shelf.as_keeper(self._newest_step_here, "list checkpoints")
-        self._earliest: int = 1 + max((step for step in newest if step is not None), default=-1)
-        """A save before this step would put a second run's checkpoints among the first's."""
-        self._best: dict[str, Any] | None = None
-        self._is_restored = False
+        self._archive = Archive(self._shelf, self._objects, keep, best)
         self._last_step: int | None = None
-        self._serial, self._saved_at = 0, time.monotonic()
-        self._dropped: list[str] = []
+        self._saved_at, self._failures = time.monotonic(), 0
         self._ballot, self._listener = Ballot(), Listener()
+        self._place = self._shelf.folder.resolve()
+        _latest[self._place] = self._archive
+        self._unclosed = weakref.finalize(
+            self, _save_unclosed, self._archive, self._place, self._listener.pid
+        )
 
-    def restore(self, *, best: bool = False) -> int:
-        """Load the newest checkpoint, or the best, and return its step: 0 if nothing was saved."""
-        shelf = self._shelf
-        survey = Survey(shelf)
-        if (chosen := survey.best() if best else survey.newest()) is None:
+    def restore(self, *, best: bool | Direction = False) -> int:
+        """Load the newest checkpoint with finite weights, and return its step: 0 if there is none.
+
+        With `best`, load the one with the best score. "min" or "max" says which that is.
+        """
+        if isinstance(best, str) and best not in DIRECTIONS:
+            raise UsageError(f"best is True, 'min' or 'max'; got {best!r}")
+        if best:
+            return self._archive.restore_best(best if isinstance(best, str) else None)
+        if (step := self._archive.restore_newest()) is None:
             return 0
-        entry = gather_files(shelf, chosen)
-        contents = Contents(shelf.path(entry), chosen, shelf.rank, shelf.ranks)
-        states: dict[str, Any] = {}
-        doing = f"restore step {contents.step}"
-        shelf.on_all(lambda: states.update(self._objects.read(contents)), doing)
-        shelf.on_all(lambda: self._objects.load(states, contents, shelf.rank), doing)
-        if not best:
-            self._dropped = self._objects.left_out(contents)
-            self._go_on_from(chosen, entry)
-            self._warn_of_losses(survey, chosen)
-        return contents.step
+        self._last_step, self._saved_at = step, time.monotonic()
+        return step
 
     def step(self, step: int, score: float | None = None) -> None:
         """Call after every step. It saves when that is due, and on SIGTERM or SIGUSR1 then exits.
 
-        A scheduled save that fails, as on a full disk, is a warning, and training goes on.
+        Weights with the best `score`, which is rank 0's, are kept even if no save is due. A save
+        that fails, as on a full disk, is a warning, and the third in a row is an error.
         """
-        step = self._checked(step)
+        step, serial = self._checked(step), self._archive.serial
+        _latest[self._place] = self._archive
         is_late = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
         # The serial tells a new request from one that the last save has already met.
-        request = (self._serial + 1) * (is_late and not self._every)
+        request = (serial + 1) * (is_late and not self._every)
         number, request = self._ballot.highest(step, self._listener.received, request)
         if number:
             self.save(step, score)
@@ -122,119 +119,71 @@ class Checkpoints:
             self._listener.leave(number, account)
         # A script may count in tokens, or call only now and then, and so miss every multiple.
         earlier, self._last_step = step - 1 if self._last_step is None else self._last_step, step
-        if step // self._every > earlier // self._every if self._every else request > self._serial:
-            try:
-                self.save(step, score)
-            except UsageError:
-                raise
-            except ThinwireError as error:
-                if self._shelf.is_keeper:
-                    warn(f"{error}. Training goes on, and earlier checkpoints are unharmed.")
+        if step // self._every > earlier // self._every if self._every else request > serial:
+            self._save_as_scheduled(step, score)
+        self._archive.note_step(step, _number(score) if self._shelf.rank == 0 else None)
 
     def save(self, step: int, score: float | None = None) -> None:
         """Save now. The checkpoint with the best `score`, which is rank 0's, is always kept."""
-        shelf = self._shelf
         calls: list[Any] = peers.together(lambda: [self._checked(step), _number(score)])
         (step, score), steps = calls[0], {each for each, _ in calls}
         if len(steps) > 1:
             raise UsageError(f"ranks are saving different steps: {sorted(steps)}")
-        if self._dropped and shelf.is_keeper:
-            warn(f"the last checkpoint held {', '.join(self._dropped)}, which this job omits.")
-        if not self._is_restored:  # The script may have resumed by other means.
-            self._is_restored, self._best = True, Survey(shelf).noted_best
-        self._dropped, best = [], self._best
-        if (
-            best
-            and best["step"] == step
-            and score is not None
-            and self._is_better(best["score"], score)
-        ):
-            if shelf.is_keeper:
-                warn(f"step {step} is not saved again, since it is the best, and now scores worse.")
-            return
-        if score is not None and (not best or self._is_better(score, best["score"])):
-            best = {"step": step, "score": score}
-        self._serial += 1
         try:
-            with self._shared_weights():  # A wire's state has its rank's own.
-                saving.save(shelf, self._objects.state, step, self._serial, best)
+            self._archive.save(step, score)
         finally:
             self._saved_at = time.monotonic()
-        self._best, self._earliest = best, step
-        shelf.as_keeper(
-            lambda: shelf.prune(self._keep, best["step"] if best else None), "delete old steps"
-        )
+        self._failures = 0
 
     def export(self, path: str | os.PathLike[str], name: str = "model") -> None:
         """Write that model's present weights as plain safetensors. Only rank 0 writes."""
-        if not isinstance(model := self._objects.named.get(name), nn.Module):
-            models = [
-                key for key, each in self._objects.named.items() if isinstance(each, nn.Module)
-            ]
+        if name not in (models := self._objects.models):
             raise UsageError(f"{name!r} is not a model here; choose from: {', '.join(models)}")
-        with self._shared_weights():
+        with self._objects.shared_weights():
             if self._shelf.rank == 0:
-                write_weights(_path(path), model, {})
+                write_weights(_path(path), models[name], {})
 
     def close(self) -> None:
-        """Give up the folder and the signals, for a script that goes on to other work."""
-        self._shelf.release()
-        self._listener.close()
+        """Save the last step, unless an exception is under way. Give up the folder and signals."""
+        self._close(sys.exception())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if kind:
             self._listener.received = 0  # The exception says more than the signal would.
-        self.close()
+        self._close(error)
 
-    @contextmanager
-    def _shared_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for wire in self._all(Wire):
-                stack.enter_context(wire.synced())
-            yield
+    def _close(self, error: BaseException | None) -> None:
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            if self._unclosed.detach() and is_clean and os.getpid() == self._listener.pid:
+                self._archive.save_on_close(lingers=True)
+        finally:
+            self._shelf.release()
+            self._listener.close()
 
-    def _go_on_from(self, chosen: Candidate, entry: Entry) -> None:
-        shelf, manifest = self._shelf, chosen.manifest
-
-        def tidy() -> list[int]:
-            if os.access(shelf.folder, os.W_OK):
-                for other in shelf.entries():
-                    if other != entry and other.suffix:
-                        shelf.discard(other)
-                    elif other != entry and other.step >= entry.step:
-                        shelf.set_aside(other)
-                if entry.suffix:
-                    shelf.commit(entry)
-            return [each.step for each in shelf.entries()]
-
-        held = {step for steps in shelf.as_keeper(tidy, "tidy up") for step in steps or ()}
-        self._best = manifest.best if manifest.best and manifest.best["step"] in held else None
-        self._is_restored, self._last_step = True, manifest.step
-        self._earliest, self._serial = manifest.step, max(self._serial, manifest.serial)
-        self._saved_at = time.monotonic()
-
-    def _warn_of_losses(self, survey: Survey, chosen: Candidate) -> None:
-        step = chosen.manifest.step
-        passed_over = [f"step {at}: {why}" for at, why in survey.problems.items() if at > step]
-        if passed_over and self._shelf.is_keeper:
-            warn(
-                f"resuming from step {step}, since a newer checkpoint in {self._shelf.shown} is "
-                f"damaged or incomplete ({'; '.join(passed_over)}). It is renamed to unusable-*."
-            )
-        if chosen.lost and self._shelf.is_keeper:
-            warn(
-                f"no machine has the part of step {step} that {name_ranks(chosen.lost)} saved, so "
-                "its unsent gradients and random-number state are lost. All else is restored."
-            )
-
-    def _is_better(self, score: float, other: float) -> bool:
-        return self._sign * score < self._sign * other
+    def _save_as_scheduled(self, step: int, score: float | None) -> None:
+        try:
+            self.save(step, score)
+        except UsageError:
+            raise
+        except ThinwireError as error:
+            self._failures += 1
+            if self._failures >= _FAILURES_TO_STOP:
+                raise ThinwireError(
+                    f"{error}. That makes {self._failures} failed saves in a row, so training "
+                    "stops. Earlier checkpoints are unharmed"
+                ) from None
+            if self._shelf.is_keeper:
+                warn(
+                    f"{error}. Training goes on, unless {_FAILURES_TO_STOP} saves in a row fail, "
+                    "and earlier checkpoints are unharmed."
+                )
 
     def _checked(self, step: int) -> int:
-        if (step := _whole("the step", step, least=0)) < self._earliest:
+        if (step := _whole("the step", step, least=0)) < self._archive.earliest:
             raise UsageError(
                 f"this is step {step}, but {self._shelf.shown} already holds a checkpoint that is "
                 "as far or further. Count on from the newest, which restore() returns; or to "
@@ -242,13 +191,15 @@ class Checkpoints:
             )
         return step
 
-    def _newest_step_here(self) -> int | None:
-        return max(
-            (entry.step for entry in self._shelf.entries() if not entry.suffix), default=None
-        )
 
-    def _all(self, kind: type) -> list[Any]:
-        return [thing for thing in self._objects.named.values() if isinstance(thing, kind)]
+def _save_unclosed(archive: Archive, place: Path, pid: int) -> None:
+    """When the script lets go of its `Checkpoints`, or ends. There is no caller to raise to."""
+    has_crashed = hasattr(sys, "last_value")
+    if not has_crashed and os.getpid() == pid and _latest.get(place) is archive:
+        try:
+            archive.save_on_close(lingers=False)
+        except ThinwireError as error:
+            say(str(error), "error")
 
 
 def _whole(name: str, value: Any, *, least: int) -> int:
@@ -268,6 +219,7 @@ def _path(given: Any) -> Path:
 
 def _number(score: Any) -> float | None:
     """A score that is not finite is no score."""
+    score = score.detach() if isinstance(score, Tensor) else score
     try:
         return float(score) if score is not None and math.isfinite(score) else None
     except (TypeError, ValueError, RuntimeError):

@@ -41,8 +41,9 @@ class Survey:
         for keeper, listing in enumerate(shelf.as_keeper(self._list, "list checkpoints")):
             for step, suffix, facts in listing or ():
                 if isinstance(facts, dict):
-                    manifest = Manifest(**facts)
+                    manifest = Manifest.from_json(facts)
                     candidate = found.setdefault(manifest.identity, Candidate(manifest))
+                    candidate.manifest = candidate.manifest.joined_with(manifest)
                     candidate.entries.setdefault(keeper, Entry(step, suffix))
                 elif suffix != PARTIAL:
                     self.problems[step] = facts + self._on(keeper)
@@ -52,32 +53,34 @@ class Survey:
             reverse=True,
         )
 
+    @property
+    def completed(self) -> list[Manifest]:
+        """The newest first."""
+        return [each.manifest for each in self._candidates if each.was_completed]
+
     def newest(self) -> Candidate | None:
-        """None only if nothing was ever saved."""
+        """The newest with finite weights. None only if nothing was ever saved."""
         chosen = self._first_usable(self._candidates)
         if chosen is None and self.problems:
             raise ThinwireError(self._no_way_on("no checkpoint"))
         return chosen
 
-    @property
-    def noted_best(self) -> dict[str, Any] | None:
-        return next((each.manifest.best for each in self._candidates if each.was_completed), None)
-
-    def best(self) -> Candidate:
-        if not self.noted_best:
-            raise ThinwireError(
-                f"{self._shelf.shown} has no best checkpoint; `save(step, score=...)` makes one"
-            )
-        step = self.noted_best["step"]
+    def best_at(self, step: int) -> Candidate:
         self.problems = {at: why for at, why in self.problems.items() if at == step}
         if chosen := self._first_usable([c for c in self._candidates if c.manifest.step == step]):
             return chosen
         self.problems.setdefault(step, "it is not there")
         raise ThinwireError(self._no_way_on("no copy of the best checkpoint"))
 
+    def note_not_finite(self, candidate: Candidate) -> None:
+        candidate.manifest = dataclasses.replace(candidate.manifest, is_finite=False)
+
     def _first_usable(self, candidates: list[Candidate]) -> Candidate | None:
         in_use = {keeper for each in self._candidates for keeper in each.entries}
         for candidate in candidates:
+            if candidate.manifest.is_finite is False:
+                self.problems.setdefault(candidate.manifest.step, "its weights are not finite")
+                continue
             problem = self._damage_to(candidate)
             is_readable = not problem and SHARED in candidate.holders
             if is_readable and not candidate.lost:
@@ -123,12 +126,13 @@ class Survey:
             return
         folder = shelf.path(entry)
         try:
-            manifest = Manifest.read(folder)
+            here = Manifest.read(folder).here
         except Damaged as damage:
             yield SHARED, str(damage)
             return
-        for name in manifest.names[shelf.mates.index(shelf.rank) :: len(shelf.mates)]:
-            if name in manifest.here or (folder / name).exists():
+        manifest = candidate.manifest
+        for name in sorted(manifest.files)[shelf.mates.index(shelf.rank) :: len(shelf.mates)]:
+            if name in here or (folder / name).exists():
                 yield name, manifest.damage_to(folder / name)
 
     def _on(self, keeper: int) -> str:

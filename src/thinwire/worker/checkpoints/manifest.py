@@ -3,18 +3,23 @@
 import dataclasses
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from thinwire.basics import files
 from thinwire.errors import ThinwireError
+from thinwire.worker.checkpoints.retention import DIRECTIONS, Retention
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 SHARED = "shared.safetensors"
 
 _LARGEST = 1 << 24
+_MOST_RANKS = 1 << 20
+_FILE_NAME = re.compile(r"(shared|rank-\d+)\.safetensors")
 
 
 class Damaged(Exception):
@@ -30,18 +35,28 @@ class Manifest:
     step: int
     serial: int
     """Counts the saves of a run, so that of two at one step the later is known."""
+    identity: str
+    """The same on all machines that hold parts of one save."""
     ranks: int
-    best: dict[str, Any] | None
-    """The best step so far, and its score."""
+    is_finite: bool | None
+    """Whether the weights are. Format 1 does not say."""
+    retention: Retention
     files: dict[str, dict[str, Any]]
-    """The `bytes` and `sha256` of every file, on whichever machine."""
+    """The `bytes` and `sha256` of every file that its writer knew of, on whichever machine."""
     here: list[str]
     """The files that were written to this folder."""
 
-    @property
-    def identity(self) -> str:
-        """The same on all machines that hold parts of one save."""
-        return _seal(dataclasses.asdict(self) | {"here": None})
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "Manifest":
+        return Manifest(**{**fields, "retention": Retention.from_json(fields["retention"])})
+
+    def joined_with(self, other: "Manifest") -> "Manifest":
+        """In a closing save each machine knows only its own ranks, and scores are rank 0's."""
+        return dataclasses.replace(
+            other if rank_file(0) in other.here else self,
+            is_finite=self.is_finite and other.is_finite,
+            files=self.files | other.files,
+        )
 
     def write(self, folder: Path) -> None:
         fields = {"format": FORMAT, **dataclasses.asdict(self)}
@@ -57,24 +72,23 @@ class Manifest:
             version, seal = fields["format"], fields.pop("sha256", None)
             if type(version) is int and version > FORMAT:
                 raise ThinwireError(
-                    f"{folder} has format {version}, and this thinwire reads format {FORMAT}; "
-                    "upgrade thinwire"
+                    f"{folder} has format {version}, and this thinwire reads up to format "
+                    f"{FORMAT}; upgrade thinwire"
                 )
             if seal != _seal(fields):
                 raise Damaged(f"{MANIFEST} fails its checksum")
             del fields["format"]
-            manifest = Manifest(**fields)
-            if not {*manifest.files, *manifest.here} <= set(manifest.names):
+            manifest = Manifest.from_json(_from_format_1(fields) if version == 1 else fields)
+            is_sound = all(map(_FILE_NAME.fullmatch, manifest.files)) and (
+                {*manifest.here} <= {*manifest.files} and manifest.ranks <= _MOST_RANKS
+            )
+            if not is_sound:
                 raise ValueError
         except OSError as error:
             raise Damaged(f"{MANIFEST}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Damaged(f"{MANIFEST} is cut short, or is not a manifest") from None
         return manifest
-
-    @property
-    def names(self) -> list[str]:
-        return [SHARED, *map(rank_file, range(min(self.ranks, len(self.files))))]
 
     def damage_to(self, path: Path) -> str | None:
         expected = self.files[path.name]
@@ -92,6 +106,13 @@ class Manifest:
 
 def describe_file(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "sha256": files.checksum(path)}
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It names one best step, and neither its direction nor `keep`, which may have been None."""
+    identity, best = _seal(fields | {"here": None}), fields.pop("best")
+    scores = {each: (best["step"], best["score"]) for each in DIRECTIONS if best}
+    return fields | {"identity": identity, "is_finite": None, "retention": {"scores": scores}}
 
 
 def _seal(fields: dict[str, Any]) -> str:

@@ -1,31 +1,25 @@
 """Take state from the user's objects, check that it fits them, and give it back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.basics import randomness, trees
 from thinwire.data.loader import DataLoader
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync.torch_internals import uncompiled_name, without_compile_wrapper
 from thinwire.sync.wire import Wire
 from thinwire.worker.checkpoints.contents import Contents
+from thinwire.worker.checkpoints.finiteness import Finiteness
+from thinwire.worker.checkpoints.names import named_as_in, unwrapped
+from thinwire.worker.checkpoints.wires import Wires
 
 _RANDOM, _KINDS, _STEPPED = ".random", ".kinds", ".stepped"
 """No keyword argument is spelled like these."""
 _DEVICE_SETTINGS = ("fused", "foreach", "capturable")
 _MOST_SHOWN = 4
-
-
-def unwrapped(thing: Any) -> Any:
-    """So that a checkpoint loads with or without DDP and `torch.compile`."""
-    thing = without_compile_wrapper(thing) if isinstance(thing, nn.Module) else thing
-    if isinstance(thing, DistributedDataParallel | nn.DataParallel):
-        return unwrapped(thing.module)
-    return thing
 
 
 class Objects:
@@ -46,42 +40,72 @@ class Objects:
                         else "The options are every, keep and best"
                     )
                 )
+        self.models = {k: v for k, v in self.named.items() if isinstance(v, nn.Module)}
+        self.loaders = {k: v for k, v in self.named.items() if isinstance(v, DataLoader)}
+        self.wires = Wires(
+            {k: v for k, v in self.named.items() if isinstance(v, Wire)}, self.models
+        )
+        self.are_finite = Finiteness(self.models, self._storable_states()).holds_for
 
-    def require_storable(self) -> None:
-        """Refused now, and not at a save that is hours away."""
+    def parameters(self) -> list[Tensor]:
+        """Also those of models that a class of the user's holds."""
+        others = (thing for name, thing in self.named.items() if name not in self.models)
+        held = (each for thing in others for each in getattr(thing, "__dict__", {}).values())
+        models = [*self.models.values(), *(each for each in held if isinstance(each, nn.Module))]
+        return [param for model in models for param in model.parameters()]
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Where ranks train apart. A wire's state has its rank's own."""
+        with ExitStack() as stack:
+            for wire in self.wires.live():
+                stack.enter_context(wire.synced())
+            yield
+
+    def _storable_states(self) -> dict[str, Any]:
+        """What cannot be stored is refused now, and not at a save that is hours away."""
+        states = {}
         for name, thing in self.named.items():
             if isinstance(thing, nn.Module) and any(map(nn.parameter.is_lazy, thing.parameters())):
                 continue
             try:
-                state = _state_of(thing)
+                states[name] = _state_of(thing)
             except Exception as error:
                 is_sharded = hasattr(thing, "consolidate_state_dict")
                 advice = f". Each rank saves its own share, so pass {name}.optim" * is_sharded
                 raise UsageError(f"{name}.state_dict() fails with {error!r}{advice}") from error
-            trees.flatten(state, name, {})
+            trees.flatten(states[name], name, {})
+        return states
 
-    def state(self) -> dict[str, Any]:
+    def state(self, *, is_for_resuming: bool = True) -> dict[str, Any]:
         random = randomness.get_state()
         if torch.cuda.is_initialized():
             random["cuda"] = torch.cuda.get_rng_state()
-        states = {name: _state_of(thing) for name, thing in self.named.items()}
-        kinds = {name: type(thing).__name__ for name, thing in self.named.items()}
-        stepped = {name: _stepped_by(thing) for name, thing in self.named.items()}
+        named = self._to_save(is_for_resuming=is_for_resuming)
+        states = {name: _state_of(thing) for name, thing in named.items()}
+        states |= self.wires.state() if is_for_resuming else {}
+        kinds = {name: type(thing).__name__ for name, thing in named.items()}
+        stepped = {name: _stepped_by(thing) for name, thing in named.items()}
         return states | {_RANDOM: random, _KINDS: kinds, _STEPPED: stepped}
 
-    def read(self, contents: Contents) -> dict[str, Any]:
+    def read(self, contents: Contents, *, is_for_resuming: bool = True) -> dict[str, Any]:
         """Everything is checked here, before anything is changed."""
         kinds, stepped = contents.state(_KINDS), contents.state(_STEPPED)
-        if absent := [name for name in self.named if name not in kinds]:
-            raise _misfit(contents, f"it has no {absent[0]}, only {', '.join(kinds)}")
         states = {}
-        for name, thing in self.named.items():
-            if isinstance(thing, Wire | DataLoader) and not contents.is_exact:
+        for name, thing in self._to_save(is_for_resuming=is_for_resuming).items():
+            if name not in kinds and isinstance(thing, Wire):
+                continue  # The script has begun to compress, or to name its wire.
+            if name not in kinds:
+                raise _misfit(contents, f"it has no {name}, only {', '.join(kinds)}")
+            if isinstance(thing, Wire):
+                states[name] = self.wires.read(name, contents)
+                continue
+            if isinstance(thing, DataLoader) and not contents.is_exact:
                 states[name] = thing._resharded(contents.of_every_rank(name), contents.ranks)
                 continue
             states[name] = contents.state(name)
             if isinstance(thing, nn.Module):
-                states[name] = _named_as_in(thing, states[name])
+                states[name] = named_as_in(thing, states[name])
                 if problems := _differences(thing, states[name]):
                     more = len(problems) - _MOST_SHOWN
                     lines = [*problems[:_MOST_SHOWN], *[f"and {more} more"] * (more > 0)]
@@ -95,7 +119,8 @@ class Objects:
     def load(self, states: Mapping[str, Any], contents: Contents, rank: int) -> None:
         stepped = contents.state(_STEPPED)
         # Where ranks train apart, a wire replaces the model's shared weights with its rank's own.
-        for name, thing in sorted(self.named.items(), key=lambda item: isinstance(item[1], Wire)):
+        for name in sorted(states, key=lambda name: isinstance(self.named[name], Wire)):
+            thing = self.named[name]
             try:
                 _load(thing, states[name])
                 if stepped[name] and stepped[name] == _stepped_by(thing):
@@ -105,6 +130,7 @@ class Objects:
             except Exception as error:  # The user's own classes may raise anything.
                 said = error if isinstance(error, ThinwireError) else repr(error)
                 raise _misfit(contents, f"its {name} differs: {said}") from error
+        self.wires.load_others(contents, contents.state(_KINDS))
         random = contents.state(_RANDOM)
         fresh = randomness.derive_seed(torch.initial_seed(), contents.step, rank)
         if contents.has_own:
@@ -117,7 +143,17 @@ class Objects:
             torch.cuda.manual_seed(fresh)
 
     def left_out(self, contents: Contents) -> list[str]:
-        return [name for name in contents.state(_KINDS) if name not in self.named]
+        kinds = contents.state(_KINDS)
+        found = self.wires.not_given(contents, kinds)
+        return [name for name in kinds if name not in self.named and name not in found]
+
+    def _to_save(self, *, is_for_resuming: bool) -> dict[str, Any]:
+        for_training = torch.optim.Optimizer | Wire | DataLoader
+        return {
+            name: thing
+            for name, thing in self.named.items()
+            if is_for_resuming or not isinstance(thing, for_training)
+        }
 
 
 def _state_of(thing: Any) -> Any:
@@ -162,14 +198,6 @@ def _undo_casts(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> N
                 and saved.dtype != loaded.dtype
             ):
                 optimizer.state[param][key] = saved.to(loaded.device)
-
-
-def _named_as_in(model: nn.Module, saved: Any) -> Any:
-    """Layers may be compiled on one side only."""
-    own = {uncompiled_name(key): key for key in model.state_dict()}
-    for key in list(saved) if isinstance(saved, dict) else ():
-        saved[own.get(uncompiled_name(key), key)] = saved.pop(key)
-    return saved
 
 
 def _placed_like(state: Any, current: Any) -> Any:

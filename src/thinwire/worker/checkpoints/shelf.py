@@ -1,10 +1,11 @@
 """The checkpoint folder as one machine sees it. Ranks may or may not see the same one."""
 
+import copy
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,8 @@ from thinwire.errors import ThinwireError, UsageError
 T = TypeVar("T")
 
 PARTIAL, REPLACED, DISCARDED = ".partial", ".replaced", ".discarded"
+CLOSING = ".closing-"
+"""How the name begins of a folder in which closing ranks leave their parts."""
 
 _NAME = re.compile(r"step-(\d{8,19})(\.partial|\.replaced|\.discarded)?")
 
@@ -35,16 +38,14 @@ class Shelf:
     def __init__(self, folder: Path) -> None:
         self.shown, self.folder = folder, folder.absolute()
         self.rank, self.ranks = peers.place()
-        job = peers.together(self._create)[0]
-        token = self.folder / f".rank-{job}-{self.rank}"
-        with suppress(OSError):  # A folder that cannot be written can still be restored from.
-            token.touch()
-        peers.gather(None)
-        seen = (r for r in range(self.rank) if (self.folder / f".rank-{job}-{r}").exists())
+        self.job: str = peers.together(self._create)[0]
+        """Random, and the same on every rank."""
+        self.on_all(self._leave_token, "write")
+        seen = (other for other in range(self.rank) if self._token(other).exists())
         self.keepers: list[int] = peers.gather(next(seen, self.rank))
         """For each rank, the keeper of its folder."""
         with suppress(OSError):
-            token.unlink()
+            self._token(self.rank).unlink()
         self.is_keeper = self.keepers[self.rank] == self.rank
         self.mates = [r for r in range(self.ranks) if self.keepers[r] == self.keepers[self.rank]]
         self._lock: locks.Lock | None = None
@@ -55,10 +56,16 @@ class Shelf:
 
     def on_all(self, action: Callable[[], T], doing: str) -> list[T]:
         def guarded() -> T:
-            with self._explaining(doing):
+            with self.explaining(doing):
                 return action()
 
         return peers.together(guarded)
+
+    def within(self, name: str) -> "Shelf":
+        """A folder inside this one, which its lock covers. It need not exist yet."""
+        inner = copy.copy(self)
+        inner.shown, inner.folder, inner._lock = self.shown / name, self.folder / name, None
+        return inner
 
     def release(self) -> None:
         self._lock = None
@@ -67,11 +74,23 @@ class Shelf:
         return self.folder / entry.name
 
     def entries(self) -> list[Entry]:
-        matches = map(_NAME.fullmatch, os.listdir(self.folder))  # noqa: PTH208
+        paths = self.folder.iterdir() if self.folder.is_dir() else ()
+        matches = (_NAME.fullmatch(path.name) for path in paths)
         found = {match[0]: Entry(int(match[1]), match[2] or "") for match in matches if match}
         return sorted(entry for name, entry in found.items() if entry.name == name)
 
+    def steps(self) -> list[int]:
+        """Those that are complete."""
+        return [entry.step for entry in self.entries() if not entry.suffix]
+
+    def clear_unfinished_closes(self) -> None:
+        """Those of earlier jobs, in which some rank never left its part."""
+        for folder in self.folder.glob(f"{CLOSING}*"):
+            if self.job not in folder.name:
+                shutil.rmtree(folder, ignore_errors=True)
+
     def begin(self, step: int) -> None:
+        self.clear_unfinished_closes()
         self.discard(Entry(step, PARTIAL))
         self.path(Entry(step, PARTIAL)).mkdir(parents=True)
 
@@ -96,17 +115,23 @@ class Shelf:
         names = (f"unusable-{entry.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
         self.path(entry).rename(next(p for name in names if not (p := self.folder / name).exists()))
 
-    def prune(self, keep: int | None, best: int | None) -> None:
-        complete = [entry for entry in self.entries() if not entry.suffix]
-        wanted = complete[-keep:] if keep else complete
+    def prune(self, wanted: Container[int]) -> None:
         for entry in self.entries():
-            if entry not in wanted and entry != (best, ""):
+            if entry.suffix or entry.step not in wanted:
                 self.discard(entry)
+
+    def _token(self, rank: int) -> Path:
+        return self.folder / f".rank-{self.job}-{rank}"
+
+    def _leave_token(self) -> None:
+        """Ranks that see each other's share the folder. One that is read-only can be restored."""
+        if self.ranks > 1 and os.access(self.folder, os.W_OK):
+            self._token(self.rank).touch()
 
     def _create(self) -> str:
         if self.folder.exists() and not self.folder.is_dir():
             raise UsageError(f"{self.shown} is a file, not a folder for checkpoints")
-        with self._explaining("create a folder"):
+        with self.explaining("create a folder"):
             self.folder.mkdir(parents=True, exist_ok=True)
         return os.urandom(6).hex()
 
@@ -116,7 +141,7 @@ class Shelf:
             self._lock = locks.claim(self.shown)
 
     @contextmanager
-    def _explaining(self, doing: str) -> Iterator[None]:
+    def explaining(self, doing: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

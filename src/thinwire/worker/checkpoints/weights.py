@@ -6,16 +6,12 @@ from torch import Tensor, nn
 
 from thinwire.basics import files, tensor_files
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync.torch_internals import uncompiled_name
+from thinwire.worker.checkpoints.names import plain_state
 
 
 def write_weights(path: Path, model: nn.Module, metadata: dict[str, str]) -> None:
     """Replaced in one move, so that a kill or a full disk leaves the old file."""
-    weights = {
-        uncompiled_name(name): value
-        for name, value in model.state_dict().items()
-        if isinstance(value, Tensor)
-    }
+    weights = {name: each for name, each in plain_state(model).items() if isinstance(each, Tensor)}
     if path.is_dir():
         raise UsageError(f"{path} is a folder; give a file's name, such as model.safetensors")
     try:

@@ -1,0 +1,34 @@
+"""One rank's share of a checkpoint, on its way to the disk."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from thinwire.basics import tensor_files, trees
+from thinwire.data.digest import digest
+from thinwire.worker.checkpoints.manifest import SHARED, describe_file, rank_file
+
+
+class Part:
+    def __init__(self, states: Mapping[str, Any], *, copies: bool = False) -> None:
+        """With `copies`, it stays as it is while training goes on."""
+        tensors: dict[str, Tensor] = {}
+        self._tree = {name: trees.flatten(state, name, tensors) for name, state in states.items()}
+        self.tensors = {k: each.to("cpu", copy=copies).contiguous() for k, each in tensors.items()}
+
+    def digests(self) -> dict[str, str]:
+        return {name: digest(tensor) for name, tensor in self.tensors.items()}
+
+    def write(
+        self, folder: Path, rank: int, shared: Collection[str], *, writes_shared: bool
+    ) -> dict[str, Any]:
+        """Leave the `shared` tensors out of this rank's file. Describe the files written."""
+        common = {name: self.tensors[name] for name in shared}
+        own = {name: tensor for name, tensor in self.tensors.items() if name not in common}
+        tree = {tensor_files.TREE: tensor_files.tree_as_tensor(self._tree)}
+        contents = {rank_file(rank): own | tree} | ({SHARED: common} if writes_shared else {})
+        for name, content in contents.items():
+            tensor_files.write_tensors(folder / name, content)
+        return {name: describe_file(folder / name) for name in contents}

@@ -1,0 +1,65 @@
+"""Note the end of each step, so that a close can tell whether it would still save that step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thinwire.sync.slots import LOCAL, SHARED
+from thinwire.sync.wire import Wire
+from thinwire.worker.checkpoints.fingerprints import Fingerprint, Sampler, are_alike
+from thinwire.worker.checkpoints.objects import Objects
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    step: int
+    score: float | None
+    weights: Fingerprint
+    loaders: Mapping[str, Any]
+    wires: list[Wire]
+    """Held, since a model's wire may go before its `Checkpoints` does."""
+
+
+class Progress:
+    def __init__(self, objects: Objects) -> None:
+        self._objects, self._sample = objects, Sampler()
+        self.unsaved: Unsaved | None = None
+
+    def note(self, step: int, score: float | None) -> None:
+        objects = self._objects
+        self.unsaved = Unsaved(
+            step,
+            score,
+            self._sample(objects.parameters()),
+            {name: loader.state_dict() for name, loader in objects.loaders.items()},
+            self.unsaved.wires if self.unsaved else objects.wires.live(),
+        )
+
+    def were_weights_edited(self, unsaved: Unsaved) -> bool:
+        """Since that step, as when an average is copied in. A flush is no edit."""
+        if are_alike(unsaved.weights, self._sample(self._objects.parameters())):
+            return False
+        wires = self._objects.wires.live()
+        return not (wires and all(map(_is_flushed, wires)))
+
+    def loader_states(self, unsaved: Unsaved) -> dict[str, Any]:
+        """As at that step, since a loop that breaks may have taken a batch that it never used.
+
+        One that has ended its epoch has also done what follows, such as to step a scheduler.
+        """
+        states = dict(unsaved.loaders)
+        for name, loader in self._objects.loaders.items():
+            if states[name]["ended"] and not (now := loader.state_dict())["done"]:
+                states[name] = now
+        return states
+
+
+def _is_flushed(wire: Wire) -> bool:
+    tensors = wire.state_dict()["tensors"]
+    own = {key: each for key, each in tensors.items() if key.startswith(LOCAL)}
+    return bool(own) and all(
+        torch.equal(each, tensors[key.replace(LOCAL, SHARED, 1)].to(each.dtype))
+        for key, each in own.items()
+    )
