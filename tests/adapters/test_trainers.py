@@ -1,6 +1,7 @@
 """Lightning, Accelerate and Trainer on two ranks. Only those ranks import the libraries."""
 
 import functools
+import time
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -226,6 +227,24 @@ def test_lightning_saves_on_rank_0_alone_and_then_on_all(tmp_path):
     with warns_on([1], "lacks the residuals of rank 1"):
         resumed = TRAIN["lightning"](Plan("sign", folder=tmp_path, resume=True))
     assert resumed.wire.stats().steps == 6
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@on_two_ranks
+def test_lightning_keeps_the_residuals_of_a_rank_that_is_late_for_a_save(late, tmp_path):
+    from thinwire.adapters import collection, lightning
+
+    result, path = TRAIN["lightning"](Plan("sign", epochs=1)), tmp_path / "late.ckpt"
+    with (
+        mock.patch.object(lightning, "_PATIENCE_SECONDS", 0.05),
+        mock.patch.object(collection, "_LEAVING_SECONDS", 0.05),
+    ):
+        time.sleep(0.7 * (dist.get_rank() == late))
+        result.trainer.save_checkpoint(path)
+    result.trainer.save_checkpoint(tmp_path / "next.ckpt")
+    for saved in (path, tmp_path / "next.ckpt"):
+        own = torch.load(saved, weights_only=True)["thinwire"]["ranks"][dist.get_rank()]
+        torch.testing.assert_close(own["tensors"], result.wire.state_dict()["tensors"])
 
 
 @on_two_ranks

@@ -1,7 +1,7 @@
 """Bring every rank's wire state to rank 0, for a library in which only that rank writes."""
 
-from contextlib import suppress
-from datetime import timedelta
+import time
+from collections.abc import Callable
 
 import safetensors.torch
 import torch
@@ -10,19 +10,18 @@ import torch.distributed as dist
 from thinwire.adapters.residuals import State, as_tensors, from_tensors
 from thinwire.basics import peers
 
+_LEAVING_SECONDS = 5
+"""Ranks leave a barrier at about the same time."""
 
-def collect(state: State, patience: float) -> list[State]:
-    """On rank 0, copies of all ranks' states, or of its own if the others do not come in time.
 
-    They may never come: after an exception on one rank, or where a script saves on rank 0 alone.
-    """
+def collect(state: State, *, from_all: bool) -> list[State]:
+    """On rank 0, copies of all ranks' states, or else of its own without communicating."""
     rank, ranks = peers.place()
     tensors = {name: each.cpu().contiguous().clone() for name, each in as_tensors(state).items()}
-    complete = ranks > 1 and _everyone_comes(ranks, patience)
     if rank == 0:
-        others = [_receive(other) for other in range(1, ranks) if complete]
+        others = [_receive(other) for other in range(1, ranks) if from_all]
         return [from_tensors(each.__getitem__) for each in (tensors, *others)]
-    if complete:
+    if from_all:
         data = torch.frombuffer(bytearray(safetensors.torch.save(tensors)), dtype=torch.uint8)
         for message in (torch.tensor([len(data)], device="cpu"), data):
             dist.send(message, 0, peers.cpu_group())
@@ -37,20 +36,44 @@ def _receive(rank: int) -> dict[str, torch.Tensor]:
     return safetensors.torch.load(data.numpy().tobytes())
 
 
-def _everyone_comes(ranks: int, patience: float) -> bool:
-    """A roll call through the store, since a collective cannot be called off.
+class RollCall:
+    """Whether all ranks join a save. It goes through the store: a collective cannot be called off.
 
-    The last rank to arrive, or the first to give up, writes the one verdict that all follow. The
+    They may never come: after an exception on one rank, or where a script saves on rank 0 alone.
+    The last to arrive, or the first to give up, writes the one verdict that all follow. The
     call's number is in the store too, so a rank that missed a call is in step for the next.
     """
-    store = peers.store()
-    assert store is not None
-    call = store.compare_set("roll-call", "", "0").decode()
-    verdict = f"roll-call/{call}/verdict"
-    is_last = store.add(f"roll-call/{call}/present", 1) == ranks
-    if not is_last:
-        with suppress(RuntimeError):  # Each kind of store has its own error for a timeout.
-            store.wait([verdict], timedelta(seconds=patience))
-    outcome = store.compare_set(verdict, "", "all" if is_last else "some")
-    store.compare_set("roll-call", call, str(int(call) + 1))
-    return outcome == b"all"
+
+    def __init__(self, patience: float) -> None:
+        store = peers.store()
+        assert store is not None
+        self._store, self._ranks = store, peers.place()[1]
+        self._number = self._current()
+        if store.check([self._key("verdict")]):
+            # This rank is late for that call, unless the others are only about to end it.
+            _wait_until(lambda: self._current() != self._number, _LEAVING_SECONDS)
+            self._number = self._current()
+        verdict = self._key("verdict")
+        is_last = store.add(self._key("present"), 1) == self._ranks
+        if not is_last:
+            _wait_until(lambda: store.check([verdict]), patience)
+        self.is_complete = store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
+        if self.is_complete:
+            self.end()
+
+    def end(self) -> bool:
+        """Whether all came, if only late. Unless it is complete, call this after a barrier."""
+        self._store.compare_set("roll-call", self._number, str(int(self._number) + 1))
+        return self._store.add(self._key("present"), 0) == self._ranks
+
+    def _current(self) -> str:
+        return self._store.compare_set("roll-call", "", "0").decode()
+
+    def _key(self, name: str) -> str:
+        return f"roll-call/{self._number}/{name}"
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, not_ddp, wrap
-from thinwire.adapters.collection import collect
+from thinwire.adapters.collection import RollCall, collect
 from thinwire.basics import peers
 from thinwire.errors import UsageError, warn
 from thinwire.sync.spec import Spec
 from thinwire.sync.state import COMMON
 from thinwire.sync.wire import Wire
+from thinwire.terminal import say
 
 __all__ = ["Compression"]
 
 _KEY = "thinwire"
 _PATIENCE_SECONDS = 30.0
-"""How long a save waits for ranks that may never come."""
-_FOLLOWERS_PATIENCE_SECONDS = 1800.0
-"""Rank 0 may be busy with logs, and the others would wait for it at Lightning's barrier anyway."""
+"""How long a save waits for ranks that may never come. It is written again if they do."""
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -46,7 +45,7 @@ class Compression(_Callback):
         self._attachment = Attachment(
             method, for_ddp="Give the Trainer strategy='ddp', and devices= the ranks on a machine"
         )
-        self._resumes = self._has_failed = False
+        self._resumes = False
         self._loaded: dict[str, Any] | None = None
         self._during_training = ExitStack()
 
@@ -58,7 +57,7 @@ class Compression(_Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._resumes, self._has_failed, self._loaded = False, False, None
+        self._resumes, self._loaded = False, None
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
         if "DeepSpeedStrategy" in kinds or not kinds & {"DDPStrategy", "SingleDeviceStrategy"}:
             raise not_ddp(type(trainer.strategy).__name__)
@@ -91,23 +90,10 @@ class Compression(_Callback):
         if self._loaded:  # A resumed fit that had no step left to take.
             checkpoint[_KEY] = self._loaded
         elif self.wire:
-            in_doubt = trainer.is_global_zero or self._has_failed
-            patience = _PATIENCE_SECONDS if in_doubt else _FOLLOWERS_PATIENCE_SECONDS
-            state = self.wire.state_dict()
-            if not trainer.is_global_zero:
-                state["tensors"] = {
-                    k: v for k, v in state["tensors"].items() if not k.startswith(COMMON)
-                }
-            states = collect(state, patience)
-            checkpoint[_KEY] = {"format": residuals.FORMAT, "ranks": states}
-            if 0 < len(states) < trainer.world_size:
-                warn(
-                    f"the other ranks did not join this save within {patience:g} s, so it holds "
-                    "only rank 0's residuals. Call trainer.save_checkpoint() on every rank."
-                )
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._has_failed = True
+            call = RollCall(_PATIENCE_SECONDS)
+            checkpoint[_KEY] = _entry(self.wire, from_all=call.is_complete)
+            if not call.is_complete:
+                _complete_later(trainer.strategy, self.wire, call)
 
     def _use_shared_weights(self, trainer: Any) -> None:
         """Around all callbacks, some of which swap weights too. None runs in every kind of save."""
@@ -118,8 +104,50 @@ class Compression(_Callback):
             (trainer.fit_loop.epoch_loop.val_loop, "run", shared),
             (trainer.fit_loop, "on_run_end", self._end_training),
         ):
-            self._during_training.callback(_unwrap, owner, name, vars(owner).get(name))
-            wrap(owner, name, wrapper)
+            _wrap_until_closed(self._during_training, owner, name, wrapper)
+
+
+def _entry(wire: Wire, *, from_all: bool) -> dict[str, Any]:
+    state = wire.state_dict()
+    if peers.place()[0] != 0:
+        state["tensors"] = {k: v for k, v in state["tensors"].items() if not k.startswith(COMMON)}
+    return {"format": residuals.FORMAT, "ranks": collect(state, from_all=from_all)}
+
+
+def _complete_later(strategy: Any, wire: Wire, call: RollCall) -> None:
+    """Lightning writes the file, and then waits at a barrier, which a late rank does reach."""
+    writes: list[tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]] = []
+    wrapped = ExitStack()
+
+    def save(write: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        writes.append((checkpoint, args, kwargs))
+        write(checkpoint, *args, **kwargs)
+
+    def barrier(wait: Callable[..., None], *name: Any, **keywords: Any) -> None:
+        wrapped.close()
+        wait(*name, **keywords)
+        if call.end():
+            for checkpoint, args, kwargs in writes:
+                checkpoint[_KEY] = _entry(wire, from_all=True)
+                strategy.save_checkpoint(checkpoint, *args, **kwargs)
+            wait(*name, **keywords)
+        elif strategy.is_global_zero:
+            warn(
+                "the other ranks did not join this save, so it holds only rank 0's residuals. "
+                "Call trainer.save_checkpoint() on every rank."
+            )
+
+    if strategy.is_global_zero:
+        say("a checkpoint waits for ranks that have yet to call trainer.save_checkpoint()")
+    _wrap_until_closed(wrapped, strategy, "save_checkpoint", save)
+    _wrap_until_closed(wrapped, strategy, "barrier", barrier)
+
+
+def _wrap_until_closed(
+    stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]
+) -> None:
+    stack.callback(_unwrap, owner, name, vars(owner).get(name))
+    wrap(owner, name, wrapper)
 
 
 def _unwrap(owner: object, name: str, earlier: object) -> None:
