@@ -36,6 +36,11 @@ def on_ranks(count):
     return decorate
 
 
+def shorten_timeout(group, seconds):
+    """Afterwards, since making a group within so short a time could fail on a busy machine."""
+    group.set_timeout(timedelta(seconds=seconds))
+
+
 def stop_all():
     while _jobs:
         _jobs.popitem()[1].stop()

@@ -41,91 +41,77 @@ def wide_loss(model, step):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "with_sgd", "with_adamw"),
-    [
-        (0.05, "dense", "dense"),
-        (0.17, "bf16:memory=none", "bf16:memory=none"),
-        (0.3, "int8", "int8"),
-        (0.7, "int4", "int4"),
-        (5, "dgc:density=0.01,", "thin"),
-        (50, "dgc:density=0.001,", "thin"),
-    ],
+    ("seconds", "expected"),
+    [(0.05, "dense"), (0.17, "bf16:memory=none"), (0.3, "int8"), (1.2, "int4"), (50, "int4")],
 )
 @on_ranks(2)
-def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, with_sgd, with_adamw):
-    for optimizer, expected in ((None, with_sgd), (adamw, with_adamw)):
-        with Network(seconds) as network:
-            run = wide(optimizer).train(22, wide_loss)
-        stats = run.wire.stats()
-        assert stats.chosen.startswith(expected)
-        assert (stats.spec, stats.method) == ("auto", expected.partition(":")[0])
-        [line] = network.lines
-        assert f" {stats.method}" in line
-        assert "at step 3: a step computes for 2,000 ms" in line
-        assert_ranks_agree(run.shared)
+def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, expected):
+    with Network(seconds) as network:
+        run = wide().train(22, wide_loss)
+    stats = run.wire.stats()
+    assert (stats.spec, stats.chosen) == ("auto", expected)
+    assert stats.method == expected.partition(":")[0]
+    [line] = network.lines
+    assert f" {expected} at step 3: a step computes for 2,000 ms" in line
+    assert ("used only by name" in line) == (seconds == 50)
+    assert_ranks_agree(run.weights)
+
+
+@pytest.mark.parametrize("passed", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("SGD", "sgd"), ("AdamW", "adam"), ("RMSprop", "adam"), ("Muon", "muon"), ("Rprop", "Rprop")],
+)
+@on_ranks(2)
+def test_it_goes_as_far_as_is_known_to_be_safe_for_the_optimizer(kind, family, passed):
+    net = nn.Linear(WIDTH, WIDTH, bias=False)
+    with Network(50) as network:
+        run = Run(net, None, optimizer=getattr(torch.optim, kind))
+        wire = thinwire.compress(run.model, optimizer=run.optimizer if passed else None)
+        for step in range(6):
+            run.step(step, wide_loss)
+            assert_ranks_agree(run.weights)
+    assert ladder.family_of(run.optimizer) == family
+    assert wire.stats().chosen == [ladder.DENSE, *ladder.for_families({family})][-1].spec
+    if family == "Rprop":
+        assert wire.stats().chosen == "dense"
+        assert "not known to be safe with Rprop" in network.lines[0]
 
 
 @on_ranks(2)
-def test_round_trips_count_and_only_thin_can_hide_them():
-    with Network(0.01, hop=0.2):
-        runs = [wide(optimizer).train(5, wide_loss) for optimizer in (None, adamw)]
-    assert [run.wire.stats().method for run in runs] == ["dense", "thin"]
+def test_it_goes_back_to_dense_at_once_for_an_optimizer_that_it_knows_nothing_of():
+    with Network(50) as network:
+        run = wide().train(5, wide_loss)
+        run.optimizer = torch.optim.Rprop(run.net.parameters())
+        assert run.train(2, wide_loss).wire.stats().method == "dense"
+        assert run.train(20, wide_loss).wire.stats().method == "dense"
+    assert "switches to dense at step 6" in network.lines[1]
 
 
 @on_ranks(2)
 def test_one_rank_that_is_short_of_memory_limits_all():
     with Network(50, free=2**40 if dist.get_rank() == 0 else DENSE_BYTES) as network:
-        assert wide(adamw).train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
-    assert "thin would take" in network.lines[0]
+        assert wide().train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
+    assert "int4 would take" in network.lines[0]
     assert "over half of the free memory" in network.lines[0]
 
 
 @on_ranks(2)
-def test_it_is_the_default_and_says_when_the_optimizer_would_help():
-    with Network(50) as network:
-        run = Run(mlp(width=WIDTH), None)
-        wire = thinwire.compress(run.model)
-        run.train(5, wide_loss)
-    assert wire.stats().method == "int4"
-    assert "Faster methods need optimizer=" in network.lines[0]
-
-
-@on_ranks(2)
-def test_under_the_launchers_flag_ranks_keep_the_same_weights():
-    with Network(50) as network:
+def test_under_the_launchers_flag_it_chooses_as_in_a_script():
+    with Network(50):
         run = Run(mlp(width=WIDTH), None, optimizer=adamw)
-        wire = attach_alone(run.model, "auto", Training([run.optimizer], discovered=True))
-        assert_ranks_agree(run.train(14, wide_loss).weights)
-    assert wire.stats().method == "int4"
-    assert "thin would take 2,0" in network.lines[0]
-    assert "--compress uses it only if you name it" in network.lines[0]
+        attach_alone(run.model, "auto", Training([run.optimizer], discovered=True))
+        assert_same_bits(run.train(14, wide_loss).weights, wide(adamw).train(14, wide_loss).weights)
 
 
 @on_ranks(2)
-def test_a_script_that_clips_gets_no_dgc_and_one_that_joins_no_thin():
+def test_ranks_that_join_at_different_steps_choose_alike():
     with Network(50):
-        clipped, joined = wide(), wide(adamw)
-        for step in range(5):
-            wide_loss(clipped.model, step).backward()
-            nn.utils.clip_grad_norm_(clipped.net.parameters(), 1e-3)
-            clipped.optimizer.step()
-            clipped.optimizer.zero_grad()
-        with joined.model.join():
-            joined.train(6 + 8 * dist.get_rank(), wide_loss)
-    assert [run.wire.stats().method for run in (clipped, joined)] == ["topk", "int4"]
-
-
-@on_ranks(2)
-def test_a_fused_sgd_that_unscales_for_itself_is_not_taken_to_clip():
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-    with Network(50):
-        run = wide(sgd={"fused": True}, scaler=scaler)
-        for step in range(5):
-            run.optimizer.zero_grad()
-            scaler.scale(wide_loss(run.model, step)).backward()
-            scaler.step(run.optimizer)
-            scaler.update()
-    assert run.wire.stats().method == "dgc"
+        run = wide()
+        with run.model.join():
+            run.train(14 * dist.get_rank(), wide_loss)
+    assert run.wire.stats().method == "int4"
+    assert_ranks_agree(run.weights)
 
 
 @on_ranks(2)
@@ -133,7 +119,7 @@ def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
     def train():
         with Network(0.05) as network:
             run = wide().train(5, wide_loss)
-            network.seconds = 0.7
+            network.seconds = 1.2
             run.train(range(5, 14), wide_loss)
         assert run.wire.stats().method == "int4"
         return run.weights
@@ -143,26 +129,16 @@ def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
         assert_same_bits(train(), at_once)
 
 
-@pytest.mark.parametrize("sgd", [{}, {"nesterov": True}, {"fused": True}, {"momentum": 0}], ids=str)
+@pytest.mark.parametrize("sgd", [{}, {"momentum": 0}], ids=str)
 @on_ranks(3)
 def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
     sizes, rate = [(3 * WIDTH, WIDTH), (3 * WIDTH,)], 0.01
     settings = {"lr": rate, "momentum": 0.5} | sgd
-    # Masking drops momentum on purpose, so without it the sum must come out exactly.
-    unmasked = {
-        spec: ladder.Rung(thinwire.methods.DGC(density=rung.method.density, masking=False), 2, 8)
-        for spec, rung in ladder.RUNGS.items()
-        if spec.startswith("dgc")
-    }
-    build = thinwire.methods.DGC._exchange
-    patch = mock.patch.object(
-        thinwire.methods.DGC, "_exchange", lambda dgc, site: build(unmasked[str(dgc)].method, site)
-    )
-    with patch, Network(0.5) as network:
+    with Network(0.5) as network:
         run = Run(Probe(*sizes), "auto", sgd=settings)
         expected, used = run.weights, []
         for step in range(84):
-            network.seconds = {8: 50, 16: 3, 24: 0.15, 32: 0.001}.get(step, network.seconds)
+            network.seconds = {8: 0.1, 16: 3, 24: 0.15, 32: 0.001}.get(step, network.seconds)
             grads = [noise(size, step) * (step < 36) for size in sizes]
             run.exchange(grads)
             mean = from_every_rank(flat(grads)).mean(0)
@@ -170,38 +146,56 @@ def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
             used.append(run.wire.stats().method)
             assert_ranks_agree(run.weights)
     assert [used[step] for step in (2, 3, 11, 19, 27, 35)] == [
-        *("dense", "int4", "dgc", "dgc", "int8", "dense")
+        *("dense", "int4", "int8", "int4", "int8", "dense")
     ]
     torch.testing.assert_close(run.weights, expected, atol=2e-5, rtol=0)
     assert not run.state
 
 
+def saved_by_an_auto_that_chose(spec, optimizer):
+    """A run under that method, and its wire's state as format 1 had it under `auto`."""
+    run = Run(mlp(width=WIDTH), spec, optimizer=optimizer).train(9, wide_loss)
+    state = copy.deepcopy(run.wire.state_dict())
+    inner = {
+        key: value for key, value in state["progress"].items() if key not in ("edited", "flags")
+    }
+    progress = {"chosen": state["method"], "settled": True, "edits_gradients": False}
+    state |= {"format": 1, "method": "auto"}
+    return run, state | {"progress": progress | {"backlog_steps": 1, "inner": inner}}
+
+
+@pytest.mark.parametrize(("spec", "optimizer"), [("thin", adamw), ("dgc", None), ("topk", None)])
 @on_ranks(3)
-def test_ranks_reunite_when_thin_is_no_longer_needed():
-    with Network(50) as network:
-        run = wide(adamw).train(10, wide_loss)
-        assert not torch.equal(run.weights, run.shared)
-        network.seconds = 0.15
-        run.train(range(10, 20), wide_loss)
+def test_state_in_which_it_chose_a_harsher_method_resumes_and_leaves_that(spec, optimizer):
+    earlier, state = saved_by_an_auto_that_chose(spec, optimizer)
+    with Network(0.15) as network:
+        run = wide(optimizer)
+        with earlier.wire.synced():
+            run.net.load_state_dict(earlier.net.state_dict())
+        run.optimizer.load_state_dict(copy.deepcopy(earlier.optimizer.state_dict()))
+        run.wire.load_state_dict(state)
+        assert_same_bits(run.weights, earlier.weights)
+        assert_ranks_agree(run.train(range(9, 10), wide_loss).weights)
+        assert run.wire.stats().method == "dense"
+        assert_ranks_agree(run.train(range(10, 40), wide_loss).weights)
     assert run.wire.stats().method == "int8"
-    assert_ranks_agree(run.weights)
-    assert_ranks_agree(flat(state["exp_avg_sq"] for state in run.optimizer.state.values()))
-    assert len(network.lines) == 2
+    assert f"at step 9: the checkpoint had {spec}" in network.lines[0]
+    assert not any(key.startswith("backlog/") for key in run.state)
+    assert wide_loss(run.net, 99) < wide_loss(earlier.net, 99)
 
 
 @pytest.mark.parametrize("optimizer", [None, adamw])
 @on_ranks(3)
 def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
-    with Network(0.5) as network:
+    with Network(0.15) as network:
         straight = wide(optimizer).train(8, wide_loss)
-        network.seconds = 50
+        network.seconds = 0.001
         straight.train(range(8, 14), wide_loss)
         assert any(key.startswith("backlog/") for key in straight.state)
         resumed = wide(optimizer)
         for part in ("net", "optimizer", "wire"):
             state = copy.deepcopy(getattr(straight, part).state_dict())
             getattr(resumed, part).load_state_dict(state)
-        assert resumed.wire.stats().chosen == straight.wire.stats().chosen != "dense"
         for run in (straight, resumed):
             run.train(range(14, 30), wide_loss)
     assert_same_bits(resumed.weights, straight.weights)
@@ -209,46 +203,14 @@ def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
 
 
 @on_ranks(2)
-def test_a_job_on_dgc_can_go_back_to_an_earlier_checkpoint():
+def test_a_job_can_go_back_to_an_earlier_checkpoint():
     with Network(0.001) as network:
-        run = wide(sgd={"fused": True}).train(5, wide_loss)
+        run = wide().train(5, wide_loss)
         state = copy.deepcopy(run.wire.state_dict())
         network.seconds = 50
-        assert run.train(10, wide_loss).wire.stats().method == "dgc"
+        assert run.train(10, wide_loss).wire.stats().method == "int4"
         run.wire.load_state_dict(state)
         assert run.train(2, wide_loss).wire.stats().method == "dense"
-    assert_ranks_agree(run.weights)
-
-
-@pytest.mark.parametrize("clips", [False, True])
-@on_ranks(2)
-def test_a_closure_changes_nothing_across_switches(clips):
-    def train(step_with):
-        with Network(5) as network:
-            run = wide()
-            for step in range(14):
-                network.seconds = 5 if step < 8 else 50
-
-                def closure(step=step):
-                    wide_loss(run.model, step).backward()
-                    nn.utils.clip_grad_norm_(run.net.parameters(), 1e-3 if clips else 1e9)
-
-                step_with(run.optimizer, closure)
-                run.optimizer.zero_grad()
-        assert run.wire.stats().chosen.startswith(f"{'topk' if clips else 'dgc'}:density=0.001")
-        return run.weights
-
-    plain = train(lambda optimizer, closure: (closure(), optimizer.step()))
-    assert_same_bits(train(lambda optimizer, closure: optimizer.step(closure)), plain)
-
-
-@on_ranks(2)
-def test_thin_gives_way_to_a_join_that_comes_later():
-    with Network(50) as network:
-        run = wide(adamw).train(6, wide_loss)
-        with run.model.join():
-            run.train(3 + dist.get_rank(), wide_loss)
-    assert "switches to int4 at step 6: thin cannot work with join()" in network.lines[1]
     assert_ranks_agree(run.weights)
 
 
@@ -268,11 +230,11 @@ def test_backlogs_that_only_some_ranks_hold_are_shared_out():
 @on_ranks(2)
 def test_a_refused_state_leaves_the_choice_as_it_was():
     with Network(50) as network:
-        state = copy.deepcopy(wide(adamw).train(5, wide_loss).wire.state_dict())
+        state = copy.deepcopy(wide().train(5, wide_loss).wire.state_dict())
         network.seconds = 0.3
-        run, twin = (wide(adamw).train(5, wide_loss) for _ in range(2))
-        del state["tensors"]["shared/0.weight"]
-        with pytest.raises(thinwire.UsageError, match=r"lacks 'shared/0\.weight'"):
+        run, twin = (wide().train(5, wide_loss) for _ in range(2))
+        state["tensors"]["residual/0.weight"] = torch.zeros(3)
+        with pytest.raises(thinwire.UsageError, match=r"'residual/0\.weight' is \(3,\)"):
             run.wire.load_state_dict(state)
         state["progress"]["chosen"] = "int2"
         with pytest.raises(thinwire.UsageError, match="upgrade thinwire"):
@@ -286,7 +248,7 @@ def test_the_real_measurements_give_all_ranks_one_choice():
     link, seconds = probe(run.wire._site)
     assert min(link.rate, link.hop, seconds) > 0
     assert_ranks_agree(torch.tensor([link.rate, link.hop]))
-    assert_ranks_agree(run.shared)
+    assert_ranks_agree(run.weights)
     assert run.wire.state_dict()["progress"]["settled"]
 
 

@@ -185,22 +185,3 @@ def test_accumulating_through_different_heads_counts_nothing_twice(spec):
     run.model([None, noise(size, 1)]).backward()
     expected = from_every_rank(noise(size) - run.state["residual/weights.0"]).mean(0)
     torch.testing.assert_close(run.net.weights[0].grad, expected, atol=1e-5, rtol=0)
-
-
-@on_ranks(2)
-def test_often_discarded_gradients_are_reported_and_accumulation_is_not():
-    run = Run(mlp(), "int4")
-    for step in range(30):
-        run.train(1)
-        loss_of(run.model, step).backward()
-        loss_of(run.model, step).backward()
-        run.optimizer.step()
-
-    def like_a_discriminator():
-        for step in range(30):
-            run.train(1)
-            loss_of(run.model, step).backward()
-
-    with pytest.warns(thinwire.ThinwireWarning, match="cleared without an optimizer") as caught:
-        like_a_discriminator()
-    assert len(caught) == 1

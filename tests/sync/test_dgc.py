@@ -147,20 +147,33 @@ def test_each_rank_clips_to_its_share_of_the_limit(density):
 
 
 @on_ranks(2)
-def test_outside_clipping_warns_once_and_only_when_it_bites():
+def test_outside_clipping_is_refused_before_the_step_in_which_it_bites():
     run = Run(mlp(), "dgc:density=0.01")
 
-    def train(limit):
-        for step in range(3):
-            run.optimizer.zero_grad()
-            loss_of(run.model, step).backward()
-            nn.utils.clip_grad_norm_(run.net.parameters(), limit)
-            run.optimizer.step()
+    def step(limit):
+        run.optimizer.zero_grad()
+        loss_of(run.model, 0).backward()
+        nn.utils.clip_grad_norm_(run.net.parameters(), limit)
+        run.optimizer.step()
 
-    train(1e9)
-    with pytest.warns(thinwire.ThinwireWarning, match="dgc:clip=") as caught:
-        train(1e-3)
-    assert len(caught) == 1
+    for _ in range(3):
+        step(1e9)
+    before = run.weights
+    with pytest.raises(thinwire.UsageError, match="dgc:clip="):
+        step(1e-3)
+    assert_same_bits(run.weights, before)
+
+
+@on_ranks(2)
+def test_gradients_that_are_always_halved_are_a_lower_rate():
+    halved, slower = (Run(mlp(), "dgc:density=0.01", sgd={"lr": rate}) for rate in (0.1, 0.05))
+    for step in range(5):
+        halved.optimizer.zero_grad()
+        loss_of(halved.model, step).backward()
+        for param in halved.net.parameters():
+            param.grad /= 2
+        halved.optimizer.step()
+    torch.testing.assert_close(halved.weights, slower.train(5).weights)
 
 
 @on_ranks(2)
@@ -241,18 +254,53 @@ def test_clipping_ignores_what_an_earlier_pass_delivered():
 @on_ranks(2)
 def test_clipping_is_noticed_wherever_the_gradient_lies():
     run = Run(nn.Embedding(5000, 64), "dgc")
-    run.model(torch.arange(4000, 4100)).square().sum().backward()
-    nn.utils.clip_grad_norm_(run.net.parameters(), 0.01)
-    with pytest.warns(thinwire.ThinwireWarning, match="dgc:clip="):
+
+    def step(first_row):
+        run.optimizer.zero_grad()
+        run.model(torch.arange(first_row, first_row + 100)).square().sum().backward()
+        nn.utils.clip_grad_norm_(run.net.parameters(), 0.01)
         run.optimizer.step()
+
+    step(4000)  # One factor alone could be a constant.
+    with pytest.raises(thinwire.UsageError, match="dgc:clip="):
+        step(3000)
 
 
 @on_ranks(2)
-def test_a_matrix_that_no_given_optimizer_holds_is_reported():
+def test_an_sgd_that_was_not_passed_is_followed():
     run = Run(mlp(), None)
-    thinwire.compress(run.model, "dgc", optimizer=torch.optim.SGD(run.net[0].parameters()))
-    with pytest.warns(thinwire.ThinwireWarning, match="knows no SGD that holds 2.weight"):
-        run.train(4)
+    thinwire.compress(run.model, ALL_BUT_DENSE, optimizer=torch.optim.SGD(run.net[0].parameters()))
+    run.optimizer.param_groups[0]["params"][:2] = []
+    stock = Run(mlp(), None)
+    stock.optimizer.param_groups[0]["params"][:2] = []
+    torch.testing.assert_close(run.train(10).weights, stock.train(10).weights, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("keeps_state", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"weight_decay": 0.05}, {"fused": True}], ids=str)
+@on_ranks(2)
+def test_an_optimizer_that_is_rebuilt_is_followed(settings, keeps_state):
+    def train(spec):
+        run = Run(mlp(), spec, sgd=settings).train(int(keeps_state))
+        for step in range(12):
+            earlier = run.optimizer
+            run.optimizer = torch.optim.SGD(run.net.parameters(), 0.1, momentum=0.9, **settings)
+            if keeps_state:
+                run.optimizer.load_state_dict(earlier.state_dict())
+            run.optimizer.param_groups[0]["lr"] = 0.1 + step / 100
+            run.step(step)
+        return run.weights
+
+    torch.testing.assert_close(train(ALL_BUT_DENSE), train(None), atol=5e-4, rtol=0)
+
+
+@on_ranks(2)
+def test_a_later_optimizer_of_another_kind_is_refused_before_its_step():
+    run = Run(mlp(), "dgc").train(2)
+    run.optimizer, before = torch.optim.AdamW(run.net.parameters()), run.weights
+    with pytest.raises(thinwire.UsageError, match="not AdamW"):
+        run.train(1)
+    assert_same_bits(run.weights, before)
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """A wrong call gets one clear error, on every rank, and never a hang."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
 from support.models import NAMES, Run, assert_ranks_agree, mlp
-from support.ranks import on_ranks
-from thinwire.sync import setup
+from support.ranks import on_ranks, shorten_timeout
+from thinwire.sync import agreement
 from thinwire.sync.limits import require_supported_parameters
 from thinwire.sync.spec import parse_method
 
@@ -110,13 +112,28 @@ def test_one_ranks_bad_spec_stops_them_all():
 
 
 @on_ranks(2)
-def test_a_rank_that_never_calls_compress_is_named():
+def test_a_rank_that_never_calls_compress_is_named_once_the_groups_timeout_has_passed():
     model = DistributedDataParallel(mlp(), process_group=dist.new_group())
     if dist.get_rank() == 0:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(setup, "PATIENCE_SECONDS", 0.2)
-            with pytest.raises(thinwire.UsageError, match=r"rank 1: no answer within 0\.2 s"):
-                thinwire.compress(model, "int4")
+        shorten_timeout(model.process_group, 0.2)
+        with pytest.raises(
+            thinwire.UsageError, match=r"rank 1 gave no answer .* timeout of 0\.2 s"
+        ):
+            thinwire.compress(model, "int4")
+
+
+@on_ranks(2)
+def test_a_rank_that_is_late_is_named_and_waited_for():
+    run, said = Run(mlp(), None), mock.Mock()
+    store = dist.PrefixStore("late", dist.group.WORLD.get_group_store())
+    said.side_effect = lambda _: store.set("named", "yes")
+    with mock.patch.multiple(agreement, _SECONDS_BEFORE_SAYING=0.05, say=said):
+        if dist.get_rank() == 1:
+            store.wait(["named"])
+        thinwire.compress(run.model, "int4")
+    if dist.get_rank() == 0:
+        assert "waiting for rank 1 to agree on the compression method" in said.call_args.args[0]
+    assert_ranks_agree(run.train(2).weights)
 
 
 @pytest.mark.parametrize("spec", ["dgc:warmup_steps=5", "randomk", "int4;*.bias=randomk"])

@@ -29,7 +29,7 @@ from support.models import (
     mlp,
     noise,
 )
-from support.ranks import on_ranks
+from support.ranks import on_ranks, shorten_timeout
 from thinwire.sync.slots import Bucket
 
 every_method = pytest.mark.parametrize("spec", ON_UPDATES)
@@ -240,8 +240,7 @@ def test_weights_that_the_model_loads_become_the_shared_ones(spec):
     late.model.module.load_state_dict(trained.state_dict())
     assert_same_bits(late.shared, flat(trained.parameters()))
     late.optimizer.param_groups[0]["lr"] = 0
-    if "diloco" not in spec:  # Its outer momentum goes on, as an optimizer's would.
-        torch.testing.assert_close(late.train(6).shared, flat(trained.parameters()))
+    torch.testing.assert_close(late.train(6).shared, flat(trained.parameters()))
 
 
 @training_apart
@@ -262,8 +261,10 @@ def test_a_rank_that_loads_alone_is_told_so():
     run = start("thin", process_group=dist.new_group()).train(3)
     if dist.get_rank() == 1:
         run.net.load_state_dict(mlp().state_dict())
-        patient = mock.patch("thinwire.sync.updates.weights.PATIENCE_SECONDS", 0.05)
-        with patient, pytest.raises(thinwire.UsageError, match=r"loaded weights .* but rank 0"):
+        shorten_timeout(run.model.process_group, 0.05)
+        with pytest.raises(
+            thinwire.UsageError, match=r"rank 0 gave no .* on every rank or on none"
+        ):
             run.step(3)
     dist.barrier()
 

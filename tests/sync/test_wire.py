@@ -99,7 +99,7 @@ def test_state_format_1_loads_without_pickled_code():
     torch.save(wire.state_dict(), file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     torch.testing.assert_close(loaded.pop("tensors"), stored.pop("tensors"), atol=0, rtol=0)
-    assert loaded == stored | {"progress": {}}
+    assert loaded == stored | {"format": 2, "progress": {}, "discards_passes": False}
 
 
 @on_ranks(2)
@@ -111,7 +111,7 @@ def test_a_wrong_state_is_refused_whole():
 
     for state, message in [
         (run.net.state_dict(), "not the result of wire.state_dict"),
-        (good | {"format": 2}, "upgrade thinwire"),
+        (good | {"format": 3}, "upgrade thinwire"),
         (good | {"method": "sign"}, "from 'sign'"),
         (good | {"counters": good["counters"] | {"steps": "3"}}, "lacks steps"),
         (good | {"tensors": None}, "lacks tensors"),

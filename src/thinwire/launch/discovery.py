@@ -61,7 +61,7 @@ class Discovery:
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         torch_internals.before_every_forward(self._before_forward)
         register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
-        if families(self._spec) & {"auto", "dgc", "demo", "onebit-adam"}:
+        if families(self._spec) & {"dgc", "demo", "onebit-adam"}:
             register_optimizer_step_pre_hook(_run_closure_early)
         self._refuse_later_hooks()
         imposed.compression = imposed.Compression(self._spec, self._note_optimizer)
@@ -108,7 +108,9 @@ class Discovery:
             place = len(self._totals)
             self._totals.append((name, wire.stats()))
             if leads:
-                keep = "call thinwire.compress() in the script, and save wire.state_dict()"
+                keep = (
+                    "give the model to thinwire.Checkpoints, or save wire.state_dict() on each rank"
+                )
                 _announce(name, wire, keep=keep)
         self._wires[ddp.module] = place, wire
         if leads:
@@ -126,7 +128,7 @@ class Discovery:
                 "warning",
             )
         else:
-            _announce(name, wire, keep="save optimizer.wire.state_dict()")
+            _announce(name, wire, keep="save optimizer.wire.state_dict() on each rank")
         wire._on_step = functools.partial(self._note_totals, len(self._totals), name)
         self._totals.append((name, wire.stats()))
 
@@ -164,14 +166,15 @@ def _announce(name: str, wire: Wire, *, keep: str) -> None:
         say(
             f"under {stats.method}, ranks hold different weights between exchanges, so this script "
             "will evaluate and SAVE one rank's own weights, and not the shared ones. For those, "
-            "call thinwire.compress() in the script, and save within `with wire.synced():`.",
+            "save with thinwire.Checkpoints, or within `with wire.synced():`.",
             "warning",
         )
-    may_hold_state = wire.state_dict()["tensors"] or stats.chosen
-    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and may_hold_state:
+    # A quantiser's residual is one step's rounding error, and so is all that `auto` holds.
+    holds_backlog = wire.state_dict()["tensors"] and not wire._exchange.sends_every_entry
+    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and holds_backlog and not wire._is_restored:
         say(
             f"the restart DROPPED the residuals of {name}: gradients that had not been sent yet. "
-            f"To keep them, {keep} with each rank's checkpoint.",
+            f"To keep them, {keep}.",
             "warning",
         )
 

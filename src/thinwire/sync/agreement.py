@@ -10,26 +10,21 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
+from thinwire.sync.torch_internals import timeout_of
+from thinwire.terminal import say
 
-PATIENCE_SECONDS = 120.0
-"""How long `compress()` waits for the other ranks, which DDP's constructor has just lined up."""
-
-FIRST_STEP_PATIENCE_SECONDS = 1800.0
-"""As long as torch waits for a collective: a first step may have data to load or code to build."""
-
+_SECONDS_BEFORE_SAYING = 30
 _FAREWELL_SECONDS = 5
 
 
-def require_agreement(
-    group: dist.ProcessGroup, subject: str, value: str, *, remedy: str, patience: float
-) -> None:
-    """Raise on every rank unless all of them give `value` within `patience` seconds."""
+def require_agreement(group: dist.ProcessGroup, subject: str, value: str, *, remedy: str) -> None:
+    """Raise on every rank unless all of them give `value`."""
     ranks_by_value = defaultdict(list)
-    answers = ask_everyone(group, value, patience)
+    answers = ask_everyone(group, value, subject, remedy=remedy)
     for rank, given in zip(dist.get_process_group_ranks(group), answers, strict=True):
-        silence = f"no answer within {patience:g} s"
-        ranks_by_value[silence if given is None else given].append(str(rank))
+        ranks_by_value[given].append(str(rank))
     if len(ranks_by_value) > 1:
         lines = [
             f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {given}"
@@ -38,21 +33,33 @@ def require_agreement(
         raise UsageError("\n".join([f"ranks disagree on {subject}:", *lines, remedy]))
 
 
-def ask_everyone(group: dist.ProcessGroup, value: str, patience: float) -> list[str | None]:
-    """Each rank's `value`, or None for one that gives none within `patience` seconds."""
+def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: str) -> list[str]:
+    """Each rank's `value`. A late rank gets as long as one of the group's collectives would."""
     if group.size() == 1:
         return [value]
-    store = group.get_group_store()
+    store, members = group.get_group_store(), dist.get_process_group_ranks(group)
     occasion = store.add(f"thinwire/occasions/{group.rank()}", 1)
     keys = [f"thinwire/{occasion}/{member}" for member in range(group.size())]
     store.set(keys[group.rank()], value)
-    complete = _poll(lambda: store.check(keys), patience)
-    answers = [store.get(key).decode() if complete or store.check([key]) else None for key in keys]
+
+    def late() -> list[int]:
+        return [rank for rank, key in zip(members, keys, strict=True) if not store.check([key])]
+
+    limit = (timeout_of(group) or dist.default_pg_timeout).total_seconds()
+    if not _poll(lambda: store.check(keys), min(limit, _SECONDS_BEFORE_SAYING)):
+        if (absent := late()) and dist.get_rank() == min(set(members) - set(absent)):
+            say(f"waiting for {name_ranks(absent)} to agree on {subject}. {remedy}")
+        _poll(lambda: store.check(keys), limit - _SECONDS_BEFORE_SAYING)
+        if absent := late():
+            raise UsageError(
+                f"{name_ranks(absent)} gave no answer on {subject} within the process group's "
+                f"timeout of {limit:g} s. {remedy}"
+            )
+    answers = [store.get(key).decode() for key in keys]
     # The store may live in a rank that is about to raise and exit, so all read before any leaves.
     readers = f"thinwire/{occasion}/readers"
     store.add(readers, 1)
-    if complete:
-        _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
+    _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
     return answers
 
 

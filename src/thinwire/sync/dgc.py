@@ -68,7 +68,7 @@ class MomentumCorrected(Encoded):
         self._sgd.expect(bucket, step)
 
     def retire(self) -> None:
-        self._sgd.give_back_buffers()
+        self._sgd.retire()
 
     def owed(self) -> dict[Slot, Tensor]:
         """SGD will multiply a gradient by 1 / (1 - m) in the end, which these have had already."""

@@ -10,7 +10,9 @@ from torch import Tensor
 from thinwire.kernels.interface import Factor
 from thinwire.sync.carryover import Carryover
 from thinwire.sync.exchange import Exchange, Step
+from thinwire.sync.overwrites import Overwrites
 from thinwire.sync.pipeline import Pipeline
+from thinwire.sync.rollback import Rollback
 from thinwire.sync.scalers import scaler_in_use
 from thinwire.sync.slots import Bucket
 from thinwire.sync.torch_internals import norms
@@ -24,8 +26,10 @@ class Driver:
         exchange: Exchange,
         on_begin: Callable[[], int],
         on_end: Callable[[], None],
-        carryover: Carryover | None,
         *,
+        carryover: Carryover | None,
+        rollback: Rollback | None,
+        overwrites: Overwrites | None,
         prescale: float = 1.0,
         postscale: float = 1.0,
     ) -> None:
@@ -34,15 +38,14 @@ class Driver:
         self._exchange = exchange
         self._on_begin = on_begin
         self._on_end = on_end
-        self._carryover = carryover
+        self._carryover, self._rollback, self._overwrites = carryover, rollback, overwrites
         self._prescale, self._postscale = prescale, postscale
         self._step = Step(0, 1.0)
         self._pipeline = Pipeline()
         self._buckets: list[Bucket] = []
 
     def loss_scale(self, device: torch.device) -> Factor:
-        training = self.site.training
-        scaler = scaler_in_use() if training.discovered else training.scaler
+        scaler = self.site.training.scaler or scaler_in_use()
         if scaler is None or not scaler.is_enabled():
             return 1.0
         # `get_scale()` would wait on the device.
@@ -51,12 +54,16 @@ class Driver:
     def begin(self, loss_scale: Factor) -> None:
         self._pipeline, self._buckets = Pipeline(), []
         self._step = Step(self._on_begin(), loss_scale)
+        if self._overwrites:
+            self._overwrites.begin()
         self._exchange.begin(self._step)
 
     def add(self, bucket: Bucket) -> None:
         self._buckets.append(bucket)
         if self._carryover:
             self._carryover.take_out(bucket)
+        if self._rollback and not self._exchange.keeps_gradients_local:
+            self._rollback.remember(bucket)
         self.site.channel.pool(bucket, weighted=not self._exchange.keeps_gradients_local)
         if not self._exchange.clip:
             self._start(bucket)
@@ -82,6 +89,8 @@ class Driver:
             self._exchange.deliver(bucket, self._step)
         if self._carryover:
             self._carryover.note_exchange()
+        if self._rollback:
+            self._rollback.note_exchange()
         self._on_end()
 
     def _start(self, bucket: Bucket) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec
+from thinwire.codecs import Blocks, Codec, Halves
 from thinwire.kernels import Feed, Momentum
 from thinwire.kernels.interface import Factor
 from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
@@ -49,6 +49,7 @@ class Encoded(Exchange):
         super().__init__(site, clip=clip, warmup_steps=warmup_steps)
         self.memory = memory or Memory()
         self.sets_results_aside |= not self.memory.conserves
+        self.sends_every_entry = isinstance(codec, Halves) or codec in (Blocks(8), Blocks(4))
         self.runs_users_code = codec.is_users
         self.follows_steps |= codec.follows_steps
         self._vector_codec = vectors

@@ -93,6 +93,8 @@ class Exchange(ABC):
 
     Only plain error feedback can take one back: momentum, votes and lost errors would compound.
     """
+    sends_every_entry = False
+    """If so, and finely, its residual is only a rounding error, and not a backlog of many steps."""
     runs_users_code = False
     """Such code may draw from torch's generator, so it must not run beside the script's own."""
     follows_steps = False

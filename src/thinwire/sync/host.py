@@ -18,8 +18,6 @@ class Host:
     wrapping = "the optimizer was wrapped"
     after_unfreezing = "wrap the optimizer again"
     """Advice for a script that trains a parameter which is not exchanged."""
-    for_discarded_passes = "Freeze those parameters during such backward passes."
-    """Advice for a script that throws exchanged gradients away."""
     ddp: Any = None
     """A weak proxy, if this is a DDP model."""
     beside: dist.ProcessGroup | None = None
@@ -48,7 +46,6 @@ class Host:
 class DdpHost(Host):
     wrapping = "DDP wrapped the model"
     after_unfreezing = "wrap the model again and call compress() on the new wrapper"
-    for_discarded_passes = "Run such backward passes under model.no_sync()."
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         # The reducer owns the hook from C++, where the collector could not see a cycle.

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from thinwire.errors import UsageError
 from thinwire.sync import groups
-from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, ask_everyone
+from thinwire.sync.agreement import ask_everyone
 from thinwire.sync.channel import Channel, Launch
 from thinwire.sync.pipeline import Pipeline, Stages, Until
 from thinwire.sync.slots import Bucket
@@ -39,12 +39,12 @@ class _Layout:
 _layouts: WeakKeyDictionary[dist.ProcessGroup, _Layout | None] = WeakKeyDictionary()
 
 
-def channel_for(group: dist.ProcessGroup, patience: float = FIRST_STEP_PATIENCE_SECONDS) -> Channel:
+def channel_for(group: dist.ProcessGroup) -> Channel:
     """Call it on every rank."""
     if group.size() < dist.get_world_size() or not _may_span_shared_machines(group.size()):
         return Channel(group)  # Making a group takes every rank of the job.
     if group not in _layouts:
-        _layouts[group] = _find_layout(group, patience)
+        _layouts[group] = _find_layout(group)
     return BetweenMachines(group, layout) if (layout := _layouts[group]) else Channel(group)
 
 
@@ -96,14 +96,14 @@ def _may_span_shared_machines(ranks: int) -> bool:
     return setting != "0" and not on_one and not one_each
 
 
-def _find_layout(group: dist.ProcessGroup, patience: float) -> _Layout | None:
-    names = ask_everyone(group, os.environ.get("GROUP_RANK") or socket.gethostname(), patience)
+def _find_layout(group: dist.ProcessGroup) -> _Layout | None:
+    names = ask_everyone(
+        group,
+        os.environ.get("GROUP_RANK") or socket.gethostname(),
+        "which ranks share a machine",
+        remedy=f"Every rank must compress the model, with the same {VARIABLE}.",
+    )
     ranks = dist.get_process_group_ranks(group)
-    if None in names:
-        raise UsageError(
-            f"rank {ranks[names.index(None)]} did not say within {patience:g} s which "
-            f"machine it is on. Every rank must compress the model, with the same {VARIABLE}"
-        )
     machines = [
         [rank for rank, name in zip(ranks, names, strict=True) if name == machine]
         for machine in dict.fromkeys(names)

@@ -42,6 +42,10 @@ class Routed(Exchange):
         for route, share in self._shares(bucket):
             route.deliver(share, step)
 
+    def retire(self) -> None:
+        for route in self._routes:
+            route.retire()
+
     def _shares(self, bucket: Bucket) -> Iterator[tuple[Exchange, Bucket]]:
         for route in self._routes:
             grads = {s: grad for s, grad in bucket.grads.items() if self._route_of[s] is route}

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync import torch_internals
-from thinwire.sync.agreement import PATIENCE_SECONDS, require_agreement
+from thinwire.sync.agreement import require_agreement
 from thinwire.sync.exchange import Training
 from thinwire.sync.limits import require_supported, require_supported_training
 from thinwire.sync.machines import channel_for
@@ -39,8 +39,9 @@ def compress(
             `thinwire.Codec`, or a dict of those by patterns of parameter names. "auto" measures
             the job and the link, and chooses.
         optimizer: The model's optimizer, or several. "dgc" and the methods that act on updates
-            need it, and "auto" has more choice with it.
-        scaler: The `GradScaler`, if there is one, so that stored state is kept unscaled.
+            need it.
+        scaler: The `GradScaler`, if there is one. It is found by itself when each backward pass
+            starts from `scaler.scale(loss)`.
 
     Raises:
         UsageError: If the call is wrong on any rank, or ranks ask for different methods.
@@ -74,7 +75,7 @@ def _attach_to_ddp(ddp: DistributedDataParallel, spec: object, training: Trainin
         return Wire(ddp, method, training)
 
     # This may ask all ranks, so it goes before one can have failed.
-    channel_for(ddp.process_group, PATIENCE_SECONDS)
+    channel_for(ddp.process_group)
     wire = _build_together([ddp.process_group], spec, build)
     wire._install(ddp)
     return wire
@@ -129,9 +130,7 @@ def _agree(groups: Sequence[dist.ProcessGroup], value: str) -> None:
     disputes = []
     for group in groups:
         try:
-            require_agreement(
-                group, "the compression method", value, remedy=remedy, patience=PATIENCE_SECONDS
-            )
+            require_agreement(group, "the compression method", value, remedy=remedy)
         except UsageError as dispute:
             disputes.append(dispute)
             value = str(dispute).removesuffix(remedy).strip().replace("\n", "\n  ")

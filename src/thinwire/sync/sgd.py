@@ -9,15 +9,25 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from thinwire.errors import UsageError, warn
+from thinwire.errors import UsageError
 from thinwire.sync.exchange import Group, Site, Step
 from thinwire.sync.slots import Bucket, Slot
-from thinwire.sync.stepping import Arguments, HiddenGradients, WeakHook, run_closure
+from thinwire.sync.stepping import (
+    Arguments,
+    HiddenGradients,
+    StepListener,
+    WeakHook,
+    groups_in,
+    run_closure,
+)
 from thinwire.sync.tamper import TamperCheck
 from thinwire.sync.torch_internals import leave_unscaling_to_scaler, uncompiled
 
-_REFRESHES_TO_FIND_OPTIMIZERS = 4
-"""A script may build one after its first backward pass."""
+_EDITED_GRADIENTS = (
+    "gradients changed between backward() and optimizer.step(). Under dgc, .grad holds momentum "
+    "gathered over many steps, so clip_grad_norm_ clips the wrong quantity: remove it and use "
+    "'dgc:clip=MAX_NORM'. For any other change to the gradients, use 'int4'"
+)
 
 
 def is_sgd(optimizer: Optimizer) -> bool:
@@ -32,16 +42,20 @@ def require_sgd(site: Site) -> None:
             "compress(model, 'dgc', optimizer=torch.optim.SGD(model.parameters(), ...))"
         )
     for optimizer in owners:
-        if not is_sgd(optimizer):
-            raise UsageError(
-                f"dgc works only with torch.optim.SGD, not {type(optimizer).__name__}. With any "
-                "other optimizer use 'int4' or 'int8', or 'powersgd' to trade quality for bytes"
-            )
-        if any(group["dampening"] for group in optimizer.param_groups):
-            raise UsageError("dgc does not support SGD's dampening; set it to 0, or use 'topk'")
+        _require_plain_sgd(optimizer)
 
 
-class MomentumTakeover:
+def _require_plain_sgd(optimizer: Optimizer) -> None:
+    if not is_sgd(optimizer):
+        raise UsageError(
+            f"dgc works only with torch.optim.SGD, not {type(optimizer).__name__}. With any "
+            "other optimizer use 'int4' or 'int8', or 'powersgd' to trade quality for bytes"
+        )
+    if any(group["dampening"] for group in optimizer.param_groups):
+        raise UsageError("dgc does not support SGD's dampening; set it to 0, or use 'topk'")
+
+
+class MomentumTakeover(StepListener):
     """Steps the sparsified parameters in SGD's place, and hides their gradients from it.
 
     The optimizer's settings are only ever read, so schedulers and checkpoints see nothing odd.
@@ -49,51 +63,51 @@ class MomentumTakeover:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._slots = {slot.param: slot for slot in site.slots}
-        self._hooked: WeakSet[Optimizer] = WeakSet()
+        self._matrices = [slot for slot in site.slots if not slot.is_vector]
+        self._known: WeakSet[Optimizer] = WeakSet()
+        self._owners: dict[Slot, Optimizer] = {}
+        """The optimizer that last stepped each, whose momentum the next exchange applies."""
         self._hidden = HiddenGradients()
-        self._tamper = TamperCheck(site.slots, _warn_of_edits)
+        self._tamper = TamperCheck(site.slots)
         self.groups: dict[Slot, Group] = {}
         self._unstepped: set[Slot] = set()
         """Parameters whose gradient holds momentum that no step has applied yet."""
-        self._refreshes = 0
         self.refresh()
+        self.listen()
+        site.cleanup.callback(self.stop_listening)
 
     def refresh(self) -> None:
-        self.groups = {}
-        for optimizer, group, slot in self._site.memberships():
-            if optimizer not in self._hooked:
-                self._hook(optimizer)
-            if not slot.is_vector:
-                self.groups[slot] = group
-        self._refreshes += 1
-        if self._refreshes == _REFRESHES_TO_FIND_OPTIMIZERS:
-            self._warn_of_strays()
+        """Groups are looked up afresh, since `load_state_dict` replaces them."""
+        for optimizer, _, slot in reversed(list(self._site.memberships())):  # The newest first.
+            if not slot.is_vector and slot not in self._owners:
+                self._adopt(optimizer)
+                self._owners[slot] = optimizer
+        self.groups = {
+            slot: group
+            for optimizer in dict.fromkeys(self._owners.values())
+            for slot, group in groups_in(optimizer, self._matrices).items()
+            if self._owners.get(slot) is optimizer
+        }
 
     def take_buffers(self) -> Iterator[tuple[Slot, Tensor]]:
         """Momentum that a dense run has left in SGD, where no weight decay keeps its buffer alive.
 
         It would cost two passes a step for ever, and slow ones once it had decayed to subnormals.
         """
-        for optimizer, group, slot in self._site.memberships():
-            if slot in self.groups and not group["weight_decay"]:
-                buffer = optimizer.state.get(slot.param, {}).pop("momentum_buffer", None)
+        for slot, group in self.groups.items():
+            if not group["weight_decay"]:
+                buffer = self._owners[slot].state.get(slot.param, {}).pop("momentum_buffer", None)
                 if buffer is not None:
                     yield slot, -buffer if group["maximize"] else buffer
 
-    def give_back_buffers(self) -> None:
-        for optimizer, group, slot in self._site.memberships():
-            if group["momentum"] and optimizer.state.get(slot.param) == {}:
-                optimizer.state[slot.param]["momentum_buffer"] = torch.zeros_like(slot.param)
-
-    def _warn_of_strays(self) -> None:
-        strays = (s for s in self._site.slots if not s.is_vector and s not in self.groups)
-        if stray := next(strays, None):
-            warn(
-                f"dgc knows no SGD that holds {stray.name}, so that is sent as plain top-k, "
-                "without momentum correction. Give compress() all of the model's optimizers; "
-                "with any but SGD, use 'int4'."
-            )
+    def retire(self) -> None:
+        """Leave SGD to step by itself again."""
+        self.stop_listening()
+        self._unstepped = set()
+        for slot, group in self.groups.items():
+            state = self._owners[slot].state
+            if group["momentum"] and state.get(slot.param) == {}:
+                state[slot.param]["momentum_buffer"] = torch.zeros_like(slot.param)
 
     def expect(self, bucket: Bucket, step: Step) -> None:
         for slot, grad in bucket.grads.items():
@@ -101,43 +115,50 @@ class MomentumTakeover:
                 self._unstepped.add(slot)
                 self._tamper.record(slot, grad, step)
 
-    def _hook(self, optimizer: Optimizer) -> None:
-        require_sgd(self._site)
-        self._hooked.add(optimizer)
-        leave_unscaling_to_scaler(optimizer)
-        optimizer.register_step_pre_hook(WeakHook(self._before_step))
-        optimizer.register_step_post_hook(WeakHook(self._after_step))
-        optimizer.register_state_dict_post_hook(_add_missing_buffers)
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        """One that the script has built since is hooked here, in time for this very step."""
+        if optimizer not in self._known and (held := groups_in(optimizer, self._matrices)):
+            self._adopt(optimizer)
+            for slot in held.keys() & self._owners.keys():
+                if not optimizer.state.get(slot.param):  # A new one starts without momentum.
+                    slot.state["velocity"].zero_()
+        return arguments
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._known:
+            _require_plain_sgd(optimizer)
+            self._known.add(optimizer)
+            leave_unscaling_to_scaler(optimizer)
+            optimizer.register_step_pre_hook(WeakHook(self._step_in_its_place))
+            optimizer.register_step_post_hook(WeakHook(self._show_gradients))
+            optimizer.register_state_dict_post_hook(_add_missing_buffers)
 
     @uncompiled
-    def _before_step(
+    def _step_in_its_place(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        args, kwargs = run_closure(args, kwargs)
+        groups = groups_in(optimizer, self._matrices)
+        self._owners |= dict.fromkeys(groups, optimizer)
+        arguments = run_closure(args, kwargs)
         self._hidden.forget()
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if (slot := self._slots.get(param)) not in self._unstepped:
-                    continue
-                self._unstepped.remove(slot)
-                if param.grad is not None:
-                    self._tamper.compare(slot)
-                    descend(param, group, optimizer.state[param])
-                    self._hidden.hide(param)
-        return args, kwargs
+        due = [slot for slot in groups if slot in self._unstepped and slot.param.grad is not None]
+        self._unstepped -= groups.keys()
+        # Before it was adopted, a scaler may have left it to a fused one to unscale or skip.
+        scale = getattr(optimizer, "grad_scale", None)
+        if getattr(optimizer, "found_inf", False):
+            return arguments
+        if scale is None and self._tamper.finds_edits(due):
+            raise UsageError(_EDITED_GRADIENTS)
+        for slot in due:
+            if scale is not None and slot.param.grad is not None:
+                slot.param.grad.div_(scale)
+            descend(slot.param, groups[slot], optimizer.state[slot.param])
+            self._hidden.hide(slot.param)
+        return arguments
 
     @uncompiled
-    def _after_step(self, *_: object) -> None:
+    def _show_gradients(self, *_: object) -> None:
         self._hidden.restore()
-
-
-def _warn_of_edits() -> None:
-    warn(
-        "gradients changed between backward() and optimizer.step(). Under dgc, .grad holds "
-        "momentum gathered over many steps, so clip_grad_norm_ clips the wrong quantity: "
-        "remove it and use 'dgc:clip=MAX_NORM'. If you use a GradScaler, pass it as "
-        "compress(..., scaler=scaler)."
-    )
 
 
 def _add_missing_buffers(optimizer: Optimizer, saved: dict[str, Any]) -> None:

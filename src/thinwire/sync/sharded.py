@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from thinwire.errors import UsageError
-from thinwire.sync import sharded_limits
+from thinwire.sync import registry, sharded_limits
 from thinwire.sync.exchange import Training
 from thinwire.sync.fsdp_internals import Scattered, Shard, Sharding
 from thinwire.sync.host import Host
@@ -18,9 +18,31 @@ from thinwire.sync.slots import Bucket, Slot, plain_arithmetic
 from thinwire.sync.wire import Wire
 
 
-class ShardedHost(Host):
-    """A slot stands for a padded shard, so FSDP's buffer serves as a bucket, and none is empty."""
+class _ShardSlot(Slot):
+    """It stands for a padded shard, so FSDP's buffer serves as a bucket, and none is empty."""
 
+    def __init__(self, name: str, shard: Shard) -> None:
+        entry = torch.zeros((), dtype=shard.reduce_dtype, device=shard.device)
+        super().__init__(name, entry.expand(shard.padded_shape))
+        self._shard = shard
+
+    @property
+    def trained(self) -> Tensor:
+        return self._shard.param
+
+    def flat_weights(self) -> Tensor:
+        weights = self._shard.param.detach().to_local().flatten()
+        return weights if len(weights) else weights.new_zeros(1)
+
+    def local_grad(self) -> Tensor | None:
+        grad: Any = self._shard.param.grad
+        if grad is None:
+            return None
+        # A shard that is all padding has nothing to clear, and passes for one that is kept.
+        return grad.to_local() if self._shard.shape.numel() else self.param.new_ones(1)
+
+
+class ShardedHost(Host):
     wrapping = "compress() was called"
     after_unfreezing = "start again, and freeze it only after compress()"
 
@@ -35,8 +57,7 @@ class ShardedHost(Host):
             if not shard.param.requires_grad:
                 frozen[name] = shard.param
             elif shard.padded_shape.numel():
-                entry = torch.empty((), dtype=shard.reduce_dtype, device=device)
-                self.slot_of[shard] = Slot.like(name, entry.expand(shard.padded_shape))
+                self.slot_of[shard] = _ShardSlot(name, shard)
         super().__init__(list(self.slot_of.values()), frozen, mesh.get_group(0), device)
 
     def check_step(self) -> None:
@@ -82,6 +103,7 @@ class ShardedWire(Wire):
     def _divert(self) -> None:
         relay = _Relay(self, self._sharded)
         self._sharded.sharding.divert(relay.receive, on_end=relay.finish, on_abort=relay.forget)
+        registry.register(self)
 
 
 class _Relay:
@@ -105,6 +127,8 @@ class _Relay:
         self._stream.wait_stream(scattered.stream)
         with self._aside():
             if not self._pending:
+                if self._wire._rollback:  # No gradient has been added to yet.
+                    self._wire._rollback.look_back()
                 self._driver.begin(self._driver.loss_scale(self._host.device))
             if not self._under_way.isdisjoint(grads):
                 # A module that ran twice is reduced twice, and both feed the same residual.

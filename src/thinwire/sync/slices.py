@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs import Occasion
-from thinwire.kernels.layout import ceil_div
+from thinwire.kernels.layout import ALIGNMENT, ceil_div
 from thinwire.sync.channel import Channel
 from thinwire.sync.pipeline import Until
 from thinwire.sync.slots import Slot
@@ -55,17 +55,32 @@ def cut(slots: Sequence[Slot], ranks: int) -> dict[Slot, list[Slice]]:
 class Parcel:
     """The payloads of some slices, end to end and sorted by owner."""
 
-    def __init__(self, channel: Channel, sizes: Mapping[Slice, int], device: torch.device) -> None:
-        self._channel = channel
-        self._shares = [0] * channel.size
+    def __init__(
+        self,
+        channel: Channel,
+        sizes: Mapping[Slice, int],
+        device: torch.device,
+        *,
+        flag: bool | None = None,
+    ) -> None:
+        """A `flag` goes to every owner, in a header before its share."""
+        self._channel, self._header = channel, 0 if flag is None else ALIGNMENT
+        self._shares = [self._header] * channel.size
         for piece, size in sizes.items():
             self._shares[piece.owner] += size
         ordered = sorted(sizes, key=lambda piece: piece.owner)
-        self._places = dict(zip(ordered, spans([sizes[piece] for piece in ordered]), strict=True))
+        self._places = {}
+        for piece, span in zip(ordered, spans([sizes[piece] for piece in ordered]), strict=True):
+            headers = self._header * (piece.owner + 1)
+            self._places[piece] = slice(span.start + headers, span.stop + headers)
         self.own = [piece for piece in ordered if piece.owner == channel.rank]
         self.others = [piece for piece in ordered if piece.owner != channel.rank]
         self._own_sizes = [sizes[piece] for piece in self.own]
         self._bytes = torch.zeros(sum(self._shares), dtype=torch.uint8, device=device)
+        self.flags = self._bytes[:0]
+        """Once it has been dealt, every rank's."""
+        for share in self._bytes.split(self._shares) if flag else ():
+            share[0] = 1
 
     def __getitem__(self, piece: Slice) -> Tensor:
         return self._bytes[self._places[piece]]
@@ -73,6 +88,7 @@ class Parcel:
     def deal(self, *, with_own: bool) -> Generator[Until, None, dict[Slice, Tensor]]:
         """Send each slice to its owner. Return, for each of this rank's, a row from each rank."""
         rows = yield from self._channel.deal(self._bytes, self._shares)
+        self.flags, rows = rows[:, : self._header], rows[:, self._header :]
         if not with_own:
             rows = torch.cat([rows[: self._channel.rank], rows[self._channel.rank + 1 :]])
         return dict(zip(self.own, rows.split(self._own_sizes, dim=1), strict=True))

@@ -43,6 +43,18 @@ class Slot:
         """For contiguous gradients that have no parameter."""
         return Slot(name, grad.new_empty(()).expand(grad.shape))
 
+    @property
+    def trained(self) -> Tensor:
+        """The parameter as an optimizer knows it."""
+        return self.param
+
+    def flat_weights(self) -> Tensor:
+        """To be read only, and never empty."""
+        return self.flatten(self.param)
+
+    def local_grad(self) -> Tensor | None:
+        return self.param.grad
+
     def occasion(self, step: int = 0, rank: int = 0) -> Occasion:
         return Occasion(self.name, step, rank, self.param.shape, self.strides, self.absent)
 

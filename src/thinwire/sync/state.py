@@ -14,7 +14,7 @@ from thinwire.sync.slots import LOCAL, RELAY, SHARED
 from thinwire.sync.spec import families
 from thinwire.sync.stats import Stats
 
-FORMAT = 1
+FORMAT = 2
 
 _COUNTERS = ("steps", "all_reduce_steps", "bytes_sent", "buffer_bytes", "dense_bytes")
 COMMON = ("q/", f"{SHARED}/", "outer/")
@@ -40,6 +40,8 @@ def import_state(
     """Check everything, then load it. Return `stats` with the stored counters."""
     _check_header(stats, state)
     site, progress = exchange.site, state.get("progress", {})
+    if state["format"] == 1:
+        progress = _from_format_1(progress)
     with exchange.expecting(progress, state["tensors"].keys()):
         if lacking := exchange.progress().keys() - progress.keys():
             raise UsageError(f"the state is incomplete: its progress lacks {min(lacking)!r}")
@@ -106,6 +108,13 @@ def stand_in(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
     return {**state, "rank": rank, "tensors": tensors}
 
 
+def _from_format_1(progress: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Ranks that trained apart kept no account of edits to their weights."""
+    if isinstance(progress.get("inner"), Mapping):
+        return {**progress, "inner": _from_format_1(progress["inner"])}
+    return {**progress, "edited": [], "flags": [False, False]}
+
+
 def _fold_into_weights(site: Site, relays: Mapping[str, Tensor], means: dict[str, Tensor]) -> None:
     """Slices will have other owners, so what the old ones had not passed on goes to all ranks."""
     slots = {slot.name: slot for slot in site.slots}
@@ -142,10 +151,10 @@ def _checked(site: Site, given: Mapping[str, Any], frozen: Collection[str]) -> d
 def _check_header(stats: Stats, state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise UsageError("this is not the result of wire.state_dict()")
-    if state["format"] != FORMAT:
+    if state["format"] not in range(1, FORMAT + 1):
         raise UsageError(
-            f"the state has format {state['format']!r}, and this thinwire reads format {FORMAT}; "
-            "upgrade thinwire"
+            f"the state has format {state['format']!r}, and this thinwire reads up to format "
+            f"{FORMAT}; upgrade thinwire"
         )
     missing = [key for key in ("method", "rank", "world_size") if key not in state]
     missing += [key for key in ("counters", "tensors") if not isinstance(state.get(key), Mapping)]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakMethod, WeakValueDictionary
@@ -15,14 +15,28 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from thinwire.sync.exchange import Group
+from thinwire.sync.slots import Slot
 from thinwire.sync.torch_internals import uncompiled
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def groups_in(optimizer: Optimizer, slots: Iterable[Slot]) -> dict[Slot, Group]:
+    """Those of the slots that it holds, in their own order, which is the same on every rank."""
+    # One that is found by a search may have failed in its constructor.
+    groups = {p: group for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+    return {slot: groups[slot.trained] for slot in slots if slot.trained in groups}
+
+
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """From the arguments that a step's pre-hook gets."""
+    return args[1] if len(args) > 1 else kwargs.get("closure")
+
+
 def run_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """In a step's pre-hook: compute gradients now. Return arguments that will not do so again."""
-    if closure := args[1] if len(args) > 1 else kwargs.get("closure"):
+    if closure := closure_in(args, kwargs):
         with torch.enable_grad():
             loss = closure()
         return args[:1], {"closure": lambda: loss}
@@ -34,7 +48,11 @@ class StepListener:
 
     def listen(self) -> None:
         """For as long as it lives. These calls come before the optimizer's own hooks."""
-        _listeners()[next(_numbers)] = self
+        self._number = next(_numbers)
+        _listeners()[self._number] = self
+
+    def stop_listening(self) -> None:
+        _listeners().pop(self._number, None)
 
     def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
         return arguments

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import warn
 from thinwire.kernels import kernels_for
-from thinwire.sync import limits, torch_internals
-from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, require_agreement
+from thinwire.sync import limits, registry, torch_internals
+from thinwire.sync.agreement import require_agreement
 from thinwire.sync.carryover import Carryover
 from thinwire.sync.channel import average_cost
 from thinwire.sync.driver import Driver
@@ -20,6 +20,9 @@ from thinwire.sync.hook import Hook
 from thinwire.sync.host import DdpHost, Host
 from thinwire.sync.machines import channel_for
 from thinwire.sync.options import Method
+from thinwire.sync.overwrites import Overwrites
+from thinwire.sync.rollback import Rollback
+from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.spec import family
 from thinwire.sync.state import export_state, import_state, reshard_state
 from thinwire.sync.stats import Stats
@@ -39,6 +42,8 @@ class Wire:
         channel, kernels = channel_for(host.group), kernels_for(host.device)
         self._site = Site(slots, channel, kernels, training, ddp=host.ddp, beside=host.beside)
         self._exchange = method._exchange(self._site)
+        self._rollback: Rollback | None = None
+        self._overwrites: Overwrites | None = None
         self._stats = Stats(
             method=method.name,
             spec=str(method),
@@ -46,7 +51,7 @@ class Wire:
             collective=self._exchange.collective,
         )
         self._dense_cost = int(average_cost(sum(s.param.nbytes for s in slots), host.group.size()))
-        self._has_stepped = False
+        self._has_stepped = self._is_restored = False
         self._warned: set[str] = set()
         self._on_step: Callable[[Stats], None] = lambda _: None
 
@@ -60,12 +65,20 @@ class Wire:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's unsent gradients and counters. As in torch, the tensors are not copies."""
-        return export_state(self._exchange, self.stats())
+        state = export_state(self._exchange, self.stats())
+        if self._rollback:
+            self._rollback.amend(state)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict()` returned on this rank. A refused state changes nothing."""
         self._stats = import_state(self._exchange, self._stats, state, self._host.frozen)
         self._site.channel.take_count()
+        self._is_restored = True
+        if self._rollback:
+            self._rollback.resume(state)
+        if self._overwrites:
+            self._overwrites.forget()
 
     @contextmanager
     def synced(self) -> Iterator[None]:
@@ -94,18 +107,28 @@ class Wire:
             self._bypass = None if ddp.static_graph or shares_machine else Bypass(ddp, driver)
         torch_internals.register_hook(ddp, hook.compress_bucket)
         weakref.finalize(ddp, self._close)
+        registry.register(self)
 
     def _driver(self, *, may_leave_parameters_out: bool = False, **scales: float) -> Driver:
-        carryover = None
-        has_state = any(slot.state for slot in self._site.slots)
-        if self._exchange.sets_results_aside or (
-            has_state and not isinstance(self._exchange, Local)
-        ):
-            # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
-            sets_aside = self._exchange.sets_results_aside or may_leave_parameters_out
-            advice = self._host.for_discarded_passes
-            carryover = Carryover(self._site, sets_aside=sets_aside, advice=advice)
-        return Driver(self._exchange, self._begin_step, self._end_step, carryover, **scales)
+        site, exchange = self._site, self._exchange
+        follow_scalers()
+        has_state = any(slot.state for slot in site.slots)
+        feeds_back = exchange.sets_results_aside or (has_state and not isinstance(exchange, Local))
+        # DDP keeps an unused parameter's `.grad` whole, so none of it may enter a residual.
+        sets_aside = exchange.sets_results_aside or (feeds_back and may_leave_parameters_out)
+        if feeds_back:
+            self._rollback = Rollback(site)
+        if has_state and not exchange.sends_every_entry and not exchange.keeps_weights_apart:
+            self._overwrites = Overwrites(site)
+        return Driver(
+            exchange,
+            self._begin_step,
+            self._end_step,
+            carryover=Carryover(site) if sets_aside else None,
+            rollback=self._rollback,
+            overwrites=self._overwrites,
+            **scales,
+        )
 
     def _inherit(self, earlier: "Wire") -> None:
         """Take over the counters, and the state of the parameters that both wires have."""
@@ -119,6 +142,7 @@ class Wire:
                     slot.state[key].copy_(tensor)
         self._exchange.resume(saved["progress"])
         earlier._exchange.retire()
+        self._is_restored = earlier._is_restored
 
     def _resharded(self, states: Iterator[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
         return reshard_state(self._site, self._stats, states, ranks)
@@ -135,7 +159,6 @@ class Wire:
                 "the step, which the method follows",
                 f"at step {self._stats.steps}",
                 remedy="Call wire.load_state_dict() on every rank or on none.",
-                patience=FIRST_STEP_PATIENCE_SECONDS,
             )
         self._has_stepped = True
         return self._stats.steps

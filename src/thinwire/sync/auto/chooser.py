@@ -3,15 +3,16 @@
 import math
 
 import torch
+from torch.optim import Optimizer
 
 from thinwire.sync.auto import forecast, ladder
-from thinwire.sync.auto.ladder import DENSE, RUNGS, THIN, Rung
+from thinwire.sync.auto.ladder import DENSE, LADDER, Rung
 from thinwire.sync.auto.link import Link, highest, in_ms, probe
 from thinwire.sync.auto.pace import Laps, copy_seconds, free_memory
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Site
 from thinwire.sync.stopwatch import Readout
-from thinwire.sync.updates.local import obstacle
+from thinwire.sync.torch_internals import exchanges_weights, has_joinable_ranks
 
 _FIRST_REVIEW = 3
 """DDP regroups its buckets in the second step, and the first pays for every start-up."""
@@ -38,7 +39,8 @@ class Chooser:
         self._is_alone = not site.slots or site.channel.size == 1
         self._laps = Laps(site.channel.waiting, self._device)
         self._last_bucket = self._numel
-        self.edits_gradients = False
+        self._families: set[str] = set()
+        """Of the optimizers that have stepped the model."""
         self.start_over(has_chosen=False)
 
     def start_over(self, *, has_chosen: bool) -> None:
@@ -54,8 +56,16 @@ class Chooser:
         if self._is_alone:
             self._site.channel.waiting.take()
             return None if current is DENSE else (DENSE, "there is nothing to exchange.")
-        if current is THIN and (problem := obstacle(self._site)):
-            return RUNGS["int4"], f"thin {problem}."
+        if current not in LADDER:
+            self.has_chosen = False
+            return (
+                DENSE,
+                f"the checkpoint had {current.method.name}, which can train a worse model.",
+            )
+        # A rank that has joined sees no optimizer, and must wait for the next review to agree.
+        may_disagree = self._site.ddp is not None and has_joinable_ranks(self._site.ddp)
+        if current not in (DENSE, *ladder.for_families(self._families)) and not may_disagree:
+            return DENSE, f"{self._unproven(current)}."
         self._laps.stop()
         # The first review probes the link, which waits for the device anyway.
         lag = _LAG.get(self._device.type, 0) if self._link else 0
@@ -70,21 +80,24 @@ class Chooser:
         self._laps.note_bucket()
         self._last_bucket = numel
 
-    def note_edits(self) -> None:
-        self.edits_gradients = True
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        if not exchanges_weights(optimizer):  # Such a one wraps another, which steps too.
+            self._families.add(ladder.family_of(optimizer))
 
     def _ask_for_figures(self) -> Readout:
         work, window, waited = self._laps.take(waiting=not self._link)
         self._copy = self._copy or copy_seconds(self._numel, self._device)
-        kernels = [self._kernel_seconds(rung) for rung in RUNGS.values()]
+        kernels = [self._kernel_seconds(rung) for rung in LADDER]
+        unsafe = [rung not in (DENSE, *ladder.for_families(self._families)) for rung in LADDER]
         # The rank that waits least is the slowest, and so waits only for the link.
-        own = [work, window, -waited, self.edits_gradients, -free_memory(self._device), *kernels]
+        own = [work, window, -waited, -free_memory(self._device), *kernels, *unsafe]
         return highest(self._site, own)
 
     def _review(self, current: Rung) -> tuple[Rung, str] | None:
         assert self._figures
-        work, window, waited, edits, free, *kernels = self._figures.wait().tolist()
-        costs = dict(zip(RUNGS, kernels, strict=True))
+        work, window, waited, free, *by_rung = self._figures.wait().tolist()
+        costs = {rung.spec: seconds for rung, seconds in zip(LADDER, by_rung, strict=False)}
+        unsafe = [rung for rung, flag in zip(LADDER, by_rung[len(LADDER) :], strict=True) if flag]
         job = forecast.Job(
             compute=max(work - costs[current.spec], work / 2),
             window=window,
@@ -94,22 +107,31 @@ class Chooser:
         pause = math.ceil(_PATIENCE * 2 * link.hop / job.compute)
         self._next_review += min(max(pause, _FEWEST_STEPS), _MOST_STEPS)
 
-        rungs = ladder.suitable(self._site, edits_gradients=bool(edits))
-        steps = {r.spec: job.compute + costs[r.spec] + self._waiting(r, job, link) for r in rungs}
-        obstacles = {r.spec: why for r in rungs if (why := self._obstacle(r, current, -free))}
+        steps = {r.spec: job.compute + costs[r.spec] + self._waiting(r, job, link) for r in LADDER}
+        obstacles = {
+            r.spec: why for r in LADDER if (why := self._lack_of_memory(r, current, -free))
+        }
+        obstacles |= {rung.spec: self._unproven(rung) for rung in unsafe}
         allowed = {spec: seconds for spec, seconds in steps.items() if spec not in obstacles}
-        choice = RUNGS[forecast.choose(allowed, current.spec if self.has_chosen else None)]
+        choice = ladder.RUNGS[forecast.choose(allowed, current.spec if self.has_chosen else None)]
         if self.has_chosen and choice is current:
             return None
         self.has_chosen, self._usual_wait = True, None
         self._laps.forget()
-        reason = _reason(choice, link, job, steps)
-        if (ideal := forecast.choose(steps, choice.spec)) in obstacles:
-            reason += (
-                f" {RUNGS[ideal].name} would take {in_ms(steps[ideal])}, but {obstacles[ideal]}."
+        ideal = forecast.choose(steps, choice.spec)
+        if ideal in obstacles:
+            return choice, (
+                f"{_forecast(choice, link, job, steps)}. {ideal} would take "
+                f"{in_ms(steps[ideal])}, but {obstacles[ideal]}."
             )
-        elif len(rungs) == len(ladder.FOR_ANY) and steps[choice.spec] > 1.25 * job.compute:
-            reason += " Faster methods need optimizer= to be one SGD, or under DDP one Adam."
+        if choice is DENSE:
+            return choice, f"{_forecast(choice, link, job, steps)}, so compression would not pay."
+        reason = f"{_forecast(choice, link, job, steps)}."
+        if steps[choice.spec] > 1.25 * job.compute:
+            reason += (
+                " Faster methods can train a worse model, so they are used only by name;"
+                " `thinwire compare` shows what each would cost."
+            )
         return choice, reason
 
     def _current_link(self, current: Rung, job: forecast.Job, waited: float) -> Link:
@@ -129,33 +151,30 @@ class Chooser:
     def _waiting(self, rung: Rung, job: forecast.Job, link: Link) -> float:
         if rung.spec not in self._traffic:
             self._traffic[rung.spec] = ladder.planned_traffic(rung.method, self._site)
-        return forecast.waiting(
-            job, link, self._traffic[rung.spec], overlaps_next_step=rung is THIN
-        )
+        return forecast.waiting(job, link, self._traffic[rung.spec])
 
     def _kernel_seconds(self, rung: Rung) -> float:
         slowness = _SLOWER_WITHOUT_FUSION if self._site.kernels.NAME == "reference" else 1
         tensors = len(self._site.slots) * bool(rung.copies)
         return slowness * (rung.copies * self._copy + tensors * _SECONDS_A_TENSOR)
 
-    def _obstacle(self, rung: Rung, current: Rung, free: float) -> str | None:
-        if rung is THIN and self._site.training.discovered:
-            return "it lets ranks' weights differ, so --compress uses it only if you name it"
+    def _unproven(self, rung: Rung) -> str:
+        doubtful = [name for name in self._families if rung not in ladder.for_families({name})]
+        return (
+            f"{rung.spec} is not known to be safe with {min(doubtful, default='this optimizer')}, "
+            "so it is used only if you name it"
+        )
+
+    def _lack_of_memory(self, rung: Rung, current: Rung, free: float) -> str | None:
         needed = rung.memory * self._numel
         if rung is not current and needed and needed > free / 2:
             return f"its state needs {needed / 1e6:,.0f} MB, which is over half of the free memory"
         return None
 
 
-def _reason(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
+def _forecast(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
     facts = f"a step computes for {in_ms(job.compute)}, and at {link}"
     dense = in_ms(steps[DENSE.spec])
     if choice is DENSE:
-        return f"{facts} it takes {dense} in all, so compression would not pay."
-    reason = f"{facts} it should take {in_ms(steps[choice.spec])} in all, against {dense} dense."
-    if choice is THIN:
-        reason += (
-            " Ranks' gradients and weights now differ: evaluate and save within wire.synced()."
-            " thin does best at about twice the dense learning rate."
-        )
-    return reason
+        return f"{facts} it takes {dense} in all"
+    return f"{facts} it should take {in_ms(steps[choice.spec])} in all, against {dense} dense"

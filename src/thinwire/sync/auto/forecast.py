@@ -24,9 +24,7 @@ class Job:
     """Its share of the model, which nothing is left to overlap with."""
 
 
-def waiting(job: Job, link: Link, traffic: Traffic, *, overlaps_next_step: bool) -> float:
-    if overlaps_next_step:
-        return max(link.seconds_for(traffic) - job.compute, 0)
+def waiting(job: Job, link: Link, traffic: Traffic) -> float:
     transfer = traffic.bytes / link.rate
     unhidden = transfer + traffic.stalls * link.hop - job.window
     return traffic.trips * link.hop + max(job.last_bucket * transfer, unhidden)

@@ -11,16 +11,13 @@ from torch.optim import Optimizer
 
 from thinwire.errors import UsageError
 from thinwire.sync.auto.chooser import Chooser
-from thinwire.sync.auto.ladder import DENSE, RUNGS, Rung, sole_optimizer
+from thinwire.sync.auto.ladder import DENSE, RUNGS, Rung
 from thinwire.sync.channel import Channel
 from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Pipeline, Stages
-from thinwire.sync.scalers import follow_scalers
-from thinwire.sync.sgd import is_sgd
 from thinwire.sync.slots import Bucket
-from thinwire.sync.stepping import Arguments, StepListener, run_closure
-from thinwire.sync.tamper import TamperCheck
+from thinwire.sync.stepping import StepListener, groups_in
 from thinwire.sync.updates.apart import Apart
 from thinwire.terminal import say
 
@@ -36,16 +33,13 @@ class Switching(Exchange, StepListener):
         super().__init__(site)
         self.follows_steps = True
         self._chooser = Chooser(site)
-        self._tamper = TamperCheck(site.slots, self._chooser.note_edits)
-        self._is_watching = self._is_restored = False
+        self._is_restored = False
         self._backlog_steps = 0
         self._next: Rung | None = None
-        """What follows `thin`, once this backward pass no longer needs the rank's own weights."""
+        """What follows a checkpoint's `thin`, once this pass is done with its own weights."""
         self._install(DENSE, self._build(DENSE))
         site.cleanup.callback(lambda: self._inner.site.cleanup.close())
-        if site.ddp is not None:
-            follow_scalers()  # Now, since `thin` would start within a pass that is already scaled.
-            self.listen()
+        self.listen()
 
     def begin(self, step: Step) -> None:
         if self._is_restored and self.site.device.type == "cuda":
@@ -59,7 +53,7 @@ class Switching(Exchange, StepListener):
                 group.rank() for group in (self.site.channel.group, self.site.beside) if group
             ):
                 verb = "stays" if rung is self._rung else "switches to"
-                say(f"auto {verb} {rung.name} at step {step.index}: {reason}")
+                say(f"auto {verb} {rung.spec} at step {step.index}: {reason}")
             if rung is not self._rung and isinstance(self._inner, Apart):
                 self._next = rung
                 return
@@ -88,8 +82,6 @@ class Switching(Exchange, StepListener):
         return self._reunite(buckets, rung) if rung else self._inner.end(buckets, step)
 
     def deliver(self, bucket: Bucket, step: Step) -> None:
-        for slot, grad in bucket.grads.items() if self._is_watching else ():
-            self._tamper.record(slot, grad, step)
         self._inner.deliver(bucket, step)
 
     def traffic(self) -> Traffic:
@@ -108,7 +100,6 @@ class Switching(Exchange, StepListener):
         return {
             "chosen": self._rung.spec,
             "settled": self._chooser.has_chosen,
-            "edits_gradients": self._chooser.edits_gradients,
             "backlog_steps": self._backlog_steps,
             "inner": self._inner.progress(),
         }
@@ -141,7 +132,6 @@ class Switching(Exchange, StepListener):
         self._inner.resume(progress["inner"])
         self._is_restored = bool(self.site.slots)
         self._chooser.start_over(has_chosen=progress["settled"])
-        self._chooser.edits_gradients = progress["edits_gradients"]
 
     def _build(self, rung: Rung) -> Exchange:
         return rung.method._exchange(replace(self.site, cleanup=ExitStack()))
@@ -178,14 +168,9 @@ class Switching(Exchange, StepListener):
                     slot.carried = None
             yield from self.site.channel.average(bucket.buffer)
 
-    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
-        """A script that clips gradients would clip dgc's momentum, so look for that."""
-        if is_sgd(optimizer) and optimizer is sole_optimizer(self.site):
-            self._is_watching = True
-            arguments = run_closure(*arguments)
-            if getattr(optimizer, "grad_scale", None) is None:  # A fused one has yet to unscale.
-                self._tamper.compare_all()
-        return arguments
+    def after_step(self, optimizer: Optimizer) -> None:
+        if groups_in(optimizer, self.site.slots):
+            self._chooser.note_optimizer(optimizer)
 
 
 def _share_moments(state: Mapping[str, Any], channel: Channel) -> None:

@@ -134,7 +134,7 @@ class TopK(Coded):
 
 @dataclass(frozen=True, kw_only=True)
 class DGC(Method):
-    """Deep Gradient Compression (Lin et al., 2018). The first choice for momentum SGD."""
+    """Deep Gradient Compression (Lin et al., 2018). For momentum SGD at a moderate rate."""
 
     name = "dgc"
     density: float = option(0.001, FRACTION, "fraction of entries to send")

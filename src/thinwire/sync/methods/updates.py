@@ -45,7 +45,7 @@ class _OnUpdates(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class Thin(_OnUpdates):
-    """The largest updates' signs, sent while the next step runs. The first choice for AdamW."""
+    """The largest updates' signs, sent while the next step runs."""
 
     name = "thin"
     density: float = option(0.125, _HALVINGS, "fraction of entries to send, to the nearest 1/2^n")

@@ -20,6 +20,7 @@ from thinwire.sync.exchange import Exchange, Site, Step, Uncompressed
 from thinwire.sync.memory import NoMemory
 from thinwire.sync.pipeline import Pipeline, Stages, Until
 from thinwire.sync.slots import SHARED, Bucket, Slot, in_batches, plain_arithmetic
+from thinwire.sync.stepping import Arguments, groups_in
 from thinwire.sync.updates.local import Local, through
 from thinwire.sync.updates.weights import Weights, read
 
@@ -44,6 +45,7 @@ class Apart(Local):
         self.interval, self._overlap = interval, overlap
         site.channel.use_own_lane()
         self._weights = Weights(site)
+        self._edits = self._weights.edits
         self._fragments = _divided(site.slots, fragments)
         self._due = {(n + 1) * interval // fragments % interval: n for n in range(fragments)}
         """The fragment to send at each tick of an interval."""
@@ -69,6 +71,7 @@ class Apart(Local):
         super().begin(step)
         self._weights.require_own("a backward pass")
         self._catch_up()
+        self._edits.look()
         if not self._step_will_wait():
             self._tick()
         for flight in self._flights:
@@ -78,15 +81,24 @@ class Apart(Local):
     def end(self, buckets: list[Bucket], step: Step) -> Stages:
         self._tick()  # A late one that moves the weights waits until no gradient needs them.
         self._owes_tick = True
+        self._edits.note_weights()
         return super().end(buckets, step)
 
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        if groups_in(optimizer, self._unstepped):
+            self._edits.look_at_versions()
+        return arguments
+
     def after_step(self, optimizer: Optimizer) -> None:
-        if self._unstepped:
-            self._unstepped -= self._groups_in(optimizer).keys()
-            if not self._unstepped:
-                self._weights.require_own("optimizer.step()")
-                with plain_arithmetic(self.site.device):
+        if not (held := groups_in(optimizer, self.site.slots)):
+            return
+        self._weights.require_own("optimizer.step()")
+        with plain_arithmetic(self.site.device):
+            if self._unstepped:
+                self._unstepped -= held.keys()
+                if not self._unstepped:
                     self._tick()
+            self._edits.note_weights()
 
     def synced(self) -> AbstractContextManager[None]:
         return self._weights.shared()
@@ -97,25 +109,29 @@ class Apart(Local):
         if not self._weights.are_apart:
             return
         if not self._catch_up():
+            self._edits.look()
             self._tick()
             self._land_all()
+            self._settle_edits()
             if self._overlap or len(self._fragments) > 1 or self._ticks % self.interval:
                 self._meet(exactly=exactly)
         self._weights.are_apart = False
 
     def retire(self) -> None:
         self._flights, self._unstepped = [], set()
+        self.stop_listening()
 
     def progress(self) -> dict[str, Any]:
         return {
             "apart": not self._weights.are_new(),
+            "edited": sorted(slot.name for slot in self._weights.edited()),
             "ticks": self._ticks,
             "owes_tick": self._owes_tick,
             "flights": [[flight.fragment, flight.steps_left] for flight in self._flights],
         }
 
     def resume(self, progress: Mapping[str, Any]) -> None:
-        self._weights.resume(are_apart=progress["apart"])
+        self._weights.resume(are_apart=progress["apart"], edited=progress["edited"])
         self._ticks, self._owes_tick = progress["ticks"], progress["owes_tick"]
         # If the options have changed, a later round sends what a dropped flight would have.
         self._flights = [
@@ -127,9 +143,14 @@ class Apart(Local):
         ]
 
     def _step_will_wait(self) -> bool:
-        if self._overlap:
-            return any(flight.steps_left == 1 for flight in self._flights)
-        return (self._ticks + 1) % self.interval in self._due
+        is_landing = any(flight.steps_left == 1 for flight in self._flights)
+        return is_landing or (self._ticks + 1) % self.interval in self._due
+
+    def _settle_edits(self) -> None:
+        """Call it on every rank, at the same point of a step."""
+        if self.site.slots and (edited := self._edits.on_any_rank()):
+            self._land_all()
+            self._edits.average(edited)
 
     def _catch_up(self) -> bool:
         """With whatever the script has loaded since the last step. Return whether all is new."""
@@ -175,7 +196,8 @@ class Apart(Local):
     def _land(self, flight: _Flight) -> None:
         self._flights.remove(flight)
         assert flight.stages
-        Pipeline.finish(flight.stages)
+        with self._edits.preserved():
+            Pipeline.finish(flight.stages)
 
     def _meet(self, *, exactly: bool) -> None:
         """Add the mean of all that is unsent to the shared weights, and go on from those."""

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
 from thinwire.errors import UsageError
 from thinwire.sync import torch_internals
-from thinwire.sync.exchange import Exchange, Group, Site, Step
+from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.scalers import follow_scalers, scaler_in_use
 from thinwire.sync.slots import Bucket, Slot
@@ -83,11 +82,6 @@ class Local(Exchange, StepListener):
     def _step_will_wait(self) -> bool:
         """Whether the coming step waits for other ranks, and so would hang if one skipped it."""
         return True
-
-    def _groups_in(self, optimizer: Optimizer) -> dict[Slot, Group]:
-        """In the model's order, which is the same on every rank."""
-        groups = {param: group for group in optimizer.param_groups for param in group["params"]}
-        return {slot: groups[slot.param] for slot in self.site.slots if slot.param in groups}
 
     def _refuse_obstacles(self) -> None:
         if problem := obstacle(self.site):

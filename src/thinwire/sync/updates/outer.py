@@ -1,5 +1,6 @@
 """DiLoCo and SparseLoCo: the mean of the ranks' changes is an outer optimizer's gradient."""
 
+import torch
 from torch import Tensor
 
 from thinwire.sync.costs import Traffic
@@ -43,18 +44,31 @@ class Outer(Apart):
         return Traffic(payload / self.interval, messages / self.interval, trips)
 
     def _prepare(self, slots: list[Slot]) -> None:
+        self._settle_edits()
         for slot in slots if self._overlap else ():
             slot.flat("sending").copy_(self._unsent(slot))
+
+    def _unsent(self, slot: Slot) -> Tensor:
+        """A 16-bit parameter that has not moved still differs from the shared one by a rounding."""
+        unsent = super()._unsent(slot)
+        is_unmoved = torch.equal(slot.param, slot.state[SHARED].to(slot.param.dtype))
+        return unsent.zero_() if is_unmoved else unsent
 
     def _round(self, slots: list[Slot]) -> Stages:
         changes = {
             slot: slot.flat("sending").clone() if self._overlap else self._unsent(slot)
             for slot in slots
         }
+        # A layer that no rank has trained since the last round stays put, whatever momentum and
+        # residuals hold. Those wait until it trains again.
+        for slot, change in changes.items():
+            slot.idle = "residual" in slot.state and not change.any()
         yield from through(self._averaging, changes)
         yield Until.LAST_BUCKET if self._overlap else Until.NEXT_BUCKET
         for slot, change in changes.items():
-            self._descend(slot, change)
+            slot.idle = False
+            if change.any():
+                self._descend(slot, change)
 
     def _descend(self, slot: Slot, change: Tensor) -> None:
         if self._momentum:

@@ -12,7 +12,7 @@ from thinwire.sync.costs import Traffic
 from thinwire.sync.exchange import Exchange, Group, Step, Uncompressed
 from thinwire.sync.pipeline import Pipeline, Stages, Until
 from thinwire.sync.slots import Bucket, Slot, in_batches, plain_arithmetic
-from thinwire.sync.stepping import Arguments, HiddenGradients, run_closure
+from thinwire.sync.stepping import Arguments, HiddenGradients, groups_in, run_closure
 from thinwire.sync.updates.local import Local, through
 
 
@@ -36,7 +36,7 @@ class _Takeover(Local):
         return self._exchange.traffic()
 
     def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
-        if not (groups := self._groups_in(optimizer)):
+        if not (groups := groups_in(optimizer, self.site.slots)):
             return arguments
         arguments = run_closure(*arguments)
         self._hidden.forget()
@@ -58,6 +58,9 @@ class _Takeover(Local):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._hidden.restore()
+
+    def retire(self) -> None:
+        self.stop_listening()
 
     def _require_suitable(self, optimizer: Optimizer) -> None:
         pass
@@ -112,7 +115,7 @@ class OneBitMomentum(_Takeover):
         if not isinstance(optimizer, Adam) or any(g["amsgrad"] for g in optimizer.param_groups):
             kind = "amsgrad" if isinstance(optimizer, Adam) else type(optimizer).__name__
             raise UsageError(
-                f"{self.name} works only with torch.optim.Adam and AdamW, not {kind}; use 'thin'"
+                f"{self.name} works only with torch.optim.Adam and AdamW, not {kind}; use 'int8'"
             )
 
     def _offer(self, slot: Slot, grad: Tensor, group: Group, state: dict[str, Any]) -> Tensor:

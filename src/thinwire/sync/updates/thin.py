@@ -1,8 +1,9 @@
 """`thin`: each rank's unsent updates, as the largest of every few, while the next step runs."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from thinwire.sync.exchange import Site, Step
 from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.slices import Parcel, Slice, cut, zeros_for
 from thinwire.sync.slots import RELAY, SHARED, Bucket, Slot
+from thinwire.sync.stopwatch import Readout
 from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.apart import Apart
 from thinwire.sync.updates.weights import editing, read
@@ -36,6 +38,8 @@ class Picked(Apart):
 
     Each exchange shrinks that distance to the share `kept`. Old updates that arrive late act as
     extra momentum, and cost more than they bring; `rate` makes up for the shorter steps.
+
+    Each message has a flag for a rank that holds edits, so that asking costs no round trip.
     """
 
     def __init__(
@@ -50,6 +54,9 @@ class Picked(Apart):
     ) -> None:
         super().__init__(site, "thin", interval=interval, fragments=interval, overlap=1)
         self._ways, self._rate, self._kept = ways, rate, kept
+        self._sends_flag = False
+        self._flags: Readout | None = None
+        """From the last exchange to land. They are read a step later, when a GPU has them."""
         self.collective, self._traffic = plan(site, ways, interval, collective)
         for slot in site.slots:
             for piece in self._own_slices(slot):
@@ -61,8 +68,29 @@ class Picked(Apart):
 
     def end(self, buckets: list[Bucket], step: Step) -> Stages:
         """No gradient needs the weights any more, and no step has moved them since the launch."""
+        has_heard = self._has_heard_of_edits()
         self._land_all()
+        if has_heard:
+            self._settle_edits()
         return super().end(buckets, step)
+
+    def progress(self) -> dict[str, Any]:
+        return super().progress() | {"flags": [self._sends_flag, self._has_heard_of_edits()]}
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        super().resume(progress)
+        self._sends_flag, has_heard = progress["flags"]
+        self._flags = Readout(torch.tensor(has_heard, device="cpu"))
+
+    def _has_heard_of_edits(self) -> bool:
+        return self._flags is not None and any(self._flags.wait().flatten().tolist())
+
+    def _settle_edits(self) -> None:
+        super()._settle_edits()
+        self._flags = None
+
+    def _prepare(self, slots: list[Slot]) -> None:
+        self._sends_flag = bool(self._edits.found())
 
     def _step_will_wait(self) -> bool:
         return False
@@ -75,14 +103,18 @@ class Picked(Apart):
     def _round_by_gathering(self, slots: list[Slot]) -> Stages:
         kernels, channel = self.site.kernels, self.site.channel
         sizes = [layout.picks_size(slot.numel, _ways_for(slot, self._ways)) for slot in slots]
-        payloads = torch.zeros(channel.size, sum(sizes), dtype=torch.uint8, device=self.site.device)
-        parts = list(zip(slots, payloads.split(sizes, dim=1), strict=True))
+        shape = channel.size, layout.ALIGNMENT + sum(sizes)
+        payloads = torch.zeros(shape, dtype=torch.uint8, device=self.site.device)
+        flags, *columns = payloads.split([layout.ALIGNMENT, *sizes], dim=1)
+        flags[channel.rank].fill_(self._sends_flag)
+        parts = list(zip(slots, columns, strict=True))
         with kernels.together():
             for slot, rows in parts:
                 ways = _ways_for(slot, self._ways)
                 kernels.encode_picks(self._drift(slot), rows[channel.rank], ways)
         yield from channel.gather(payloads)
         yield Until.LAST_BUCKET
+        self._flags = Readout(flags.clone())
         with kernels.together() as hold:
             for slot, rows in parts:
                 with hold(self._editable_drift(slot)) as drift:
@@ -95,7 +127,8 @@ class Picked(Apart):
             piece: _ways_for(slot, self._ways) for slot in slots for piece in self._slices[slot]
         }
         sizes = {piece: layout.picks_size(piece.numel, ways[piece]) for piece in ways}
-        first, second = (Parcel(channel, sizes, self.site.device) for _ in range(2))
+        first = Parcel(channel, sizes, self.site.device, flag=self._sends_flag)
+        second = Parcel(channel, sizes, self.site.device)
         relays = [piece.slot.state[_relay_key(piece)] for piece in first.own]
         drifts = {slot: self._drift(slot) for slot in slots}
         with kernels.together():
@@ -116,6 +149,7 @@ class Picked(Apart):
         yield from second.share()
         yield Until.LAST_BUCKET
 
+        self._flags = Readout(first.flags.clone())
         with kernels.together() as hold:
             for piece, mean in means.items():
                 kernels.add_picks(second[piece][None], mean, -1.0, ways[piece])

@@ -1,7 +1,7 @@
 """A rank's own weights, beside the ones that all ranks share."""
 
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from thinwire.errors import UsageError
-from thinwire.sync.agreement import FIRST_STEP_PATIENCE_SECONDS, PATIENCE_SECONDS, ask_everyone
+from thinwire.sync.agreement import ask_everyone
 from thinwire.sync.exchange import Site
 from thinwire.sync.slots import RELAY, SHARED, Slot
 from thinwire.sync.stepping import WeakHook
+from thinwire.sync.updates.edits import Edits
 
 
 class Weights:
@@ -21,6 +22,7 @@ class Weights:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._slots = {slot.param: slot for slot in site.slots}
+        self.edits = Edits(site)
         self.are_apart = False
         """If not, as at first and after a flush, the model holds the only weights that count."""
         self._is_restored = False
@@ -28,6 +30,7 @@ class Weights:
         self._before_loads: dict[Slot, list[int]] = {}
         """A checksum from before each `load_state_dict` since the last step."""
         self._restored: dict[Slot, Tensor] = {}
+        self._edited_while_shown: set[Slot] = set()
         for slot in site.slots:
             slot.keep(SHARED)
             slot.state[SHARED].copy_(slot.param.data)
@@ -50,19 +53,24 @@ class Weights:
             for slot, earlier in self._before_loads.items()
         )
 
-    def resume(self, *, are_apart: bool) -> None:
+    def edited(self) -> set[Slot]:
+        """Those whose own weights count, and not the shared ones."""
+        return self._edited_while_shown if self._are_showing_shared() else self.edits.present()
+
+    def resume(self, *, are_apart: bool, edited: Collection[str]) -> None:
+        self.edits.start_over(edited)
         self.are_apart, self._is_restored, self._before_loads = are_apart, True, {}
 
     def line_up(self) -> bool:
         """See that all ranks share the same weights. Return whether those are new."""
-        are_new, is_in_doubt = self.are_new(), self.are_apart and not self._is_restored
+        are_new = self.are_new()
         must_ask = are_new or self._is_restored
         self.are_apart, self._is_restored, self._before_loads = True, False, {}
         if not must_ask:
             return False
         slots = self._site.slots
         sums = [[_checksum(slot.param), _checksum(slot.state[SHARED])] for slot in slots]
-        answers = self._ask([are_new, sums], is_in_doubt=is_in_doubt)
+        answers = self._ask([are_new, sums])
         are_new = any(new for new, _ in answers)
         for number, slot in enumerate(slots):
             if are_new:
@@ -71,6 +79,8 @@ class Weights:
             if len({theirs[number][not are_new] for _, theirs in answers}) > 1:
                 dist.broadcast(slot.flat(SHARED), group=self._site.channel.group, group_src=0)
                 slot.param.data.copy_(slot.state[SHARED])
+        if are_new:
+            self.edits.start_over()
         return are_new
 
     @contextmanager
@@ -79,9 +89,11 @@ class Weights:
             yield
             return
         own = {slot: slot.param.data.clone() for slot in self._site.slots}
+        self._edited_while_shown = self.edits.present()
         for slot, kept in own.items():
             slot.set_aside = kept
-            slot.param.data.copy_(slot.state[SHARED])
+            if slot not in self._edited_while_shown:
+                slot.param.data.copy_(slot.state[SHARED])
         try:
             yield
         finally:
@@ -96,18 +108,15 @@ class Weights:
     def _are_showing_shared(self) -> bool:
         return any(slot.set_aside is not None for slot in self._site.slots[:1])
 
-    def _ask(self, own: object, *, is_in_doubt: bool) -> list[tuple[bool, list[list[int]]]]:
+    def _ask(self, own: object) -> list[tuple[bool, list[list[int]]]]:
         """Through the store, since only this rank may have loaded, and a collective would abort."""
-        group = self._site.channel.group
-        patience = PATIENCE_SECONDS if is_in_doubt else FIRST_STEP_PATIENCE_SECONDS
-        answers = ask_everyone(group, json.dumps(own), patience)
-        if None in answers:
-            absent = dist.get_process_group_ranks(group)[answers.index(None)]
-            raise UsageError(
-                f"rank {dist.get_rank()} has loaded weights or a wire's state, but rank {absent} "
-                "has not. Call load_state_dict() on every rank or on none"
-            )
-        return [json.loads(answer) for answer in answers if answer]
+        answers = ask_everyone(
+            self._site.channel.group,
+            json.dumps(own),
+            "the weights to go on from",
+            remedy="Call load_state_dict() on every rank or on none.",
+        )
+        return [json.loads(answer) for answer in answers]
 
     def _slots_of(self, module: nn.Module) -> list[Slot]:
         return [self._slots[p] for p in module.parameters(recurse=False) if p in self._slots]
