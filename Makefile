@@ -4,7 +4,7 @@ JOBS := tests/launch tests/bench
 RECIPES := tests/recipes tests/translate tests/caption tests/robot
 TRITON := tests/kernels/test_codec_contract.py tests/kernels/test_picks.py tests/gpu
 
-.PHONY: setup demo test test-triton test-gpu jobs recipes examples soak lint docs
+.PHONY: setup demo test test-triton test-gpu jobs recipes examples soak quality lint docs
 
 setup: .venv/.installed
 
@@ -37,6 +37,9 @@ examples: setup
 
 soak: setup
 	$(BIN)/pytest tests/checkpoints/test_kills.py --kills 15 -s
+
+quality: setup
+	$(BIN)/python -m quality $(if $(JOB),--jobs $(JOB)) $(if $(METHOD),--methods $(METHOD))
 
 lint: setup
 	$(BIN)/ruff check .
