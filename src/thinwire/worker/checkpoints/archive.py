@@ -32,6 +32,7 @@ class Archive:
         self._between, self._progress = BetweenSaves(shelf, objects), Progress(objects)
         self.serial = 0
         self._omitted: list[str] = []
+        self._newest, self._retention = -1, Retention()
         self._take_over(next(iter(Survey(shelf).completed), None))
         self.earliest = self._newest + 1
         """A save before this step would put a second run's checkpoints among the first's."""

@@ -5,6 +5,7 @@ kilobyte and two round trips, so quick steps share one.
 """
 
 import atexit
+import os
 import sys
 import time
 from contextlib import suppress
@@ -27,6 +28,7 @@ _AFTER_A_CRASH = timedelta(seconds=2)
 
 _under_way: list[Any] = []
 """Votes that nobody has waited for, which may outlive their ballot."""
+os.register_at_fork(after_in_child=_under_way.clear)
 
 
 class Ballot:

@@ -148,7 +148,7 @@ class Objects:
         return [name for name in kinds if name not in self.named and name not in found]
 
     def _to_save(self, *, is_for_resuming: bool) -> dict[str, Any]:
-        for_training = torch.optim.Optimizer | Wire | DataLoader
+        for_training = (torch.optim.Optimizer, Wire, DataLoader)
         return {
             name: thing
             for name, thing in self.named.items()

@@ -57,7 +57,9 @@ class Wires:
 
     def state(self) -> dict[str, Any]:
         """The index, and the states that no keyword covers."""
-        params, states, index = self._parameters(), {}, {}
+        params = self._parameters()
+        states: dict[str, Any] = {}
+        index: dict[str, Any] = {}
         keywords = {wire: name for name, wire in self._given.items()}
         for wire in self.live():
             key = keywords.get(wire, f".wire-{len(index)}")
