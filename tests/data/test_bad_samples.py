@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,11 @@ import torch.distributed as dist
 from torch.utils import data
 
 import thinwire
+from support.commands import run, script, small_disk_or_skip
 from support.datasets import Augmented, Numbers, indices, plain
 from support.ranks import on_ranks
 from thinwire import DataLoader, ThinwireError
+from thinwire.basics.peers import gather
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -69,7 +72,8 @@ def test_the_file_is_found_through_wrappers_errors_and_local_variables():
 def test_replacements_are_the_same_for_any_number_of_workers(size):
     def epochs(workers):
         dataset = Augmented(20, {4: "raise", 5: "raise", 19: "raise"})
-        loader = DataLoader(dataset, size, sampler=range(2, 20), num_workers=workers, max_bad=3)
+        options = {"num_workers": workers, "max_bad": 3, "seed": 0}
+        loader = DataLoader(dataset, size, sampler=range(2, 20), **options)
         return [str(list(loader)) for _ in range(2)]
 
     assert epochs(0) == epochs(2)
@@ -119,19 +123,43 @@ def test_a_dataset_that_is_all_bad():
 @on_ranks(2)
 def test_the_limit_is_on_all_ranks_together(workdir):
     os.chdir(workdir)
-    loader = DataLoader(Numbers(8, {0: "raise", 1: "raise"}), 2, max_bad=1)
-    if dist.get_rank() == 0:
-        assert indices(loader) == [2, 2, 4, 6]
-    dist.barrier()
-    if dist.get_rank() == 1:
-        assert failure(loader).startswith("2 samples cannot be loaded")
+    rank = dist.get_rank()
 
-    resumed = DataLoader(Numbers(8, {3: "raise"}), 2, max_bad=1)
-    if dist.get_rank() == 0:
-        resumed.load_state_dict(loader.state_dict())
-    dist.barrier()
-    if dist.get_rank() == 1:
-        assert failure(resumed).startswith("2 samples cannot be loaded")
+    def in_turn(loader):
+        len(loader)  # The ranks meet here.
+        if rank == 0:
+            next(batches := iter(loader))
+            batches.close()
+        dist.barrier()
+        if rank == 1:
+            assert failure(loader).startswith("2 samples cannot be loaded")
+
+    in_turn(loader := DataLoader(Numbers(8, {0: "raise", 1: "raise"}), 2, max_bad=1))
+    resumed = DataLoader(Numbers(8, {7: "raise"}), 2, max_bad=1)
+    state = gather(loader.state_dict())[0]
+    resumed.load_state_dict(state if rank == 0 else state | {"bad": []})
+    in_turn(resumed)
+
+
+def test_a_full_disk_is_named_and_loading_goes_on():
+    Path("run").mkdir()
+    source = """
+        import contextlib, pathlib, thinwire
+        class Odd(list):
+            def __getitem__(self, index):
+                return 1 // (index % 4)
+        loader = thinwire.DataLoader(Odd(range(12)), 2, max_bad=3)
+        with thinwire.Checkpoints("run", loader=loader), contextlib.suppress(OSError):
+            pathlib.Path("run/filler").write_bytes(bytes(1 << 20))
+        batches = iter(loader)
+        print(len([next(batches) for _ in range(4)]))
+        pathlib.Path("run/filler").unlink()
+        print(len(list(batches)), pathlib.Path("run/bad-samples.jsonl").read_text().count("epoch"))
+        """
+    done = run(*small_disk_or_skip("run", "64k"), sys.executable, script(source))
+    assert done.stdout.split() == ["4", "2", "1"]
+    assert done.stderr.count(f"bad-samples.jsonl in {Path.cwd() / 'run'} (No space left") == 1
+    assert done.stderr.count("ZeroDivisionError: integer") >= 3
 
 
 def test_a_dataset_that_loads_in_bulk_does_so_until_a_batch_fails():
@@ -160,8 +188,8 @@ DEATHS = {
 @pytest.mark.parametrize("fault", DEATHS)
 def test_a_deadly_sample_is_isolated_and_nothing_else_is_skipped_or_repeated(fault):
     options = {"num_workers": 2, "timeout": 0.5 * (fault == "block")}
-    loader = DataLoader(Augmented(40, {13: fault}), 4, max_bad=1, **options)
-    raising = DataLoader(Augmented(40, {13: "raise"}), 4, max_bad=1)
+    loader = DataLoader(Augmented(40, {13: fault}), 4, max_bad=1, seed=0, **options)
+    raising = DataLoader(Augmented(40, {13: "raise"}), 4, max_bad=1, seed=0)
     ours = [plain(loader), plain(loader)]
     assert Path("met-13").read_text() == "xx"  # It is not tried again in the second epoch.
     assert ours == [plain(raising), plain(raising)]

@@ -17,7 +17,7 @@ FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
 def test_a_stream_is_read_once_and_alike_by_any_number_of_workers():
-    loaders = [DataLoader(Stream(Augmented(21)), 4, num_workers=workers) for workers in (0, 2)]
+    loaders = [DataLoader(Stream(Augmented(21)), 4, num_workers=n, seed=0) for n in (0, 2)]
     epochs = [[plain(loader), plain(loader)] for loader in loaders]
     assert epochs[0] == epochs[1]
     assert epochs[0][0] != epochs[0][1]
@@ -37,13 +37,14 @@ def test_a_stream_resumes_exactly(splits, then, now):
 
 def test_a_stream_that_splits_itself_starts_again_under_other_workers():
     loader, resumed = (DataLoader(Stream(Numbers(30), True), 4, num_workers=n) for n in (2, 0))
-    next(iter(loader))
+    next(batches := iter(loader))
+    batches.close()
     resumed.load_state_dict(loader.state_dict())
     with pytest.warns(ThinwireWarning, match="epoch 0 starts again"):
         assert indices(resumed) == list(range(30))
 
 
-def test_an_endless_stream_goes_on_after_a_break_without_being_opened_again():
+def test_an_endless_stream_loses_nothing_between_loops():
     class Endless(IterableDataset):
         numbers = itertools.count()
 
@@ -52,6 +53,7 @@ def test_an_endless_stream_goes_on_after_a_break_without_being_opened_again():
 
     loader = DataLoader(Endless(), 3)
     assert indices(next(iter(loader)) for _ in range(10)) == list(range(30))
+    assert indices(b for _ in range(3) for b in itertools.islice(loader, 2)) == list(range(30, 48))
 
 
 @on_ranks(3)
@@ -66,12 +68,35 @@ def test_ranks_share_a_stream_whether_or_not_it_splits_itself(workdir):
     assert on_all(Stream(Numbers(25), True), **FORKED) == ([5] * 3, list(range(25)))
     own = [range(0, 4), range(4, 11), range(11, 20)][dist.get_rank()]
     assert on_all(Stream(own), even=False) == ([2, 4, 5], list(range(20)))
-    assert on_all(Stream(own))[0] == [2] * 3
+    steps, seen = on_all(Stream(own))
+    assert (steps, set(seen)) == ([5] * 3, set(range(20)))
+
+
+class Recordings(Stream):
+    """One for each worker. Each begins with silence."""
+
+    def __iter__(self):
+        yield from [-1] * self.items
+        number = get_worker_info().id
+        yield from range(10 * number, 10 * number + 10)
+
+
+def test_workers_streams_that_begin_alike_are_all_read():
+    def told(_):
+        get_worker_info().dataset.splits = get_worker_info().id
+
+    loader = DataLoader(Recordings(30), 4, worker_init_fn=told, **FORKED)
+    batches, states = zip(*((batch, loader.state_dict()) for batch in loader), strict=True)
+    assert sorted(indices(batches)) == [-1] * 60 + list(range(20))
+    loader.load_state_dict(states[4])
+    assert plain(loader) == plain(batches[5:])
+    with pytest.raises(ThinwireError, match="has since asked get_worker_info"):
+        list(DataLoader(Recordings(30), 4, **FORKED))
 
 
 def test_a_killed_worker_finds_its_place_again():
-    loader = DataLoader(Stream(Augmented(40, {22: "kill once"})), 4, num_workers=1)
-    assert plain(loader) == plain(DataLoader(Stream(Augmented(40)), 4))
+    loader = DataLoader(Stream(Augmented(40, {22: "kill once"})), 4, num_workers=1, seed=0)
+    assert plain(loader) == plain(DataLoader(Stream(Augmented(40)), 4, seed=0))
 
 
 @pytest.mark.parametrize("fault", ["raise", "segfault"])

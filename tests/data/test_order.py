@@ -1,9 +1,8 @@
 """Who gets which sample, in which epoch, and with which random numbers."""
 
 import copy
-import itertools
-import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
 
-from support.datasets import Augmented, ByTokens, Numbers, indices, plain
+from support.datasets import Augmented, ByTokens, Numbers, Stream, complaint, indices, on_all, plain
 from support.ranks import on_ranks
-from thinwire import DataLoader, ThinwireWarning, UsageError
+from thinwire import DataLoader, UsageError
 from thinwire.basics.peers import gather
 from thinwire.data.dealing import Share, deal
 
@@ -69,22 +68,47 @@ def test_one_rank_gets_what_torchs_loader_gives(options):
         torch.testing.assert_close(list(ours), list(theirs))
 
 
-def test_a_finished_loop_starts_the_next_epoch_and_a_break_does_not():
-    loader, whole = (DataLoader(Numbers(20), 3, shuffle=True) for _ in range(2))
-    epochs = [indices(whole) for _ in range(3)]
-    assert epochs[0] != epochs[1]
-    assert indices(itertools.islice(loader, 2)) + indices(loader) == epochs[0]
-    assert indices(batch for _, batch in zip(range(7), loader, strict=False)) == epochs[1]
-    assert loader.epoch == 2
-    assert indices(next(iter(loader)) for _ in range(7)) == epochs[2]
-    assert indices(DataLoader(Numbers(20), 3, shuffle=True, seed=1)) != epochs[0]
-    seeded = DataLoader(Numbers(20), 3, shuffle=True, generator=torch.Generator().manual_seed(1))
-    assert indices(seeded) == indices(DataLoader(Numbers(20), 3, shuffle=True, seed=1))
+def noisy(**options):
+    return plain(DataLoader(Augmented(20), 5, shuffle=True, **options))
+
+
+def test_shuffling_and_augmentation_follow_torchs_seed():
+    def after(seed):
+        torch.manual_seed(seed)
+        return [noisy(), noisy()]
+
+    (first, second), (other, _) = after(1), after(2)
+    assert after(1) == [first, second]
+    assert len({str([batch[0] for batch in each]) for each in (first, second, other)}) == 3
+    assert len({row[0] for each in (first, second, other) for _, b in each for row in b}) == 60
+    built_earlier = DataLoader(Augmented(20), 5, shuffle=True)
+    torch.manual_seed(1)
+    assert plain(built_earlier) == first
+    assert noisy(seed=7) == noisy(seed=7) != noisy(seed=8)
+
+
+def test_a_generator_seeds_each_loader_that_shares_it_differently():
+    generator = torch.Generator().manual_seed(7)
+    assert noisy(generator=generator) == noisy(seed=7) != noisy(generator=generator)
+
+
+@on_ranks(3)
+def test_ranks_with_seeds_of_their_own_split_the_order_of_rank_0():
+    class Shuffled(Stream):
+        def __iter__(self):
+            return iter(torch.randperm(24).tolist())
+
+    for dataset, shuffle in [(Numbers(24), True), (Shuffled(()), False)]:
+        whole = DataLoader(dataset, 8, shuffle, shard=False, even=False, seed=1)
+        torch.manual_seed(1 + dist.get_rank())
+        loader = DataLoader(dataset, 2, shuffle)
+        for _ in range(2):
+            assert indices(loader) == indices(whole)[dist.get_rank() :: 3]
 
 
 def test_augmentation_depends_on_epoch_and_sample_alone():
     def noise(size, **options):
-        loader = DataLoader(Augmented(40), size, **options)
+        loader = DataLoader(Augmented(40), size, seed=0, **options)
         pairs = [[p for batch in plain(loader) for p in zip(*batch, strict=True)] for _ in range(2)]
         return [dict(epoch) for epoch in pairs]
 
@@ -94,7 +118,7 @@ def test_augmentation_depends_on_epoch_and_sample_alone():
     )
     for size, workers in [(1, 0), (16, 1), (10, 3)]:
         assert noise(size, shuffle=True, num_workers=workers) == [first, second]
-    ((_, repeated),) = plain(DataLoader(Augmented(9), 2, sampler=[4, 4]))
+    ((_, repeated),) = plain(DataLoader(Augmented(9), 2, sampler=[4, 4], seed=0))
     assert repeated[0] == first[4] != repeated[1]
 
 
@@ -103,68 +127,45 @@ def test_a_generator_that_is_seldom_used_is_seeded_all_the_same():
         def __getitem__(self, index):
             return {25: random.random, 38: np.random.rand}.get(index, float)()
 
-    assert indices(DataLoader(Seldom(50), 10)) == indices(DataLoader(Seldom(50), 1))
+    assert indices(DataLoader(Seldom(50), 10, seed=0)) == indices(DataLoader(Seldom(50), seed=0))
 
 
 def test_loading_leaves_the_scripts_random_numbers_alone():
-    def draws(action):
+    def draws(action, earlier):
         for seed in (torch.manual_seed, np.random.seed, random.seed):
             seed(0)
+        torch.rand(earlier)
         action()
-        return torch.rand(()), np.random.rand(), random.random()
+        return torch.rand(2000).tolist(), np.random.rand(), random.random()
 
-    assert draws(lambda: list(DataLoader(Augmented(30), batch_sampler=ByTokens(30)))) == draws(list)
+    def load():
+        list(DataLoader(Augmented(30), batch_sampler=ByTokens(30)))
 
-
-SAMPLINGS = {
-    "shuffle": lambda: {"batch_size": 4, "shuffle": True},
-    "weighted": lambda: {"batch_size": 4, "sampler": data.WeightedRandomSampler([1] * 30, 30)},
-    "own generator": lambda: {
-        "batch_size": 4,
-        "sampler": data.RandomSampler(range(30), generator=torch.Generator().manual_seed(3)),
-    },
-    "by tokens": lambda: {"batch_sampler": ByTokens(30)},
-    "endless": lambda: {"batch_size": 4, "sampler": itertools.cycle(range(30))},
-}
+    for earlier in (0, 1, 623, 624, 625):  # Its generator makes 624 numbers at a time.
+        assert draws(load, earlier) == draws(list, earlier)
 
 
-@pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_a_restored_loader_goes_on_exactly_from_every_step(sampling):
-    def record(loader, count):
-        batches, states = [], []
-        while True:
-            for batch in loader:
-                batches += plain([batch])
-                states.append(json.dumps(loader.state_dict()))
-                if len(batches) == count:
-                    return batches, states
+def test_repeats_are_augmented_afresh_however_many_and_whatever_their_keys():
+    class Keyed(Augmented):
+        def __getitem__(self, key):
+            return super().__getitem__(0)
 
-    batches, states = record(DataLoader(Augmented(30), **SAMPLINGS[sampling]()), 30)
-    for done in range(1, 29):
-        loader = DataLoader(Augmented(30), num_workers=done == 13, **SAMPLINGS[sampling]())
-        loader.load_state_dict(json.loads(states[done - 1]))
-        assert record(loader, 30 - done)[0] == batches[done:]
+    for keys in ([1] * 600, ["a", ("b", 1), 10**12] * 200):
+        ((_, noise),) = plain(DataLoader(Keyed(2), 600, sampler=keys))
+        assert len(set(map(tuple, noise))) == 600
 
 
-def test_a_run_saved_at_its_last_batch_still_gets_the_end_of_that_epoch():
-    loader, resumed = DataLoader(Numbers(4), 2), DataLoader(Numbers(4), 2)
-    resumed.load_state_dict([loader.state_dict() for _ in loader][-1])
-    assert [len(list(resumed)) for _ in range(resumed.epoch, 2)] == [0, 2]
+def test_a_sampler_costs_a_few_bytes_a_sample_more_than_under_torch():
+    def peak(kind):
+        loader = kind(range(size := 30_000), 100, sampler=range(size), collate_fn=len)
+        tracemalloc.start()
+        try:
+            assert sum(loader) == size
+            return tracemalloc.get_traced_memory()[1] / size
+        finally:
+            tracemalloc.stop()
 
-
-@pytest.mark.parametrize(
-    ("changed", "message"),
-    [
-        (lambda: DataLoader(Numbers(9), 2), "had 10 samples and now has 9"),
-        (lambda: DataLoader(Numbers(10), 2, shuffle=True), "does not repeat the order"),
-    ],
-)
-def test_other_data_starts_the_epoch_again_and_says_so(changed, message):
-    first, second = DataLoader(Numbers(10), 2), changed()
-    next(iter(first))
-    with pytest.warns(ThinwireWarning, match=message):
-        seen = second.load_state_dict(first.state_dict()) or indices(second)
-    assert sorted(seen) == list(range(len(second.dataset)))
+    assert peak(DataLoader) < peak(data.DataLoader) + 20
 
 
 def test_wrong_calls():
@@ -174,7 +175,7 @@ def test_wrong_calls():
     loader = DataLoader(Numbers(3))
     for state, message in [
         ({}, "not the result"),
-        ({"format": 2}, "upgrade"),
+        ({"format": 3}, "upgrade"),
         ({"format": 1}, "lacks"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -183,13 +184,9 @@ def test_wrong_calls():
 
 def test_a_loader_in_use_can_be_copied():
     loader = DataLoader(Numbers(6), 2, num_workers=1)
-    next(iter(loader))
-    assert indices(copy.deepcopy(loader)) == indices(loader) == [2, 3, 4, 5]
-
-
-def on_all(batches):
-    shares = gather(plain(batches))
-    return [len(share) for share in shares], sorted(i for s in shares for b in s for i in b)
+    next(batches := iter(loader))
+    assert indices(copy.deepcopy(loader)) == indices(copy.copy(loader)) == list(range(6))
+    assert indices(batches) == [2, 3, 4, 5]
 
 
 @on_ranks(3)
@@ -223,7 +220,10 @@ def test_a_sampler_that_shards_is_not_sharded_again():
         rank, world_size = dist.get_rank(), 3
 
     own = Uneven(range(10 * Uneven.rank, 11 * Uneven.rank + 2))
-    assert on_all(DataLoader(Numbers(30), sampler=own)) == ([2] * 3, [0, 1, 10, 11, 20, 21])
+    assert on_all(DataLoader(Numbers(30), sampler=own)) == (
+        [4] * 3,
+        [0, 0, 1, 1, 10, 10, 11, 12, 20, 21, 22, 23],
+    )
     if dist.get_rank() == 1:
         assert indices(DataLoader(Numbers(5), 2, shard=False, even=False)) == list(range(5))
 
@@ -237,43 +237,15 @@ def test_ranks_that_disagree_on_the_data_are_told():
         ("orders", Numbers(10), rank),
     ]:
         loader = DataLoader(dataset, 2, shuffle=True, seed=seed)
-        if rank == 0:
-            list(loader)
-        dist.barrier()
-        if rank == 1:
-            with pytest.raises(UsageError, match=message):
-                list(loader)
+        assert any(message in each for each in gather(complaint(loader)))
 
 
-@on_ranks(3)
-def test_one_rank_finishes_the_epoch_that_three_began():
-    alone = data.DistributedSampler(Numbers(51), num_replicas=1, rank=0)
-    loader = DataLoader(Numbers(51), 4, sampler=data.DistributedSampler(Numbers(51)))
-    _, before = on_all(itertools.islice(loader, 2))
-    resumed = DataLoader(Numbers(51), 5, sampler=alone)
-    resumed.load_state_dict(loader.state_dict())
-    assert sorted(before + indices(resumed)) == list(range(51))
-
-
-def test_habits_from_torchs_loader_work_or_get_a_message(capsys):
+def test_a_script_that_calls_set_epoch_has_its_way():
     sampler = data.DistributedSampler(dataset := Numbers(9), num_replicas=1, rank=0)
     for epoch in (3, 4, 7):
         sampler.set_epoch(epoch)
-        assert list(sampler) == indices(DataLoader(dataset, sampler=sampler))
-        loader = DataLoader(dataset, shuffle=True)
-    assert capsys.readouterr().err.count("pass seed=epoch") == 1
+        loader = DataLoader(dataset, sampler=sampler)
+        next(tried := iter(loader))
+        assert list(sampler) == indices(loader)
     with pytest.raises(UsageError, match="build two loaders"):
-        [list(loader) for _ in loader]
-
-
-@on_ranks(2)
-def test_a_batch_that_one_rank_looks_at():
-    rank = dist.get_rank()
-    spared, spoiled = [DataLoader(Numbers(16), 2) for _ in range(2)]
-    if rank == 0:
-        assert next(iter(copy.copy(spared))).tolist() == next(iter(spoiled)).tolist()
-        list(spoiled)
-    assert on_all(spared) == ([4, 4], list(range(16)))
-    if rank == 1:
-        with pytest.raises(UsageError, match="at the start of epoch 0, but rank 0 at item 4"):
-            list(spoiled)
+        next(tried)

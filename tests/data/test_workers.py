@@ -118,9 +118,9 @@ class Pinnable:
 
 def test_pinning_runs_beside_the_script_and_keeps_its_place():
     loader = DataLoader(Numbers(6), 2, pin_memory=True, collate_fn=Pinnable)
-    assert next(iter(loader)) == [0, 1, False]
+    assert next(iter(loader)) == next(batches := iter(loader)) == [0, 1, False]
     assert list(loader.state_dict()["done"].values()) == [2]
-    assert list(loader) == [[2, 3, False], [4, 5, False]]
+    assert list(batches) == [[2, 3, False], [4, 5, False]]
 
 
 def test_shared_memory_that_runs_out_warns_once():
@@ -146,7 +146,8 @@ def test_no_worker_outlives_a_killed_script_or_holds_up_its_exit():
             def __getitem__(self, index):
                 return time.sleep(600 * index) or os.getpid()
         loader = thinwire.DataLoader(Stuck([0] * 9), num_workers=1)
-        print(next(iter(loader)).item(), flush=True)
+        batches = iter(loader)
+        print(next(batches).item(), flush=True)
         time.sleep(int(sys.argv[1]))
         """
 

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from thinwire import UsageError
+from thinwire.basics.peers import gather
+
 
 class Numbers(Dataset):
     """`faults` maps an index to what goes wrong there. A fault that ends in `once` then heals."""
@@ -89,3 +92,22 @@ def indices(batches):
 
 def plain(batches):
     return [[part.tolist() for part in b] if isinstance(b, list) else b.tolist() for b in batches]
+
+
+def on_all(batches):
+    """Each rank's number of steps, and the samples of all ranks."""
+    shares = gather(plain(batches))
+    return [len(share) for share in shares], sorted(i for s in shares for b in s for i in b)
+
+
+def complaint(batches):
+    try:
+        list(batches)
+    except UsageError as error:
+        return str(error)
+    return ""
+
+
+def shaken(samples):
+    """A collate_fn that draws random numbers."""
+    return torch.tensor(samples) + torch.rand(())

@@ -1,59 +1,161 @@
-"""Notice ranks whose shares would overlap. Each compares with the first to ask, so none waits."""
+"""Notice ranks whose shares would overlap, or leave samples out."""
 
-import json
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from torch.distributed import DistError
 from torch.utils.data import Subset
 
 from thinwire.basics import peers
+from thinwire.data import presence
 from thinwire.data.digest import digest
-from thinwire.data.position import Position
+from thinwire.data.position import Position, Step
+from thinwire.data.reading import Trace
+from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
 
-_FIRST_INDICES = 64
+_OWN_DATA = "if each rank is meant to have its own, pass shard=False"
+_ORDER_ADVICE = (
+    "so their shares would overlap. Seed the sampler or generator alike on all ranks; or if the "
+    "sampler already gives each rank its share, pass shard=False"
+)
 
 
-def require_one_dataset(name: str, dataset: Any, samples: int | None) -> None:
+def subset_of(dataset: Any) -> str:
     chosen = []
     while isinstance(dataset, Subset):
-        chosen.append(dataset.indices[:_FIRST_INDICES])
+        chosen.append(np.asarray(dataset.indices))
         dataset = dataset.dataset
-    if odd := _differs(f"size/{name}", samples):
-        problem = f"the dataset has {samples} samples on rank {peers.place()[0]}, but {odd[1]} on"
-    elif odd := _differs(f"subset/{name}", digest(chosen)):
-        problem = f"the dataset is another Subset on rank {peers.place()[0]} than on"
+    return digest(chosen)
+
+
+def _odd_one(offers: list[dict[str, Any]], name: str) -> int | None:
+    return next((rank for rank, each in enumerate(offers) if each[name] != offers[0][name]), None)
+
+
+def require_one_dataset(offers: list[dict[str, Any]], *, may_differ_in_size: bool) -> None:
+    if (odd := _odd_one(offers, "samples")) and not may_differ_in_size:
+        theirs, first = offers[odd]["samples"], offers[0]["samples"]
+        problem = f"the dataset has {theirs} samples on rank {odd}, but {first} on"
+    elif odd := _odd_one(offers, "subset"):
+        problem = f"the dataset is another Subset on rank {odd} than on"
     else:
         return
     raise UsageError(
-        f"{problem} rank {odd[0]}. Give all ranks the same files and the same split; or if each "
-        "is meant to have its own, pass shard=False"
+        f"{problem} rank 0. Give all ranks the same files and the same split; or {_OWN_DATA}"
     )
 
 
-def require_one_order(name: str, epoch: int, mark: str) -> None:
-    if odd := _differs(f"order/{name}/{epoch}", mark):
+def require_one_length(offers: list[dict[str, Any]]) -> None:
+    if all(each["items"] is not None for each in offers) and (odd := _odd_one(offers, "items")):
+        raise UsageError(f"the samplers of ranks 0 and {odd} differ in length, {_ORDER_ADVICE}")
+
+
+def require_one_order(key: str, mark: str) -> None:
+    if odd := _differs(f"order/{key}", mark):
         raise UsageError(
-            f"ranks {odd[0]} and {peers.place()[0]} put the samples in different orders, so their "
-            "shares would overlap. Seed the sampler or generator alike on all ranks; or if the "
-            "sampler already gives each rank its share, pass shard=False"
+            f"ranks {odd[0]} and {peers.place()[0]} put the samples in different orders, "
+            f"{_ORDER_ADVICE}"
         )
 
 
-def require_one_start(name: str, loop: int, position: Position) -> None:
-    taken = "a later batch" if position.private_to else f"item {sum(position.done.values())}"
-    place = f"{taken if position.done else 'the start'} of epoch {position.epoch}"
-    if odd := _differs(f"start/{name}/{loop}", place):
-        raise UsageError(
-            f"rank {peers.place()[0]} began this loop at {place}, but rank {odd[0]} at {odd[1]}, "
-            "so they would take different numbers of steps. A batch that is only looked at counts "
-            "too: take it on every rank, or from a copy.copy() of the loader"
-        )
+class OneStream:
+    """Compares a stream that is dealt out with the furthest that any rank has read. None waits."""
+
+    def __init__(self, key: str) -> None:
+        self._key, self._is_new = f"stream/{key}", True
+        self._furthest: Any = None
+
+    def require(self, own: Trace) -> None:
+        with contextlib.suppress(DistError):  # The store goes with rank 0, which may be done.
+            if self._is_new:
+                self._is_new, self._furthest = False, presence.read(self._key)
+            while True:
+                theirs = Trace(*(self._furthest or (-1, False, "")))
+                first, last = sorted([own, theirs])
+                is_level = first.samples == last.samples
+                if first.digest != last.digest if is_level else first.has_ended:
+                    raise UsageError(
+                        "the iterable dataset began alike on all ranks, and so was dealt out, but "
+                        f"it differs within {last.samples} samples. Give all ranks the same "
+                        f"stream; or {_OWN_DATA}"
+                    )
+                if own <= theirs:
+                    return
+                self._furthest = presence.swap(self._key, self._furthest, own)
+
+
+def note_cut(key: str, steps: int) -> None:
+    presence.write(f"cut/{key}", [peers.place()[0], steps])
+
+
+def attended(
+    steps: Iterator[Step], key: str, start: Position, *, is_dealt: bool, is_in_step: bool
+) -> Iterator[Step]:
+    """`steps`, or an error if the other ranks do not take this pass too."""
+    roll, count = _Roll(key, start, is_dealt), 0
+    for count, step in enumerate(steps, 1):
+        if is_in_step and count > 1 and (count.bit_count() == 1 or step.position.ended):
+            roll.require_no_cut(count)
+        if step.position.ended:
+            roll.attend()
+            if count > 1:  # A loop under zip() never comes back for more.
+                roll.require_all()
+        yield step
+        roll.attend()  # A look at one batch is no loop.
+    roll.attend()
+    roll.require_all()
+
+
+class _Roll:
+    def __init__(self, key: str, start: Position, is_dealt: bool) -> None:
+        self._key, self._start, self._is_dealt = key, start, is_dealt
+        self._has_attended = False
+        self._absent = set(range(peers.place()[1])) - {peers.place()[0]}
+
+    def attend(self) -> None:
+        if self._has_attended or not self._is_dealt:
+            return
+        self._has_attended, place = True, f"item {sum(self._start.done.values())}"
+        if odd := _differs(f"start/{self._key}", place):
+            raise UsageError(
+                f"rank {peers.place()[0]} began epoch {self._start.epoch} at {place}, but rank "
+                f"{odd[0]} at {odd[1]}. Restore the loader on every rank, from the same step"
+            )
+        presence.serve(self._key)
+        presence.write(f"present/{self._key}/{peers.place()[0]}", True)
+
+    def require_all(self) -> None:
+        def absent() -> set[int]:
+            self._absent = {
+                r for r in self._absent if not presence.read(f"present/{self._key}/{r}")
+            }
+            return self._absent
+
+        with contextlib.suppress(DistError):
+            if self._is_dealt and (missing := presence.wait_for(self._key, absent)):
+                raise UsageError(
+                    f"rank {peers.place()[0]} has had only its share of epoch {self._start.epoch}, "
+                    f"and {name_ranks(missing)} did not loop over this loader for the rest. For a "
+                    "loop on one rank, build another loader, with shard=False and even=False"
+                )
+
+    def require_no_cut(self, count: int) -> None:
+        with contextlib.suppress(DistError):
+            if (cut := presence.read(f"cut/{self._key}")) and cut[1] < count:
+                raise UsageError(
+                    f"rank {cut[0]} left epoch {self._start.epoch} after {cut[1]} step(s) and "
+                    f"began the next, but rank {peers.place()[0]} went on, so their shares would "
+                    "overlap. Leave a loop on all ranks at once. On one rank, look at a batch with "
+                    "next(iter(loader)), or build another loader"
+                )
 
 
 def _differs(key: str, value: Any) -> tuple[int, Any] | None:
-    """The first rank and its value, if that is another."""
-    rank, ranks = peers.place()
-    if (store := peers.store()) is None or ranks == 1:
-        return None
-    first, theirs = json.loads(store.compare_set(key, "", json.dumps([rank, value])))
-    return None if theirs == value else (first, theirs)
+    """The first rank to ask and its value, if that is another."""
+    with contextlib.suppress(DistError):
+        first, theirs = presence.first(key, [peers.place()[0], value])
+        return None if theirs == value else (first, theirs)
+    return None

@@ -1,5 +1,6 @@
 """What batches of indexed and of iterable datasets have in common."""
 
+import dataclasses
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -33,19 +34,24 @@ class Batching:
     first_epoch: int
     rank: int | None
     """None where all ranks must read alike."""
+    place: tuple[int, int] | None = dataclasses.field(default=None, kw_only=True)
+    """In a worker, its number and how many there are."""
 
     @property
     def parts(self) -> Mapping[str, Any]:
         return {name: getattr(self, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
     def begin(self, worker: int, workers: int) -> None:
-        randomness.seed_all(self.take_place(worker, workers, self.first_epoch))
+        self.place = worker, workers
+        randomness.seed_all(self.take_place(self.seed, self.first_epoch))
         torch_internals.collate_in_private_memory()
         if self.worker_init_fn:
             self.worker_init_fn(worker)
 
-    def take_place(self, worker: int, workers: int, epoch: int) -> int:
-        seed = randomness.derive_seed(self.seed, epoch, self.rank, worker)
+    def take_place(self, seed: int, epoch: int) -> int:
+        assert self.place
+        worker, workers = self.place
+        seed = randomness.derive_seed(seed, epoch, self.rank, worker)
         torch_internals.become_worker(worker, workers, seed, self.dataset)
         return seed
 

@@ -47,6 +47,12 @@ def deal(items: Iterator[Any], share: Share, *, heavy: bool = False) -> Iterator
         stretch = following
 
 
+def deal_lazily(items: Iterator[Any], share: Share) -> Iterator[Hand]:
+    """For one rank. It never reads ahead, and so does not know which hand is the last."""
+    while stretch := _take(items, share, heavy=False):
+        yield Hand(stretch, len(stretch), is_last=False)
+
+
 def _take(items: Iterator[Any], share: Share, heavy: bool) -> list[Any]:
     wanted = share.ranks * share.size
     stretch: list[Any] = []

@@ -13,6 +13,7 @@ from thinwire.basics.randomness import derive_seed, seed_all
 from thinwire.data import faults
 from thinwire.data.collating import Batching, Loaded
 from thinwire.data.order import Draw, key_of
+from thinwire.data.probing import Probe, Signature, signature_of
 from thinwire.data.seeding import Seeder
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
 from thinwire.errors import ThinwireError, UsageError
@@ -23,6 +24,7 @@ _SEEDS = 2**63
 
 
 class Request(NamedTuple):
+    seed: int
     epoch: int
     draws: list[Draw]
     shunned: frozenset[int | str]
@@ -35,11 +37,13 @@ class Fetching(Batching):
     """Whether a bad sample gives its place to a neighbour, or is left out."""
     _seeder: Seeder = field(default_factory=Seeder)
 
-    def __call__(self, request: Request, progress: Progress) -> Loaded:
+    def __call__(self, request: Request | Probe, progress: Progress) -> Loaded | Signature:
+        if isinstance(request, Probe):
+            return self._probe(request.index, progress)
         if not request.draws:
             raise UsageError("the batch sampler gave an empty batch")
         indices, repeats = map(list, zip(*request.draws, strict=True))
-        seeds = _seeds(derive_seed(self.seed, request.epoch), indices, repeats)
+        seeds = _seeds(derive_seed(request.seed, request.epoch), indices, repeats)
         skipped = set(progress.deadly)
         if request.shunned:
             skipped |= {at for at, i in enumerate(indices) if faults.label_of(i) in request.shunned}
@@ -84,6 +88,17 @@ class Fetching(Batching):
             return Loaded(self._collate(samples, [indices[at] for at in places]), bad)
 
         return self._seeder.run(len(indices), load)
+
+    def _probe(self, index: int, progress: Progress) -> Signature:
+        if not progress.deadly:
+            progress.cells[POSITION] = 0
+            seed_all(derive_seed(index))
+            with contextlib.suppress(Exception):  # It is reported when an epoch comes to it.
+                dataset, in_bulk = self.dataset, _loads_in_bulk(self.dataset)
+                sample = dataset.__getitems__([index]) if in_bulk else dataset[index]
+                sample = sample[0] if in_bulk and isinstance(sample, list) else sample
+                return signature_of(sample, faults.file_of(dataset, index))
+        return {}
 
     def _in_bulk(self, indices: list[Any], seeds: list[int], progress: Progress, at: int) -> Any:
         progress.cells[POSITION] = at

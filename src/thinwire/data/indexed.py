@@ -13,7 +13,7 @@ from thinwire.data.digest import digest
 from thinwire.data.fetching import Request
 from thinwire.data.ledger import Ledger
 from thinwire.data.order import Order
-from thinwire.data.position import Position, Step
+from thinwire.data.position import Plan, Position, Step
 from thinwire.data.workers.pool import InProcess, Pool, in_order
 from thinwire.errors import ThinwireError
 
@@ -25,28 +25,44 @@ _OPENING = 64
 class Indexed:
     order: Order
     ledger: Ledger
-    name: str
     prefetch: int
 
-    def steps(self, pool: Pool | InProcess, position: Position, seed: int) -> Iterator[Step]:
-        epoch, share = position.epoch, self.order.share()
-        items = self.order.items(seed, epoch)
+    def steps(self, pool: Pool | InProcess, plan: Plan) -> Iterator[Step]:
+        steps = self._steps(pool, plan, self.order.items(plan), self.prefetch * pool.size)
+        step = next(steps, None)
+        self.order.note_progress()
+        while step:
+            yield step
+            step = next(steps, None)
+
+    def again(self, pool: Pool | InProcess, plan: Plan) -> Iterator[Step]:
+        self.order.rewind()
+        return self.steps(pool, plan)
+
+    def first(self, pool: Pool | InProcess, plan: Plan) -> Step | None:
+        with self.order.aside(plan) as items:
+            return next(self._steps(pool, plan, items, 0), None)
+
+    def _steps(
+        self, pool: Pool | InProcess, plan: Plan, items: Iterator[Any], ahead: int
+    ) -> Iterator[Step]:
+        position, epoch, share = plan.start, plan.start.epoch, self.order.share(plan.is_own)
         opening = list(itertools.islice(items, _OPENING))
         mark = digest(opening)
-        private_to = peers.place()[1] if self.order.is_private else 0
-        if not private_to:
-            require_one_order(self.name, epoch, mark)
+        private_to = peers.place()[1] if plan.is_own else 0
+        if plan.key and not plan.is_own:
+            require_one_order(plan.key, mark)
         if position.private_to != private_to:
-            position = position.rewound("each rank has its own sampler, and the ranks have changed")
+            position = position.rewound("each rank has its own samples, and the ranks have changed")
         elif mark not in position.done:
             position = position.rewound("the sampler does not repeat the order that was saved")
         done = position.done.get(mark, 0)
 
         def request(items: list[Any]) -> Request:
-            return Request(epoch, items[0] if self.order.is_batched else items, self.ledger.deadly)
+            draws = items[0] if self.order.is_batched else items
+            return Request(plan.seed, epoch, draws, self.ledger.deadly)
 
         hands = deal(itertools.islice(itertools.chain(opening, items), done, None), share)
-        ahead = self.prefetch * pool.size
         for hand, loaded in in_order(pool, hands, lambda hand: request(hand.items), ahead):
             self.ledger.add(loaded.faults, epoch)
             if loaded.is_empty and share.even:
@@ -58,7 +74,7 @@ class Indexed:
 
     def _first_good(self, pool: Pool | InProcess, requests: Iterator[Request]) -> Loaded:
         for request in requests:
-            loaded = pool.result(pool.submit(request))
+            loaded: Loaded = pool.result(pool.submit(request))
             self.ledger.add(loaded.faults, request.epoch)
             if not loaded.is_empty:
                 return loaded

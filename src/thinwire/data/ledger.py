@@ -8,7 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import DistError
+
 from thinwire.basics import peers
+from thinwire.data import presence
 from thinwire.data.faults import Fault
 from thinwire.diagnose.explain import BAD_SAMPLES, RUN_FOLDER_VARIABLE
 from thinwire.errors import ThinwireError
@@ -32,6 +35,13 @@ class Ledger:
 
     def list_in(self, folder: Path) -> None:
         self._lists.setdefault(folder.resolve(), FaultList(folder.absolute() / BAD_SAMPLES))
+
+    def rename(self, name: str) -> None:
+        """Ranks that have built other numbers of loaders know this one by other names."""
+        if self._key != f"bad/{name}":
+            self._key, self._heard = f"bad/{name}", 0
+            for fault in list(self.faults.values()):
+                self._exchange(fault)
 
     def add(self, faults: Iterable[Fault], epoch: int) -> None:
         for fault in faults:
@@ -69,13 +79,15 @@ class Ledger:
 
     def _exchange(self, fault: Fault) -> None:
         """Ranks tell each other only when one meets a new fault, so good data costs nothing."""
-        if (store := peers.store()) is None or peers.place()[1] == 1:
+        if peers.place()[1] == 1:
             return
-        number = store.add(self._key, 1)
-        store.set(f"{self._key}/{number}", json.dumps(dataclasses.asdict(fault)))
-        for other in range(self._heard + 1, number):
-            self._note(Fault(**json.loads(store.get(f"{self._key}/{other}"))))
-        self._heard = number
+        own = dataclasses.asdict(fault)
+        with contextlib.suppress(DistError):  # The store goes with rank 0, which may be done.
+            while True:
+                self._heard += 1
+                if (entry := presence.first(f"{self._key}/{self._heard}", own)) == own:
+                    return
+                self._note(Fault(**entry))
 
     def _summary(self, latest: Fault, lists: list[Path]) -> str:
         others = [fault for fault in self.faults.values() if fault.index != latest.index]
@@ -106,13 +118,25 @@ class FaultList:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._listed: set[tuple[object, object]] = set()
-        self._read = 0
+        self._read, self._has_failed = 0, False
 
     def add(self, fault: Fault, epoch: int) -> bool:
+        try:
+            self._append(fault, epoch)
+        except OSError as error:
+            if not self._has_failed:
+                self._has_failed = True
+                where = f"{self.path.name} in {self.path.parent}"
+                say(f"cannot write {where} ({error.strerror}); loading goes on", "warning")
+            return False
+        return True
+
+    def _append(self, fault: Fault, epoch: int) -> None:
         facts = {name: getattr(fault, name) for name in ("index", "file", "error", "traceback")}
-        with contextlib.suppress(OSError), self.path.open("a+b", buffering=0) as file:
+        with self.path.open("a+b") as file:
             file.seek(self._read)
-            self._read += len(news := file.read())
+            news = file.read()
+            self._read += news.rfind(b"\n") + 1
             for line in news.splitlines():
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     entry = json.loads(line)
@@ -121,5 +145,3 @@ class FaultList:
                 torn = b"" if news[-1:] in b"\n" else b"\n"
                 entry = {"format": FORMAT, "epoch": epoch, **facts}
                 file.write(torn + json.dumps(entry).encode() + b"\n")
-            return True
-        return False

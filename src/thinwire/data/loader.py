@@ -1,35 +1,40 @@
 """`DataLoader`: torch's, with ranks, epochs, bad samples and resuming taken care of."""
 
 import contextlib
+import copy
 import dataclasses
-import itertools
+import functools
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 from torch.utils import data
 
 from thinwire.basics import peers
+from thinwire.basics.randomness import derive_seed
 from thinwire.data import agreement
+from thinwire.data.default_seed import Seed
 from thinwire.data.fetching import Fetching
 from thinwire.data.indexed import Indexed
 from thinwire.data.ledger import Ledger
-from thinwire.data.order import Order
+from thinwire.data.looks import is_a_look, needs_a_batch
+from thinwire.data.loops import Loop, Loops, Site, site_of
+from thinwire.data.order import Order, generators_of, size_of
+from thinwire.data.padding import padded
 from thinwire.data.pinning import Pinner
-from thinwire.data.position import FORMAT, Position, Step, position_in
+from thinwire.data.position import FORMAT, Plan, Position, Step, position_in, upgraded
 from thinwire.data.reading import Reading
 from thinwire.data.streamed import Streamed
+from thinwire.data.team import Team
 from thinwire.data.workers.pool import InProcess, Pool
 from thinwire.errors import UsageError, WarnOnce
-from thinwire.terminal import say
 
 T_co = TypeVar("T_co", covariant=True)
 
-_NONE_LEFT, _ONE_LEFT, _MORE_LEFT = range(3)
-_built_at: Counter[str] = Counter()
-_last_shuffled: dict[str, int] = {}
+_FOR_A_LENGTH, _FOR_A_LOOP, _FOR_A_SHUFFLED_LOOP = -1, 0, 1
+"""Of ranks that wait at different loaders, the one that is likelier to be training waits on."""
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -40,9 +45,10 @@ class DataLoader(data.DataLoader[T_co]):
         even: Give every rank the same number of steps. With False, as for evaluation, every
             sample is given exactly once, and a bad one is left out and not replaced.
         shard: With False, this rank takes all that its dataset and sampler give.
-        seed: Fixes shuffling and augmentation. By default it is `generator`'s seed, or 0.
+        seed: Fixes shuffling and augmentation. By default it follows `generator`, or else
+            `torch.manual_seed`, on rank 0.
 
-    A finished loop starts the next epoch. After `break` or a restore, the epoch continues.
+    Each loop is a new epoch. Only the first after a restore continues one.
     """
 
     def __init__(
@@ -66,29 +72,27 @@ class DataLoader(data.DataLoader[T_co]):
                 raise UsageError(f"{name} must be a whole number, 0 or more; got {value!r}")
         if self.timeout and not self.num_workers:
             raise UsageError("timeout needs num_workers above 0: only a worker can be interrupted")
-        self.max_bad, self.even = int(max_bad), even
-        self.seed = int(
-            self.generator.initial_seed() if seed is None and self.generator else seed or 0
+        self.max_bad, self.even, self._shard = int(max_bad), even, shard
+        self._seed = Seed(seed, self.generator)
+        self._has_given_seed = seed is not None
+        is_iterable, prefetch = isinstance(dataset, data.IterableDataset), self.prefetch_factor or 0
+        order = None if is_iterable else Order(self, shuffle=bool(shuffle), even=even, shard=shard)
+        self._order, self._is_shuffled = order, order is not None and not order.is_sequential
+        self._team = Team.at_caller(
+            f"{self._is_shuffled:d}{bool(even):d}{bool(shard):d}",
+            is_own=not shard or (order is not None and order.is_private),
         )
-        name, prefetch = _name_on_all_ranks(shard), self.prefetch_factor or 0
-        if shuffle and seed is None and not self.generator:
-            _note_rebuilding(name, dataset)
-        self._name, self._is_in_step = name, even and shard
-        self._iterators = self._loops = 0
-        is_iterable = isinstance(dataset, data.IterableDataset)
         outcome = "replaced" if even and not is_iterable else "left out"
-        self._ledger = Ledger(name, self.max_bad, f"a bad sample is {outcome}")
+        self._ledger = Ledger(self._team.name, self.max_bad, f"a bad sample is {outcome}")
+        is_sized = hasattr(dataset, "__len__")
         self._source = (
-            Streamed(self._ledger, batch_size or 1, even, self.drop_last, shard, prefetch)
-            if is_iterable
-            else Indexed(
-                Order(self, shuffle=bool(shuffle), even=even, shard=shard),
-                self._ledger,
-                name,
-                prefetch,
-            )
+            Streamed(self._ledger, batch_size or 1, even, self.drop_last, prefetch, is_sized)
+            if order is None
+            else Indexed(order, self._ledger, prefetch)
         )
-        self._position, self._was_restored = Position(), False
+        self._loops, self._looks, self._restores = Loops(), 0, 0
+        self._format_1_epoch: int | None = None
+        self._has_sought_length = False
         self._steps: Iterator[Step] | None = None
         self._pool: Pool | InProcess | None = None
         self._pinner, self._warn_once = Pinner(), WarnOnce()
@@ -96,74 +100,169 @@ class DataLoader(data.DataLoader[T_co]):
     @property
     def epoch(self) -> int:
         """The one under way, or about to start. It counts from 0."""
-        return self._position.epoch
+        return self._loops.position.epoch if self._carries_on else self._loops.epoch
+
+    @property
+    def seed(self) -> int:
+        return self._seed.get()
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed.fix(value)
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
-        if isinstance(self._source, Indexed):
-            return len(self._source.order)
-        return self._source.share().steps(len(self.dataset))  # type: ignore[arg-type]
+        team, order = self._team, self._order
+        if order is None:
+            assert isinstance(self._source, Streamed)
+            share = self._source.share(team.is_own or team.is_alone)
+            return share.steps(len(self.dataset))  # type: ignore[arg-type]
+        items = len(order)
+        # What the other ranks hold decides it, and a schedule may be built on the answer.
+        if self._is_unmet and not (
+            self._has_sought_length or team.is_alone or order.is_distributed
+        ):
+            self._has_sought_length = True
+            try:
+                self._meet(items, _FOR_A_LENGTH)
+            finally:
+                self._stop()
+            team.is_alone = team.is_alone and not team.is_built_elsewhere()
+        if team.is_own and self.even:
+            items = max([items, *(each["items"] or 0 for each in team.offers)])
+        return order.share(team.is_own or team.is_alone).steps(items)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._position.ended:
-            # A run saved at its last batch has yet to do whatever follows the loop.
-            owes_an_ending = self._was_restored
+        caller = sys._getframe(1)
+        if is_a_look(caller) and not self._carries_on:
+            return self._look()
+        loops, site = self._loops, site_of(caller)
+        if loops.current and not self._carries_on:
+            self._leave(loops.current, site)
+        if loops.position.ended and loops.is_restored:
+            return self._ending(caller.f_code)
+        if loops.position.ended:
             self._next_epoch()
-            if owes_an_ending:
-                return iter(())
-        self._iterators += 1
-        return self._batches(self._iterators)
+        return self._batches(loops.begin(site))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch given, as plain values."""
-        facts = {"seed": self.seed, "samples": self._samples(), "bad": self._ledger.to_data()}
-        return {"format": FORMAT, **dataclasses.asdict(self._position), **facts}
+        position = self._loops.to_data()
+        return {
+            "format": FORMAT,
+            **position,
+            "seed": self.seed,
+            "samples": self._samples(),
+            "bad": self._ledger.to_data(),
+            "looks": self._looks,
+            "sampler": None if self._order is None else self._order.to_data(position["epoch"]),
+            "format_1_epoch": self._format_1_epoch,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position, bad = position_in(state), state["bad"]
+        state = upgraded(state)
+        position, bad, sampler = position_in(state), state["bad"], state["sampler"]
         if state["samples"] != self._samples():
             change = f"the dataset had {state['samples']} samples and now has {self._samples()}"
             position, bad = position.rewound(change), []
+            sampler = generators_of(sampler)
         self._stop()
-        self._position, self._was_restored, self.seed = position, True, state["seed"]
+        self._loops.restore(position, state)
+        self._looks, self._restores = state["looks"], self._restores + 1
+        self._format_1_epoch = state["format_1_epoch"]
+        self._seed.fix(state["seed"])
         self._ledger.load(bad)
+        if self._order is not None:
+            self._order.load(sampler)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_steps": None, "_pool": None, "_is_in_step": False}
+        """A copy counts its own epochs, and finds out for itself which ranks use it."""
+        team = dataclasses.replace(self._team, offers=[], is_alone=False)
+        loops = dataclasses.replace(self._loops, current=copy.copy(self._loops.current))
+        own = {"_team": team, "_loops": loops, "_seed": copy.copy(self._seed)}
+        return vars(self) | own | {"_steps": None, "_pool": None}
 
     def _list_bad_samples_in(self, folder: Path) -> None:
         self._ledger.list_in(folder)
 
     def _resharded(self, states: Iterator[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
         """The state for any rank of a job of another size."""
-        first, *others = states
-        position_in(first)
-        return {**first, "bad": [entry for state in (first, *others) for entry in state["bad"]]}
+        first, *others = map(upgraded, states)
+        bad = [entry for state in (first, *others) for entry in state["bad"]]
+        # What a sampler keeps of its rank's share would be wrong on any other rank.
+        is_own = self._team.is_own or first["private_to"]
+        sampler = generators_of(first["sampler"]) if is_own else first["sampler"]
+        return first | {"bad": bad, "sampler": sampler}
 
-    def _batches(self, number: int) -> Iterator[Any]:
-        start = self._position
+    @property
+    def _carries_on(self) -> bool:
+        """A sampler that is an iterator goes on where the last loop left it, as under torch."""
+        return self._order is not None and self._order.is_iterator
+
+    @property
+    def _follows_format_1(self) -> bool:
+        return self._format_1_epoch is not None
+
+    @property
+    def _is_unmet(self) -> bool:
+        return peers.place()[1] > 1 and (self._shard or self.even) and not self._team.offers
+
+    def _batches(self, loop: Loop) -> Iterator[Any]:
+        loops = self._loops
         try:
-            for count in itertools.count():
-                if number != self._iterators:
+            while True:
+                if loop is not self._loops.current:
                     raise UsageError(
                         "another loop over this loader has begun, and a loader has one position. "
                         "For loops inside or beside each other, build two loaders"
                     )
-                if count == 1 and self._is_in_step:  # A look at one batch is no loop.
-                    self._loops += 1
-                    agreement.require_one_start(self._name, self._loops, start)
                 if (step := self._next_step()) is None:
                     self._next_epoch()
                     return
-                self._position, self._was_restored = step.position, False
+                loops.advance(step.position)
                 yield step.batch
-        except GeneratorExit:  # As under zip(), which never asks beyond the last batch.
-            if number == self._iterators and self._position.ended and not self._was_restored:
-                self._next_epoch()
-            raise
+        finally:
+            loop.is_left = True
+            if loop is self._loops.current and not self._carries_on:
+                self._rest()
+
+    def _ending(self, opener: CodeType) -> Iterator[Any]:
+        """A run saved at its last batch has yet to do whatever follows the loop."""
+        if sys._getframe(1).f_code is opener and needs_a_batch(sys._getframe(1)):
+            yield from self._look()
+        if self._loops.position.ended and self._loops.is_restored:
+            self._next_epoch()
+
+    def _look(self) -> Iterator[Any]:
+        """The first batch of an order of its own. It counts for nothing, and waits for no rank."""
+        self._looks += 1
+        team, seed = self._team, derive_seed(self.seed, "look", self._looks)
+        is_own = team.is_own or team.is_alone or (self._order is None and not team.offers)
+        plan = Plan(seed, Position(self.epoch), is_own, key=None)
+        is_lent = self.persistent_workers and not self._steps
+        pool = self._running_pool() if is_lent else self._start_pool()
+        with contextlib.nullcontext() if is_lent else contextlib.closing(pool):
+            step = self._source.first(pool, plan)
+        steps = iter([step] if step else [])
+        yield from (each.batch for each in self._pinned(steps))
+
+    def _leave(self, loop: Loop, following: Site) -> None:
+        """Deal with a loop that has not run to its end."""
+        self._rest()
+        if self._loops.is_trial(following):
+            self._loops.take_back()
+            if loop.given and self._order is not None:
+                self._order.rewind()
+            return
+        if is_cut := not self._loops.position.ended:
+            if self._order is not None:
+                self._order.note_cut()
+            if key := self._key():
+                agreement.note_cut(key, loop.given)
+        self._loops.next_epoch(is_cut=is_cut)
 
     def _next_step(self) -> Step | None:
-        if self._position.ended:
+        if self._loops.position.ended and not self._steps:
             return None
         try:
             self._steps = self._steps or self._start()
@@ -173,19 +272,70 @@ class DataLoader(data.DataLoader[T_co]):
             raise
 
     def _start(self) -> Iterator[Step]:
-        """The rest of the epoch. It outlives a `break`, and must not refer to the loader."""
-        pool = self._pool = self._pool or self._start_pool()
-        if isinstance(self._source, Indexed):
-            steps = self._source.steps(pool, self._position, self.seed)
-            if not (is_private := self._source.order.is_private):
-                agreement.require_one_dataset(self._name, self.dataset, self._samples())
-        else:
-            workers, private_to = self._source.open(pool, self._position)
-            steps = self._source.steps(pool, self._position, workers, private_to)
-            is_private = private_to > 0
-        if is_private and self.even and peers.place()[1] > 1:
-            steps = _until_a_rank_runs_out(steps)
+        """The rest of the epoch. It must not refer to the loader, which holds it."""
+        self._seed.fix(self.seed)
+        team, order = self._team, self._order
+        is_distributed = order is not None and order.is_distributed
+        if self._is_unmet:
+            items = None if order is None else order.known_length()
+            self._meet(items, _FOR_A_SHUFFLED_LOOP if self._is_shuffled else _FOR_A_LOOP)
+            if team.is_alone and not is_distributed:
+                team.note_alone()
+        start, key = self._loops.position, self._key()
+        is_own = team.is_own or (team.is_alone and not is_distributed)
+        if start.done and start.epoch == self._format_1_epoch and not start.private_to:
+            # That format dealt out even shards of the ranks' own, and its epoch ends as it began.
+            is_own, key = (False, None) if is_own and self._shard else (is_own, key)
+        is_padded, follows = bool(key and is_own and self.even), self._follows_format_1
+        plan, pool = Plan(self.seed, start, is_own, key, is_padded, follows), self._running_pool()
+        steps = self._pinned(self._source.steps(pool, plan))
+        if key and is_padded:
+            whole = plan._replace(start=Position(start.epoch))
+            steps = padded(steps, functools.partial(self._source.again, pool, whole), key, start)
+        if key and not is_distributed:
+            is_in_step = self.even or (self._is_shuffled and not is_own)
+            steps = agreement.attended(
+                steps, key, start, is_dealt=not is_own, is_in_step=is_in_step
+            )
+        return steps
+
+    def _meet(self, items: int | None, priority: int) -> None:
+        """Take rank 0's seed, and learn whether the ranks hold the same data."""
+        loops, position = self._loops, self._loops.position
+        is_resumed = bool(self._restores and (position.epoch or position.done))
+        offer = {
+            "seed": self.seed,
+            "epoch": position.epoch,
+            "is_resumed": is_resumed,
+            "samples": self._samples(),
+            "subset": agreement.subset_of(self.dataset),
+            "items": items,
+        }
+        if (meeting := self._team.meet(offer, priority)) is None:
+            return
+        first = meeting.offers[0]
+        if self._shard and not is_resumed and not self._has_given_seed:
+            self._seed.fix(first["seed"])
+        if not any(each["is_resumed"] for each in meeting.offers):  # Some may have looped alone.
+            loops.position = Position(max(each["epoch"] for each in meeting.offers))
+            if loops.current:
+                loops.current.start = loops.position
+        seed, follows = self.seed if self._has_given_seed else first["seed"], self._follows_format_1
+        plan = Plan(seed, Position(first["epoch"]), False, None, follows_format_1=follows)
+        self._team.compare(meeting, self._source, self._running_pool, plan)
+        self._ledger.rename(self._team.name)
+
+    def _key(self) -> str | None:
+        team, epoch = self._team, self._loops.position.epoch
+        is_joint = team.offers and peers.place()[1] > 1
+        return f"{team.name}/{self._restores}/{epoch}" if is_joint else None
+
+    def _pinned(self, steps: Iterator[Step]) -> Iterator[Step]:
         return self._pinner.pinned(steps) if self.pin_memory else steps
+
+    def _running_pool(self) -> Pool | InProcess:
+        self._pool = self._pool or self._start_pool()
+        return self._pool
 
     def _start_pool(self) -> Pool | InProcess:
         collates_lists = self.batch_sampler is not None
@@ -206,7 +356,11 @@ class DataLoader(data.DataLoader[T_co]):
         )
 
     def _next_epoch(self) -> None:
-        self._position, self._was_restored, self._steps = Position(self.epoch + 1), False, None
+        self._loops.next_epoch(is_cut=False)
+        self._rest()
+
+    def _rest(self) -> None:
+        self._steps = None
         if not self.persistent_workers:
             self._stop()
 
@@ -216,37 +370,4 @@ class DataLoader(data.DataLoader[T_co]):
             pool.close()
 
     def _samples(self) -> int | None:
-        with contextlib.suppress(TypeError, NotImplementedError):
-            if isinstance(self._source, Indexed):
-                return len(self.dataset)  # type: ignore[arg-type]
-        return None
-
-
-def _until_a_rank_runs_out(steps: Iterator[Step]) -> Iterator[Step]:
-    while True:
-        step = next(steps, None)
-        own = _NONE_LEFT if step is None else _ONE_LEFT if step.position.ended else _MORE_LEFT
-        if (left := peers.least(own)) == _NONE_LEFT or step is None:
-            return
-        yield step._replace(position=dataclasses.replace(step.position, ended=left == _ONE_LEFT))
-        if left == _ONE_LEFT:
-            return
-
-
-def _name_on_all_ranks(shard: bool) -> str:
-    """By the line that builds it, since one rank may build loaders that the others do not."""
-    caller = sys._getframe(2)
-    line = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}" + " unsharded" * (not shard)
-    _built_at[line] += 1
-    return f"{line}/{_built_at[line]}"
-
-
-def _note_rebuilding(name: str, dataset: Any) -> None:
-    line, _, count = name.rpartition("/")
-    if count == "3" and _last_shuffled.get(line) == id(dataset) and peers.place()[0] == 0:
-        say(
-            f"{line} keeps building a loader for one dataset, and each repeats the same first "
-            "epoch. Build it once, or pass seed=epoch",
-            "warning",
-        )
-    _last_shuffled[line] = id(dataset)
+        return None if self._order is None else size_of(self.dataset)

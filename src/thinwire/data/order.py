@@ -1,10 +1,11 @@
 """The order of an epoch's samples, before it is dealt to ranks."""
 
+import contextlib
 import copy
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,14 @@ from torch.utils import data
 from thinwire.basics import peers, randomness
 from thinwire.data.dealing import Share
 from thinwire.data.digest import digest
+from thinwire.data.position import Plan
+from thinwire.data.sampler_memory import STOCK, SamplerMemory, Snapshot
 
 Draw = tuple[Any, int]
 """An index, and how often the epoch has had it before: a repeat is augmented afresh."""
 
 _BLOCK = 256
-_STATELESS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-    data.BatchSampler,
-    list,
-    tuple,
-    range,
-)
+_MOST_COUNTERS, _COUNTERS_IF_UNSIZED, _LARGEST_COUNT = 2**30, 2**24, 255
 
 
 class Order:
@@ -46,56 +39,116 @@ class Order:
             self._size, self._drop_last = batches.batch_size, batches.drop_last
         elif self.is_batched:
             self._sampler = batches
-        self._shuffle, self._even, self._passes = shuffle, even, 0
+        self._shuffle, self._even, self._dataset = shuffle, even, loader.dataset
         layers = list(_layers(self._sampler))
-        self._is_distributed = shard and _is_stock_distributed(self._sampler)
-        self._last_named = 0
-        self.is_private = not self._is_distributed and (
+        self.is_distributed = shard and _is_stock_distributed(self._sampler)
+        self.is_private = not self.is_distributed and (
             not shard or any(map(_knows_its_rank, layers))
         )
         """Whether each rank has a sequence of its own, and takes all of it."""
-        self._has_memory = any(
-            type(each) not in _STATELESS or getattr(each, "generator", None) for each in layers
+        self.is_sequential = type(self._sampler) is data.SequentialSampler
+        self.is_iterator = isinstance(self._sampler, Iterator) and not hasattr(
+            self._sampler, "__dict__"
         )
+        """Such as a generator, which cannot start again."""
+        self._is_stock = all(type(each) in STOCK for each in layers)
+        self._has_memory = not shuffle and (
+            not self._is_stock or any(getattr(each, "generator", None) for each in layers)
+        )
+        self._memory = SamplerMemory(self._sampler if self._has_memory else (), loader.dataset)
+        self._passes = 0
+        """How many the sampler has been through."""
+        self._replayable_from = 0
+        self._named = (0, 0)
+        """The latest epoch, and the number that `set_epoch` was given for it."""
+        self._at_start: Snapshot = {}
+        self._after_look: Snapshot | None = None
 
-    def share(self) -> Share:
-        rank, ranks = (0, 1) if self.is_private else peers.place()
-        if self._is_distributed:
+    def share(self, is_own: bool) -> Share:
+        rank, ranks = (0, 1) if is_own else peers.place()
+        if self.is_distributed:
             rank, ranks = self._sampler.rank, self._sampler.num_replicas
         return Share(rank, ranks, self._size, self._even, self._drop_last)
 
     def __len__(self) -> int:
-        return self.share().steps(len(self._for_all_ranks()))
+        """In items."""
+        return len(self._for_all_ranks())
 
-    def items(self, seed: int, epoch: int) -> Iterator[Any]:
+    def known_length(self) -> int | None:
+        """A custom sampler may have to run to find its own."""
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return len(self) if self._is_stock else None
+        return None
+
+    def items(self, plan: Plan) -> Iterator[Any]:
+        epoch, (latest, named) = plan.start.epoch, self._named
+        # A script that calls set_epoch() itself has its way.
+        found = (getattr(layer, "epoch", None) for layer in self._counting_layers())
+        by_script = (each for each in found if isinstance(each, int) and each > named)
+        self._named = epoch, max(by_script, default=named if epoch == latest else epoch)
+        # Where its state was not saved, a sampler can only be led back to where it was.
+        for earlier in range(self._passes, epoch) if self._has_memory else ():
+            for _ in self._pass(plan.seed, earlier, earlier):
+                pass
+        self._passes, self._at_start, self._after_look = epoch + 1, self._memory.take(), None
+        return self._draws(plan, self._named[1])
+
+    def note_progress(self) -> None:
+        self._memory.learn(self._at_start)
+
+    def rewind(self) -> None:
+        """Put the sampler back to where the latest pass began."""
+        self._memory.undo(self._at_start)
+
+    def note_cut(self) -> None:
+        """The latest pass was left unfinished, which a replay could not imitate."""
+        self._replayable_from = self._passes
+
+    @contextlib.contextmanager
+    def aside(self, plan: Plan) -> Iterator[Iterator[Any]]:
+        """A pass that leaves no trace in the sampler, though the next such goes on from it."""
+        before = self._memory.take()
+        self._memory.undo(self._after_look or before)
+        start = self._memory.take()
+        try:
+            yield self._draws(plan, None)
+        finally:
+            self._after_look = self._memory.learn(start)
+            self._memory.undo(before)
+
+    def to_data(self, epoch: int) -> dict[str, Any] | None:
+        """The sampler's state as that epoch began, or before some earlier one."""
+        if not self._has_memory:
+            return None
+        has_begun = self._passes > epoch
+        values = self._memory.to_data(self._at_start if has_begun else self._memory.take())
+        if values is None:
+            return {"epoch": min(self._replayable_from, epoch), "values": {}}
+        return {"epoch": epoch if has_begun else self._passes, "values": values}
+
+    def load(self, saved: Mapping[str, Any] | None) -> None:
+        self._memory.load(saved["values"] if saved else {})
+        self._passes = self._replayable_from = saved["epoch"] if saved else 0
+
+    def _draws(self, plan: Plan, named: int | None) -> Iterator[Any]:
+        seed, epoch = plan.seed, plan.start.epoch
         if self._shuffle:
             # RandomState's numbers are frozen, so an upgrade in mid-epoch changes nothing.
             shuffler = np.random.RandomState(randomness.derive_seed(seed, epoch) % 2**32)
             order = shuffler.permutation(len(self._sampler))
             blocks = (order[at : at + _BLOCK].tolist() for at in range(0, len(order), _BLOCK))
             return zip(itertools.chain.from_iterable(blocks), itertools.repeat(0))
-        if type(self._sampler) is data.SequentialSampler:
+        if self.is_sequential:
             return zip(self._sampler, itertools.repeat(0))
-        # A script that calls set_epoch() itself has its way.
-        found = (
-            getattr(layer, "epoch", None)
-            for layer in _layers(self._sampler)
-            if hasattr(layer, "set_epoch")
-        )
-        by_script = (each for each in found if isinstance(each, int) and each > self._last_named)
-        self._last_named = max(by_script, default=epoch)
-        # A sampler that shuffles a list of its own in place can only be led back to where it was.
-        for earlier in range(self._passes, epoch) if self._has_memory else ():
-            for _ in self._pass(seed, earlier, earlier):
-                pass
-        self._passes = epoch + 1
-        return self._numbered(self._pass(seed, epoch, self._last_named))
+        return self._numbered(self._pass(seed, epoch, named), plan.follows_format_1)
 
-    def _pass(self, seed: int, epoch: int, named: int) -> Iterator[Any]:
+    def _counting_layers(self) -> list[Any]:
+        return [layer for layer in _layers(self._sampler) if hasattr(layer, "set_epoch")]
+
+    def _pass(self, seed: int, epoch: int, named: int | None) -> Iterator[Any]:
         def blocks() -> Iterator[list[Any]]:
-            for layer in _layers(self._sampler):
-                if hasattr(layer, "set_epoch"):
-                    layer.set_epoch(named)
+            for layer in self._counting_layers() if named is not None else ():
+                layer.set_epoch(named)
             items = iter(self._for_all_ranks())
             if self.is_batched:  # Copied at once, since a sampler may reuse its list.
                 items = (b.tolist() if hasattr(b, "tolist") else list(b) for b in items)
@@ -105,18 +158,30 @@ class Order:
         own_seed = randomness.derive_seed(seed, epoch, "sampler")
         return itertools.chain.from_iterable(randomness.isolated(blocks(), own_seed))
 
-    def _numbered(self, items: Iterable[Any]) -> Iterator[Any]:
-        counts: Counter[int] = Counter()
+    def _numbered(self, items: Iterable[Any], is_exact: bool) -> Iterator[Any]:
+        """A byte for each sample. Keys that share one are only augmented as repeats would be."""
+        size = min(size_of(self._dataset) or _COUNTERS_IF_UNSIZED, _MOST_COUNTERS)
+        counts = np.zeros(size, np.uint8).data  # Its pages take memory only once they are used.
+        further: Counter[int] = Counter()
 
         def draw(index: Any) -> Draw:
-            counts[key := key_of(index)] += 1
-            return index, counts[key] - 1
+            key = key_of(index)
+            count = counts[key % size]
+            if is_exact and key >= size:
+                count = 0
+            elif count < _LARGEST_COUNT:
+                counts[key % size] = count + 1
+                return index, count
+            else:
+                key %= size
+            further[key] += 1
+            return index, count + further[key] - 1
 
         return (list(map(draw, item)) if self.is_batched else draw(item) for item in items)
 
     def _for_all_ranks(self) -> Any:
         """Dealing this out gives each rank just what its DistributedSampler would."""
-        if not self._is_distributed:
+        if not self.is_distributed:
             return self._sampler
         whole = copy.copy(self._sampler)
         whole.rank, whole.num_replicas = 0, 1
@@ -124,6 +189,20 @@ class Order:
             whole.total_size if self._even else len(whole.dataset)
         )
         return whole
+
+
+def generators_of(saved: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The part of a sampler's saved state that also fits other data."""
+    if saved is None:
+        return None
+    kept = {path: each for path, each in saved["values"].items() if each[0] == "generator"}
+    return {"epoch": saved["epoch"], "values": kept}
+
+
+def size_of(dataset: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(dataset)
+    return None
 
 
 def key_of(index: Any) -> int:

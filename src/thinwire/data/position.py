@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from thinwire.errors import UsageError, warn
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Position:
     """Whether the last batch has been given, though the loop over it may not have finished."""
     private_to: int = 0
     """The number of ranks, if each reads a sequence of its own. Otherwise 0."""
+    padded: int = 0
+    """Batches that this rank has repeated, to keep step with one that has more."""
 
     def rewound(self, reason: str) -> "Position":
         if self.done and not self.ended:
@@ -27,21 +29,43 @@ class Position:
         return self
 
 
+class Plan(NamedTuple):
+    """What one pass over the data is made from."""
+
+    seed: int
+    start: Position
+    is_own: bool
+    """Whether this rank takes all of its data, or they are dealt out."""
+    key: str | None
+    """Under which ranks compare notes on this pass, if they take it together."""
+    is_padded: bool = False
+    follows_format_1: bool = False
+    """Whether the run began under that format, and so keeps its way of naming and seeding."""
+
+
 class Step(NamedTuple):
     batch: Any
     position: Position
     """Where the loader stands once this batch is given."""
 
 
-def position_in(state: Any) -> Position:
+def upgraded(state: Any) -> dict[str, Any]:
+    """A loader's state of any format, in the present one."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise UsageError("this is not the result of a thinwire.DataLoader's state_dict()")
-    if state["format"] != FORMAT:
+    if state["format"] not in (1, FORMAT):
         raise UsageError(
-            f"the loader's state has format {state['format']!r}, and this thinwire reads format "
-            f"{FORMAT}; upgrade thinwire"
+            f"the loader's state has format {state['format']!r}, and this thinwire reads formats "
+            f"1 and {FORMAT}; upgrade thinwire"
         )
-    names = [each.name for each in dataclasses.fields(Position)]
-    if missing := [name for name in (*names, "seed", "samples", "bad") if name not in state]:
+    added = {"padded": 0, "steps": 0, "cut_at": None, "looks": 0, "sampler": None}
+    added["format_1_epoch"] = state.get("epoch")
+    state = {**(added if state["format"] == 1 else {}), **state, "format": FORMAT}
+    names = (*(each.name for each in dataclasses.fields(Position)), "seed", "samples", "bad")
+    if missing := [name for name in dict.fromkeys([*names, *added]) if name not in state]:
         raise UsageError(f"the loader's state is incomplete: it lacks {', '.join(missing)}")
-    return Position(**{name: state[name] for name in names})
+    return state
+
+
+def position_in(state: Mapping[str, Any]) -> Position:
+    return Position(**{each.name: state[each.name] for each in dataclasses.fields(Position)})

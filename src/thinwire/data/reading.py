@@ -1,42 +1,65 @@
 """Read one copy of an iterable dataset. This is what its workers run."""
 
+import hashlib
 import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-
 from thinwire.basics import randomness
-from thinwire.data import faults
+from thinwire.data import faults, torch_internals
 from thinwire.data.collating import Batching, Loaded
-from thinwire.data.dealing import Hand, Share, deal
+from thinwire.data.dealing import Hand, Share, deal, deal_lazily
 from thinwire.data.digest import digest
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
 from thinwire.errors import ThinwireError
 
-_OPENING = 8
-"""Streams that begin with the same so many samples are taken for copies of each other."""
+OPENING = 8
+"""So many samples tell workers' copies apart."""
 
 
 class Open(NamedTuple):
-    """Asks for a digest of how the stream begins."""
+    """Asks how the stream begins."""
 
+    seed: int
     epoch: int
+    count: int
+    """Samples to read now."""
+    follows_format_1: bool
+
+
+class Opened(NamedTuple):
+    mark: str
+    """Names the stream in a saved state, however it is read."""
+    short: str
+    long: str
+    """Digests of its first `OPENING` samples, and of all that were read."""
+    knows_its_worker: bool
 
 
 class Read(NamedTuple):
     """Asks for a batch by its number, so that a new worker can find its way back to it."""
 
-    epoch: int
+    opening: Open
     start: int
     share: Share
-    number: int
+    reads_ahead: bool
+    number: int = 0
+
+
+class Trace(NamedTuple):
+    """All that a stream has given so far."""
+
+    samples: int
+    has_ended: bool
+    digest: str
 
 
 class Portion(NamedTuple):
     loaded: Loaded
+    trace: Trace
+    knows_its_worker: bool
     dealt: int = 0
     is_last: bool = True
 
@@ -46,17 +69,18 @@ class Reading(Batching):
     max_bad: int
     _stream: "_Stream | None" = field(default=None)
 
-    def __call__(self, task: Open | Read, progress: Progress) -> str | Portion:
+    def __call__(self, task: Open | Read, progress: Progress) -> Opened | Portion:
         for at, death in progress.deadly.items():
             raise _dead_end(faults.died(None, at, death))
         stream = self._stream
         if stream is None or isinstance(task, Open):
-            stream = self._stream = _Stream(self, task.epoch, progress)
+            opening = task if isinstance(task, Open) else task.opening
+            stream = self._stream = _Stream(self, opening, progress)
         else:
             stream.progress = progress
             randomness.set_state(stream.random)
         try:
-            return stream.mark if isinstance(task, Open) else self._read(stream, task)
+            return stream.opened if isinstance(task, Open) else self._read(stream, task)
         finally:
             stream.random = randomness.get_state()
 
@@ -64,38 +88,63 @@ class Reading(Batching):
         hand = stream.hand(task)
         stream.progress.cells[POSITION] = BETWEEN
         found, stream.faults = stream.faults, []
+        seen = stream.trace(), torch_internals.has_asked_which_worker()
         if hand is None:
-            return Portion(Loaded(None, found, is_empty=True))
+            return Portion(Loaded(None, found, is_empty=True), *seen)
         numbers, samples = zip(*hand.items, strict=True)
+        seed, epoch, _, follows_format_1 = task.opening
+        parts = (stream.opened.mark, epoch, numbers[0], *[seed] * (not follows_format_1))
         # Its draws must not move the stream's, which a resume replays without collating.
         with randomness.preserved():
-            randomness.seed_all(randomness.derive_seed(stream.mark, task.epoch, numbers[0]))
+            randomness.seed_all(randomness.derive_seed(*parts))
             batch = self.collate(list(samples), lambda at: faults.sample_name(numbers[at], None))
-        return Portion(Loaded(batch, found), hand.dealt, hand.is_last)
+        return Portion(Loaded(batch, found), *seen, hand.dealt, hand.is_last)
 
 
 class _Stream:
-    def __init__(self, reading: Reading, epoch: int, progress: Progress) -> None:
+    def __init__(self, reading: Reading, task: Open, progress: Progress) -> None:
         self.progress = progress
         self.faults: list[faults.Fault] = []
         self.random: dict[str, Any] = {}
         # All copies start from one seed, so that they shuffle their list of files alike.
-        randomness.seed_all(randomness.derive_seed(reading.seed, epoch))
-        if info := get_worker_info():  # A persistent worker's is still that of its first epoch.
-            reading.take_place(info.id, info.num_workers, epoch)
+        randomness.seed_all(randomness.derive_seed(task.seed, task.epoch))
+        if reading.place:  # A persistent worker's is still that of its first epoch.
+            reading.take_place(task.seed, task.epoch)
         if hasattr(reading.dataset, "set_epoch"):
-            reading.dataset.set_epoch(epoch)
+            reading.dataset.set_epoch(task.epoch)
         samples = self._numbered(reading)
-        opening = list(itertools.islice(samples, _OPENING))
-        self.mark = digest([sample for _, sample in opening])
-        self._samples = itertools.chain(opening, samples)
+        opening = list(itertools.islice(samples, min(task.count, OPENING)))
+        short, first = (digest([sample for _, sample in part]) for part in (opening, opening[:1]))
+        knows_its_worker = bool(reading.place) and torch_internals.has_asked_which_worker()
+        opening += itertools.islice(samples, max(task.count - OPENING, 0))
+        long = digest([short, *(sample for _, sample in opening[OPENING:])])
+        mark = short if task.follows_format_1 else first
+        self.opened = Opened(mark, short, long, knows_its_worker)
+        self._samples: Iterator[tuple[int, Any]] = itertools.chain(iter(opening), samples)
         self._hands: Iterator[Hand] | None = None
+        self._count, self._has_ended, self._hash = 0, False, hashlib.sha256()
 
     def hand(self, task: Read) -> Hand | None:
         if self._hands is None:
-            hands = deal(itertools.islice(self._samples, task.start, None), task.share, heavy=True)
+            skipped = itertools.islice(self._samples, task.start, None)
+            rest = self._traced(skipped) if task.share.ranks > 1 else skipped
+            hands = (
+                deal(rest, task.share, heavy=True)
+                if task.reads_ahead
+                else deal_lazily(rest, task.share)
+            )
             self._hands = itertools.islice(hands, task.number, None)
         return next(self._hands, None)
+
+    def trace(self) -> Trace:
+        return Trace(self._count, self._has_ended, self._hash.hexdigest()[:32])
+
+    def _traced(self, samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        for at, sample in samples:
+            self._count += 1
+            self._hash.update(digest(sample).encode())
+            yield at, sample
+        self._has_ended = True
 
     def _numbered(self, reading: Reading) -> Iterator[tuple[int, Any]]:
         samples, failures, latest = iter(reading.dataset), 0, None

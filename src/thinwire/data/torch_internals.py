@@ -1,12 +1,28 @@
 """Every private name that loading needs from torch."""
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 
 worker_signals: Any = signal_handling
+
+_TWISTER = slice(8, 24 + 624 * 8)
+"""In a CPU generator's state: the Mersenne Twister's position, and its words."""
+_FIRST_WORD = slice(24, 32)
+_SPARE_BITS = 2**31 - 1
+"""The twister never reads these bits of its first word again."""
+
+
+class _WorkerInfo(worker.WorkerInfo):
+    was_asked = False
+
+    def __getattribute__(self, name: str) -> Any:
+        _WorkerInfo.was_asked |= name in ("id", "dataset")
+        return super().__getattribute__(name)
 
 
 def pin(batch: Any) -> Any:
@@ -15,9 +31,35 @@ def pin(batch: Any) -> Any:
 
 def become_worker(number: int, workers: int, seed: int, dataset: Any) -> None:
     """Make `get_worker_info()` answer."""
-    worker._worker_info = worker.WorkerInfo(
-        id=number, num_workers=workers, seed=seed, dataset=dataset
-    )
+    worker._worker_info = _WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def has_asked_which_worker() -> bool:
+    """Whether the user's code in this worker has learnt what it needs to split a dataset."""
+    return _WorkerInfo.was_asked
+
+
+def twister_of(generator: torch.Generator) -> bytes:
+    return generator.get_state()[_TWISTER].numpy().tobytes()
+
+
+def count_a_use(generator: torch.Generator) -> None:
+    """Change a CPU generator's state, but none of the numbers that it will give."""
+    state = generator.get_state()
+    word = state[_FIRST_WORD].view(torch.int64)
+    word.copy_(word & ~_SPARE_BITS | (word + 1) & _SPARE_BITS)
+    generator.set_state(state)
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many this rank has entered, for each process group and device."""
+    begun = {}
+    for group, name in list(distributed_c10d._world.pg_names.items()):
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # Only gloo and NCCL count them.
+                backend = group._get_backend(device)
+                begun[f"{name} {device.type}"] = backend._get_sequence_number_for_group()
+    return begun
 
 
 def collate_in_private_memory() -> None:
