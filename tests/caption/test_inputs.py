@@ -11,6 +11,7 @@ import pytest
 from support.captioning import CONFIG, read_json, train, write_dataset, write_json
 from support.commands import ROOT
 from thinwire import ThinwireError
+from thinwire.recipes.caption.annotations import read_subsets
 from thinwire.recipes.caption.corpus import Corpus
 from thinwire.recipes.caption.durations import Durations
 from thinwire.recipes.caption.sources import Sources
@@ -22,6 +23,8 @@ CLEAN = "a,331.61,9938\n-b,1104.5,27612\n"
 SAVED_AS = {
     "a header": b"video_id,duration,frames\n" + CLEAN.encode(),
     "a header in another order": b"frames,name,seconds\n9938,a,331.61\n27612,-b,1104.5\n",
+    "more columns": b"Video ID,frame_width,frames_per_second,Duration (s),duration_ms,nb_frames\n"
+    b"a,1280,30,331.61,331610,9938\n-b,1280,25,1104.5,1104500,27612\n",
     "an index column": b",id,duration,num_frames\n0,a,331.61,9938\n1,-b,1104.5,27612\n",
     "a mark, and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons": CLEAN.replace(",", ";").encode(),
@@ -75,6 +78,24 @@ def test_a_wrong_line_matters_only_to_its_video(line, reason):
         read.seconds_per_row("c")
 
 
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("a,100,1280,720,3000", "more numbers than"),
+        ("ID;Dauer;Breite;Bilder\na;100;1280;3000", "more numbers than"),
+        ("id,duration,frames\na,30,25,907", "more numbers than"),
+        ("id,duration,width\na,100,1280", "no columns for the frame count"),
+        ("id,minutes,frames\na,2,3600", "no columns for the duration"),
+        ("id,duration,frames,num_frames\na,100,400,3000", "2 columns for the frame count"),
+        ("a,2,3600", "should have its duration in seconds"),
+        ("a,20,29.97", "should have its duration in seconds"),
+    ],
+)
+def test_columns_are_never_guessed_at(content, reason):
+    with pytest.raises(ThinwireError, match=reason):
+        durations(content.encode()).seconds_per_row("a")
+
+
 def test_every_fault_is_named_with_its_video_and_counted():
     write_dataset((12, 3))
     folder = Path("features/training")
@@ -119,6 +140,22 @@ def test_a_subsets_name_may_be_typed_loosely():
     text = Path("annotations.json").read_text()
     Path("annotations.json").write_text(text.replace('"training"', '"Training "', 3))
     assert len(videos()[0]) == 8
+
+
+def test_no_video_is_lost_to_its_subsets_spelling():
+    write_dataset()
+    text = Path("annotations.json").read_text()
+    Path("annotations.json").write_text(text.replace('"training"', '"train"', 2))
+    Path("features/train").mkdir()
+    for file in Path("features/training").glob("t0_*"):
+        shutil.move(file, "features/train")
+    assert len(videos()[0]) == 8
+    assert list(map(len, read_subsets(Path("annotations.json"), ["training", "train"]))) == [6, 2]
+    Path("annotations.json").write_text(text.replace('"training"', '"unused"', 1))
+    assert len(videos()[0]) == 7
+    Path("annotations.json").write_text(text.replace('"training"', '"trainnig"', 1))
+    with pytest.raises(ThinwireError, match="video t0 has the subset 'trainnig'"):
+        videos()
 
 
 def test_a_nan_is_found_when_it_is_read():
@@ -177,6 +214,7 @@ def test_flags_override_the_yaml_whose_paths_may_start_from_its_own_folder():
         ("yc2.yml", "dataset: yc2", 2, "give --feature-root, or a --cfgs-file that has"),
         ("annotations.json", '{"database":\n{,', 1, "annotations.json, line 2, column 2, is not"),
         ("annotations.json", "[" * 10**5, 1, "cannot be read as JSON"),
+        ("annotations.json", '{"database": {"a": 1, "a": 2}}', 1, "has 'a' twice"),
         ("annotations.json", '{"v_a": {}}', 1, 'should be {"database"'),
         ("annotations.json", '{"database": {"a": {"subset": "x"}}}', 2, "it has ['x']"),
         ("durations.csv", "version https://git-lfs.github.com", 1, "run `git lfs pull`"),

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import shutil
@@ -7,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from support import images as data
 from support.commands import in_process, script, thinwire
+from thinwire.recipes.image import cifar
 from thinwire.recipes.image.models import build_model
 from thinwire.recipes.image.pixels import View
 from thinwire.recipes.image.presets import PRESETS
-from thinwire.recipes.image.train import make_optimizer
+from thinwire.recipes.image.train import ImageTraining, make_optimizer, prepare
 from thinwire.worker.metrics import latest_values
 
 VIEW = View(style="cifar", channels=3, height=32, width=32)
@@ -123,9 +126,50 @@ def test_the_presets_follow_the_published_schedules():
     assert (spared["weight_decay"], len(spared["params"])) == (0, 2 * 19)
 
 
+def test_classes_that_differ_by_a_mirror_or_a_shift_stay_apart():
+    wedge, dice = np.pad(np.tri(4), ((2, 2), (1, 3))), np.random.default_rng(0)
+    shapes = {"wedge": wedge, "mirrored": wedge[:, ::-1], "shifted": np.roll(wedge, 2, axis=1)}
+    for split, name, number in itertools.product(("train", "val"), shapes, range(16)):
+        Path("signs", split, name).mkdir(parents=True, exist_ok=True)
+        pixels = (200 * shapes[name] + dice.integers(50, size=(8, 8))).astype(np.uint8)
+        Image.fromarray(pixels).save(f"signs/{split}/{name}/{number}.png")
+    flags = ["signs", "--epochs", "10", "--batch-size", "12", "--lr", "0.02"]
+    assert "not augmented" in in_process("image", "train", *flags).stderr
+    assert latest_values(Path("runs/image"))["acc/test_top1"] == 100
+
+
+def test_the_edges_of_wide_images_are_kept_and_a_run_keeps_its_view():
+    for split, (name, column) in itertools.product(("train", "val"), [("left", 0), ("right", 70)]):
+        Path("wide", split, name).mkdir(parents=True)
+        image = Image.new("L", (80, 20))
+        image.paste(255, (column, 0, column + 10, 20))
+        for number in range(8):
+            image.save(f"wide/{split}/{name}/{number}.png")
+    flags = ["image", "train", "wide", "--image-size", "8", "--batch-size", "8", "--lr", "0.01"]
+    in_process(*flags, "--epochs", "10")
+    assert (
+        json.loads(in_process("image", "evaluate", "wide", "--json").stdout)["acc/test_top1"] == 100
+    )
+    in_process(*flags, "--epochs", "1", "--fresh", "--preset", "cifar")
+    in_process(*flags, "--epochs", "2")
+    assert latest_values(Path("runs/image"))["acc/test_top1"] == 50
+
+
+def test_augmentation_comes_from_a_named_preset_or_the_flag_or_cifar_itself(monkeypatch):
+    def augment(folder="data", **flags):
+        return prepare(ImageTraining(data=Path(folder), **flags)).augment
+
+    Path("batches").mkdir()
+    data.write_cifar_10_binary(Path("batches"))
+    assert augment() == augment("batches") == augment(preset="cifar", augment=()) == ()
+    assert augment(augment=("shift",)) == ("shift",)
+    monkeypatch.setattr(cifar, "_PUBLISHED_SIZES", (60, 13))
+    assert augment(preset="cifar") == augment("batches") == ("shift", "mirror")
+
+
 def test_augmentation_shifts_by_up_to_four_and_mirrors():
     image, random = torch.zeros(3, 32, 32, dtype=torch.uint8), np.random.default_rng(0)
-    image[:, 10, 8] = 1
-    places = torch.cat([VIEW.for_training(image, random)[0].nonzero() for _ in range(400)])
+    image[:, 10, 8], augment = 1, PRESETS["cifar"].augment
+    places = torch.cat([VIEW.for_training(image, augment, random)[0].nonzero() for _ in range(400)])
     assert set(places[:, 0].tolist()) == set(range(6, 15))
     assert set(places[:, 1].tolist()) == {*range(4, 13), *range(19, 28)}

@@ -104,6 +104,24 @@ def test_any_colour_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
     np.testing.assert_array_equal(decode(path), np.full((2, 4, 3), expected))
 
 
+@pytest.mark.parametrize("mode", ["F", "I"])
+def test_pixels_without_a_known_range_are_refused(tmp_path, mode):
+    Image.new(mode, (4, 2), 1).save(tmp_path / "scan.tiff")
+    with pytest.raises(thinwire.ThinwireError, match="no known range"):
+        decode(tmp_path / "scan.tiff")
+
+
+def test_images_that_cannot_be_read_are_bad_samples_and_not_clutter(tmp_path):
+    data.write_folders(tmp_path)
+    (tmp_path / "train/2/x.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    for name, side in (("y", 20_000), ("z.pgm", 8193)):
+        (tmp_path / "train/2" / name).write_text(f"P5 {side} {side} 255 ")
+    files = load_images(tmp_path).train.images[60:]
+    for file, reason in zip(files, ["none of JPEG", *["67,108,864 pixels"] * 2], strict=True):
+        with pytest.raises(thinwire.ThinwireError, match=reason):
+            decode(file)
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

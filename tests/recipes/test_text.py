@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import os
@@ -135,8 +136,8 @@ def test_the_model_cannot_see_ahead():
         TEXT.encode("utf-16"),
         b"\xfe\xff" + TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
-        TEXT.encode("cp1252"),
-        TEXT[:500].encode() + TEXT[500:].encode("cp1252"),
+        (TEXT + "\r\n" * 99).encode(),
+        gzip.compress(TEXT.encode("utf-16")),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.rstrip().encode(),
@@ -144,7 +145,8 @@ def test_the_model_cannot_see_ahead():
     ],
     ids=range(10),
 )
-def test_text_is_the_same_however_it_was_saved(content):
+def test_text_is_the_same_however_it_was_saved(content, monkeypatch):
+    monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 47)
     assert loaded(content) == TEXT.encode()
 
 
@@ -157,8 +159,10 @@ def test_text_is_the_same_however_it_was_saved(content):
         (TEXT.encode("utf-16")[:-1], "damaged UTF-16"),
         (gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
         (gzip.compress(b"a" * 20_000), "larger than"),
+        (TEXT.encode() + "Привет".encode("cp1251"), "line 61, is not UTF-8"),
+        (bz2.compress(TEXT.encode()), "unpack it"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_is_not_usable_text(content, message, monkeypatch):
     monkeypatch.setattr(corpus, "MAX_BYTES", 10_000)
@@ -176,6 +180,25 @@ def test_folders_and_the_built_in_data(workdir):
     assert len(text.train) + len(text.validation) == len(TEXT.encode())
     assert text.remarks == ["skipped 1 file(s) that are not text, such as book/cover.png"]
     assert b"class ArgumentParser" in corpus.load_corpus([], 64).train.numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("two", "version https://git-lfs.github.com/spec/v1\r\n".encode("utf-8-sig"), "lfs pull"),
+        ("two", b"/annex/objects/SHA256E-s9--00.txt\n", "git annex get"),
+        ("two", TEXT.encode("cp1252"), "line 1, is not UTF-8"),
+        ("two.TXT", TEXT.encode("utf-16-le"), "zero bytes"),
+        ("two.gz", gzip.compress(gzip.compress(TEXT.encode())), "unpack it"),
+        ("two.txt", None, "a link that leads nowhere"),
+    ],
+    ids=range(6),
+)
+def test_text_in_a_folder_is_never_misread_or_skipped(name, content, message):
+    Path("one.txt").write_text(TEXT, encoding="utf-8")
+    Path(name).write_bytes(content) if content else Path(name).symlink_to("gone")
+    with pytest.raises(package.ThinwireError, match=message):
+        corpus.load_corpus([Path()], 16)
 
 
 @pytest.mark.parametrize(

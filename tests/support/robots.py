@@ -51,6 +51,9 @@ class Reach(gymnasium.Env):
     def _misbehave(self):
         if self._fault == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
+        if self._fault == "slow":
+            time.sleep(1)
+            return 0.0
         if self._fault == "hang":
             time.sleep(1000)
         return np.nan if self._fault == "nan" else None.get("trajectory")

@@ -11,9 +11,12 @@ from typing import Any
 from thinwire.basics.files import LFS_POINTER
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.recipes.extras import from_extra
+from thinwire.recipes.memory import holding
 
 MAX_BYTES = 2**30
 MAX_YAML_BYTES = 2**20
+
+_CHUNK_BYTES = 2**20
 
 
 def brief(value: object) -> str:
@@ -25,25 +28,37 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if not path.exists() or path.is_dir():
         raise UsageError(f"there is no file {path}")
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, holding(path):
             source = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
-            raw = b"" if (is_huge := path.stat().st_size > limit) else source.read(limit + 1)
+            raw, is_huge = bytearray(), path.stat().st_size > limit
+            while not is_huge and (chunk := source.read(_CHUNK_BYTES)):
+                raw += chunk
+                is_huge = len(raw) > limit
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ThinwireError(f"{path} is a damaged gzip file ({error})") from None
-    if is_huge or len(raw) > limit:
+    if is_huge:
         raise UsageError(f"{path} is over the limit of {limit >> 20:,} MiB")
     if raw.startswith(LFS_POINTER):
         raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
     try:
-        return raw.decode(json.detect_encoding(raw))
+        with holding(path):
+            return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ThinwireError(f"{path}, line {line:,}, is not UTF-8; save it as that") from None
 
 
 def read_json(path: Path) -> Any:
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Python would let the later of two equal keys win in silence."""
+        content = dict(pairs)
+        if len(content) < len(pairs) and (lost := [k for k, v in pairs if content[k] != v]):
+            raise ThinwireError(f"{path} has {brief(lost[0])} twice in one object; keep one")
+        return content
+
     try:
-        return json.loads(read_text(path), strict=False)
+        with holding(path):
+            return json.loads(read_text(path), strict=False, object_pairs_hook=mapping)
     except json.JSONDecodeError as error:
         raise ThinwireError(
             f"{path}, line {error.lineno:,}, column {error.colno:,}, is not JSON: {error.msg}"

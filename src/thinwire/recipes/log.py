@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Self
 
 import thinwire
 from thinwire.data.ledger import FaultList
 from thinwire.diagnose.explain import BAD_SAMPLES
 from thinwire.recipes import run_folder
+from thinwire.recipes.files import writing_in
 from thinwire.recipes.options import Training
 from thinwire.recipes.progress import Display
 from thinwire.recipes.task import Task
@@ -30,9 +32,10 @@ class Log:
         facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
         if not done:
             run_folder.move_aside(self._folder)
-        bad_samples = FaultList(self._folder / BAD_SAMPLES)
-        for fault in task.left_out:
-            bad_samples.add(fault, task.loader.epoch)
+        with writing_in(self._folder):
+            bad_samples = FaultList(self._folder / BAD_SAMPLES)
+            for fault in task.left_out:
+                bad_samples.add(fault, task.loader.epoch)
         self._metrics = Metrics(self._folder, dataclasses.asdict(options) | facts, done)
         self.display = Display(last)
         size = sum(param.numel() for param in task.model.parameters())
@@ -62,6 +65,9 @@ class Log:
             text += f", and sent {in_bytes(self._wire.stats().bytes_sent)} a rank"
         self.display.print(text)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self.display.close()
-        self._metrics.close()
+        self._metrics.__exit__(*exception)

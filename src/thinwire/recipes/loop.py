@@ -3,7 +3,8 @@
 import itertools
 import math
 import time
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
 from thinwire.recipes import resuming
+from thinwire.recipes.data_record import check_unrecorded_data
 from thinwire.recipes.log import Log
 from thinwire.recipes.options import Training
+from thinwire.recipes.run_folder import on_rank_0
 from thinwire.recipes.task import Task
 from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
 from thinwire.terminal import say
@@ -29,8 +32,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
     if options.compile:
         model.compile()
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
-    identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
-    run = resuming.Run({**identity, **(task.identity or task.details)}, options, job.device)
+    run = resuming.Run(task, options, job.device)
     resuming.clear_if_asked(options.run_dir, fresh=options.fresh)
 
     with ExitStack() as stack:
@@ -48,22 +50,27 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             loader=task.loader,
             held_out=task.held_out,
         )
-        restored = resuming.restore(stack.enter_context(saved))
+        restored = _restore(stack.enter_context(saved), task, run, wire, options.run_dir)
         first = task.steps_done(restored)
         ends = (task.steps and restored + task.steps - first, task.last_step)
         last = min((each for each in ends if each is not None), default=None)
-        if is_over := (last is not None and restored >= last) or _is_spent(task, first):
+        is_over = (last is not None and restored >= last) or _is_spent(task, first)
+        run.data.begin(is_over=is_over)
+        if is_over:
             run.require_same_command(options)
+        if run.data.has_changed:
+            run.best = None
+            run.changes.append("the data has changed")
         if restored and job.rank == 0:
             news = "this run has finished, at" if is_over else "resuming from"
             say("; ".join([f"{news} step {restored} in {options.run_dir}", *run.changes]))
         if is_over:
             return
-        log = Log(job, task, options, wire, restored, last) if job.rank == 0 else None
+        logs: list[Log] = []
+        on_rank_0(lambda: logs.append(Log(job, task, options, wire, restored, last)))
+        log = stack.enter_context(logs[0]) if logs else None
         if log and options.fresh:
             say("to resume this run, give the same command without --fresh")
-        if log:
-            stack.enter_context(closing(log))
 
         batches = itertools.chain.from_iterable(itertools.repeat(task.loader))
         timed, started = 0, time.perf_counter()
@@ -99,6 +106,20 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             log.finish(run.seconds)
 
 
+def _restore(
+    saved: thinwire.Checkpoints, task: Task, run: resuming.Run, wire: thinwire.Wire, folder: Path
+) -> int:
+    def held_out_loss() -> float:
+        with wire.synced():
+            return _evaluate(task)[task.steady_loss]
+
+    restored = resuming.restore(saved, run.data)
+    if run.data.is_unrecorded:
+        check_unrecorded_data(saved, run.data, folder, task.steady_loss, held_out_loss)
+        resuming.restore(saved, run.data)
+    return restored
+
+
 def _is_spent(task: Task, done: int) -> bool:
     return task.schedule is not None and task.schedule.is_over(done)
 
@@ -113,8 +134,7 @@ def _judge(task: Task, run: resuming.Run, step: int, done: int, log: Log | None)
     earlier, run.best = run.best, score if run.best is None else better(run.best, score)
     if task.schedule:
         task.schedule.note(done, score)
-    if log:
-        log.save_model(done, is_best=run.best != earlier)
+    on_rank_0(lambda: log.save_model(done, is_best=run.best != earlier) if log else None)
     return score
 
 

@@ -1,8 +1,20 @@
-"""Spare a training step on the CPU its page faults."""
+"""Refuse data that memory cannot hold, and spare a training step its page faults."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from thinwire.errors import ThinwireError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def holding(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ThinwireError(f"{subject} does not fit in the memory that is available") from None
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,8 @@ class Training(Launch):
     """Where the model, metrics and checkpoints go. A run that is there is resumed."""
     fresh: bool = False
     """Start from step 0, and move any earlier run to previous-N/."""
+    allow_new_data: bool = False
+    """Resume although the data has changed, and move the earlier models to previous-N/."""
     save_every: Annotated[int | None, arg(metavar="STEPS")] = None
     """Steps between checkpoints: by default 10 minutes' worth. Each evaluation saves one too."""
     keep: int = 3

@@ -15,35 +15,31 @@ from thinwire.basics import peers
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import Launch
 from thinwire.recipes import run_folder
+from thinwire.recipes.data_record import DataRecord
 from thinwire.recipes.options import Training
+from thinwire.recipes.task import Task
 from thinwire.worker.checkpoints.shelf import Shelf
 
 _RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-_AFRESH = "--fresh moves that run aside and starts again"
 _WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compress"} | {
-    *(
-        "fresh",
-        "keep",
-        "save_every",
-        "log_every",
-        "evaluate_every",
-        "workers",
-        "max_bad",
-        "compile",
-    ),
-    *("cpu", "cuda", "no_epoch_checkpoints"),
+    *("fresh", "allow_new_data", "keep", "save_every", "log_every", "evaluate_every"),
+    *("workers", "max_bad", "compile", "cpu", "cuda", "no_epoch_checkpoints"),
+    # Where the data lies does not matter, since its fingerprint says what it is.
+    *("files", "data", "cfgs_file", "dataset_file", "feature_root", "dur_file"),
+    "densecap_references",
 }
 
 
 class Run:
     """`identity` may never change within a run. The other settings may, with a note."""
 
-    def __init__(
-        self, identity: Mapping[str, Any], options: Training, device: torch.device
-    ) -> None:
+    def __init__(self, task: Task, options: Training, device: torch.device) -> None:
+        identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
         settings = dataclasses.asdict(options)
-        self._identity, self._device = _as_json(identity), device
+        self._identity = _as_json({**identity, **(task.identity or task.details)})
         self._settings = _as_json({k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT})
+        self._device = device
+        self.data = DataRecord(task.data, options.run_dir, may_change=options.allow_new_data)
         self.changes: list[str] = []
         self.losses: list[Tensor] = []
         """Since the last record."""
@@ -52,6 +48,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            **self.data.state_dict(),
             "identity": self._identity,
             "settings": self._settings,
             "losses": [loss.item() for loss in self.losses],
@@ -62,6 +59,7 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if changed := differences(state["identity"], self._identity):
             raise thinwire.UsageError("; ".join(changed))
+        self.data.load_state_dict(state)
         self.changes = differences(state["settings"], self._settings)
         self.losses = [torch.tensor(loss, device=self._device) for loss in state["losses"]]
         self.seconds, self.best = state["seconds"], state["best"]
@@ -70,7 +68,7 @@ class Run:
         if self.changes:
             raise thinwire.UsageError(
                 f"{options.run_dir} holds a run that has come as far already, with other settings "
-                f"({'; '.join(self.changes)}). Choose another --run-dir; or {_AFRESH}"
+                f"({'; '.join(self.changes)}). Choose another --run-dir; or {run_folder.AFRESH}"
             )
 
 
@@ -79,15 +77,18 @@ def clear_if_asked(folder: Path, *, fresh: bool, also: Sequence[str] = ()) -> No
     is_first = all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
     if peers.least(fresh and is_first):  # A machine that joins late counts from 0.
         shelf = Shelf(folder)
-        names = [*(entry.name for entry in shelf.entries()), *also]
+        unfinished = sorted(path.name for path in folder.glob(".closing-*"))
+        names = [*unfinished, *(entry.name for entry in shelf.entries()), "between-saves", *also]
         shelf.as_keeper(lambda: run_folder.move_aside(folder, names), "move the run aside")
 
 
-def restore(saved: thinwire.Checkpoints) -> int:
+def restore(saved: thinwire.Checkpoints, data: DataRecord) -> int:
     try:
         return saved.restore()
     except thinwire.ThinwireError as error:
-        raise type(error)(f"{error} Or {_AFRESH}.") from None
+        if data.is_refused:
+            raise data.refusal() from None
+        raise type(error)(f"{error} Or {run_folder.AFRESH}.") from None
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import thinwire
 from thinwire.launch.agent import run_ranks
 from thinwire.launch.options import Launch, inside_a_job
 from thinwire.launch.supervision.folder import RunFolder
+from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.options import Training
 from thinwire.sync.spec import parse_method
 from thinwire.terminal import plain, say
@@ -49,6 +50,7 @@ def start(
     options.check()
     parse_method(options.spec)
     data = load()
+    open_run_folder(options.run_dir)
     if needs_a_launcher(options):
         del data
         return launch_again(options, arguments)

@@ -29,6 +29,8 @@ class Task:
     """Saved with the weights: what it takes to build the model again."""
     identity: Mapping[str, Any] | None = None
     """What may never change within a run, if that is not `details`."""
+    data: Sequence[Any]
+    """All that it is trained and judged on, as the parts of a fingerprint."""
     model: nn.Module
     model_files: Callable[[int, bool], Sequence[str]] = lambda _, best: [MODEL, *[BEST] * best]
     """Where to save it, given the steps done and whether it is the best so far."""
@@ -62,3 +64,5 @@ class Task:
     score: str
     """The result of `evaluate` that decides which model is best."""
     best: Literal["min", "max"]
+    steady_loss: str = "validation/loss"
+    """A result of `evaluate` that depends on the weights and the data, and not on the batches."""

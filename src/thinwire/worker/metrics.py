@@ -3,12 +3,20 @@
 import json
 import math
 import os
+import socket
+import struct
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
+from tensorboardX.summary import scalar
+
+from thinwire.diagnose.secrets import redact
+from thinwire.errors import ThinwireError, warn
 
 FORMAT = 1
 LINES = "metrics.jsonl"
@@ -16,37 +24,94 @@ EVENTS = "tensorboard"
 
 
 class Metrics:
-    """The first line holds the format and the run's settings. Each later one holds a step."""
+    """The first line holds the format and the run's settings. Each later one holds a step.
+
+    What a full disk refuses waits in memory. tensorboardX's own writer is not used, since such a
+    disk ends its thread, and the next record then waits for that thread for ever.
+    """
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], done: int = 0) -> None:
         """Records after step `done` are from a run that was cut short, and will be made again."""
-        kept = _length_up_to(folder / LINES, done)
-        self._lines = (folder / LINES).open("a", encoding="utf-8", buffering=1)
-        self._lines.truncate(kept)
-        # An absolute path, or tensorboardX would read a name such as "s3:runs" as an address.
-        self._events = SummaryWriter(
-            str((folder / EVENTS).absolute()),
-            flush_secs=10,
-            purge_step=done + 1 if done else None,
-            filename_suffix=f".{os.urandom(4).hex()}",  # A restart may come within the second.
-        )
+        self._folder, self._failure = folder, ""
+        # The random part is for a restart within the same second.
+        name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.urandom(4).hex()}"
+        try:
+            kept = _length_up_to(folder / LINES, done)
+            (folder / EVENTS).mkdir(exist_ok=True)
+            self._lines = _Appender(folder / LINES, kept)
+            self._events = _Appender(folder / EVENTS / name, 0)
+        except OSError as error:
+            raise ThinwireError(self._account_of(error)) from None
+        self._add_event(file_version="brain.Event:2")
+        if done:  # TensorBoard drops what earlier files hold from this step on.
+            self._add_event(step=done + 1, session_log=SessionLog(status=SessionLog.START))
         if not kept:
-            self._write_line({"format": FORMAT, "settings": settings})
+            shown = {name: _without_secrets(value) for name, value in settings.items()}
+            self._add_line({"format": FORMAT, "settings": shown})
+        self._flush()
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._write_line({"step": step, **finite})
+        self._add_line({"step": step, **finite})
         for name, value in finite.items():
             if value is not None:
-                self._events.add_scalar(name, value, step)
+                self._add_event(step=step, summary=scalar(name, value))
+        had_failed = bool(self._failure)
+        self._flush()
+        if self._failure and not had_failed:
+            warn(f"{self._failure}. Training goes on, and they are written once there is room.")
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._flush()
         self._lines.close()
         self._events.close()
+        if self._failure and not kind:
+            raise ThinwireError(self._failure)
 
-    def _write_line(self, record: Mapping[str, Any]) -> None:
-        self._lines.write(json.dumps(record, default=str) + "\n")
+    def _add_line(self, record: Mapping[str, Any]) -> None:
+        self._lines.pending += json.dumps(record, default=str).encode() + b"\n"
+
+    def _add_event(self, **fields: Any) -> None:
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        for part in (struct.pack("<Q", len(event)), event):
+            self._events.pending += part + struct.pack("<I", masked_crc32c(part))
+
+    def _flush(self) -> None:
+        try:
+            self._lines.flush()
+            self._events.flush()
+            self._failure = ""
+        except OSError as error:
+            self._failure = self._account_of(error)
+
+    def _account_of(self, error: OSError) -> str:
+        return f"cannot write the metrics in {self._folder}: {error.strerror}"
+
+
+class _Appender:
+    """After a write that fails midway, the next goes on at the very byte."""
+
+    def __init__(self, path: Path, length: int) -> None:
+        self.pending = bytearray()
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(length)
+
+    def flush(self) -> None:
+        while self.pending:
+            del self.pending[: self._file.write(bytes(self.pending))]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_secrets(each) for each in value]
+    return redact(str(value)) if isinstance(value, str | Path) else value
 
 
 def _length_up_to(path: Path, step: int) -> int:
@@ -59,7 +124,12 @@ def _length_up_to(path: Path, step: int) -> int:
     return length
 
 
+def read_records(folder: Path) -> list[dict[str, Any]]:
+    """Without a last line that a kill or a full disk has cut short."""
+    lines = (folder / LINES).read_text(encoding="utf-8").split("\n")
+    return [json.loads(line) for line in lines[:-1]]
+
+
 def latest_values(folder: Path) -> dict[str, Any]:
     """Each metric as it was last recorded."""
-    lines = (folder / LINES).read_text(encoding="utf-8").splitlines()
-    return {name: value for line in lines for name, value in json.loads(line).items()}
+    return {name: value for record in read_records(folder) for name, value in record.items()}

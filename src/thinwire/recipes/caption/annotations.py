@@ -1,12 +1,18 @@
 """Videos and their events, as the annotation and reference files give them."""
 
+import difflib
 import math
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.recipes.documents import brief, read_json
+
+Entries = dict[str, dict[str, Any]]
+
+_SYNONYMS = ({"train", "training"}, {"val", "valid", "validation", "dev"}, {"test", "testing"})
 
 
 class Event(NamedTuple):
@@ -52,13 +58,41 @@ def list_of(value: Any, name: str) -> list[Any]:
     return value
 
 
-def read_subsets(path: Path, subsets: Iterable[str]) -> list[dict[str, dict[str, Any]]]:
+def read_subsets(path: Path, subsets: Sequence[str]) -> list[Entries]:
     """For each subset, its videos' entries by ID, still unchecked."""
-    content = read_json(path)
-    return [subset_of(content, name, path) for name in subsets]
+    return subsets_of(read_json(path), subsets, path)
 
 
-def subset_of(content: Any, name: str, path: Path) -> dict[str, dict[str, Any]]:
+def subsets_of(content: Any, names: Sequence[str], path: Path) -> list[Entries]:
+    """A subset takes in its other spellings, unless those are asked for as subsets too."""
+    asked, found = set(map(_spelling, names)), []
+    labels = {video: entry["subset"] for video, entry in _database_of(content, path).items()}
+    spellings = {video: _spelling(label) for video, label in labels.items()}
+    for name in names:
+        own = _spelling(name)
+        others = next((group for group in _SYNONYMS if own in group), set()) - asked
+        asked |= others
+        videos = [video for video, each in spellings.items() if each == own or each in others]
+        if not videos:
+            there = brief(sorted(set(labels.values())))
+            raise UsageError(f"{path} has no video in the subset {name!r}; it has {there}")
+        found.append({video: content["database"][video] for video in videos})
+    for stray in sorted(set(spellings.values()) - asked - set[str]().union(*_SYNONYMS)):
+        # A digit or a separator, as in val_1 or train-extra, marks a subset of its own.
+        if not stray or (stray.isalpha() and difflib.get_close_matches(stray, asked, cutoff=0.8)):
+            video = next(video for video, each in spellings.items() if each == stray)
+            raise ThinwireError(
+                f"{path}: video {video} has the subset {labels[video]!r}, which looks misspelt. "
+                "Correct it, or to leave it out, give it a name such as 'unused'"
+            )
+    return found
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().strip(".").casefold()
+
+
+def _database_of(content: Any, path: Path) -> Entries:
     database = content.get("database") if isinstance(content, dict) else None
     if not isinstance(database, dict):
         raise ThinwireError(
@@ -68,10 +102,4 @@ def subset_of(content: Any, name: str, path: Path) -> dict[str, dict[str, Any]]:
     for video, entry in database.items():
         if not (isinstance(entry, dict) and isinstance(entry.get("subset"), str)):
             raise ThinwireError(f'{path}: video {video} has no "subset"')
-    wanted = name.casefold()
-    if chosen := {
-        v: e for v, e in database.items() if e["subset"].strip(" .").casefold() == wanted
-    }:
-        return chosen
-    names = sorted({entry["subset"] for entry in database.values()})
-    raise UsageError(f"{path} has no video in the subset {name!r}; it has {brief(names)}")
+    return database

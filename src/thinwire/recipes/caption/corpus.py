@@ -49,6 +49,7 @@ class Corpus:
     def __init__(self, sources: Sources, names: Sequence[str]) -> None:
         self._sources, self._root = sources, sources.required("feature_root")
         self._annotations = sources.required("dataset_file")
+        names = list(dict.fromkeys(names))
         subsets = annotations.read_subsets(self._annotations, names)
         self._subsets = dict(zip(names, subsets, strict=True))
         if not self._root.is_dir():
@@ -62,7 +63,7 @@ class Corpus:
         for subset, entries in self._subsets.items():
             for name in entries:
                 with suppress(ThinwireError, OSError):
-                    if features.files_of(self._root, subset, name)[1].exists():
+                    if self._files_of(subset, name)[1].exists():
                         return True
         return False
 
@@ -81,6 +82,10 @@ class Corpus:
                     self.problems.add(f"video {video.name}", error)
         return [video for video in videos if video.widths == widths]
 
+    def _files_of(self, subset: str, video: str) -> list[Path]:
+        spelled = self._subsets[subset][video]["subset"].strip()
+        return features.files_of(self._root, [subset, *[spelled] * spelled.isalpha()], video)
+
     def _read_durations(self) -> Durations | None:
         sources = self._sources
         if self.extraction:
@@ -95,7 +100,7 @@ class Corpus:
     def _video(
         self, name: str, entry: dict[str, Any], subset: str, streams: int, with_events: bool
     ) -> Video:
-        files = features.files_of(self._root, subset, name)[:streams]
+        files = self._files_of(subset, name)[:streams]
         arrays, durations = features.open_streams(files), self._durations
         step = durations.seconds_per_row(name) if durations else features.SECONDS_PER_ROW
         duration = (rows := len(arrays[0])) * step

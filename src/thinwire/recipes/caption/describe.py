@@ -18,6 +18,7 @@ from thinwire.recipes.caption.backbone import Backbone
 from thinwire.recipes.caption.frames import Reel
 from thinwire.recipes.caption.inference import Selection, find_events, read_windows, stride_for
 from thinwire.recipes.devices import choose_device
+from thinwire.recipes.files import writing_in
 from thinwire.recipes.options import require_share
 
 
@@ -77,7 +78,7 @@ def describe(options: Describing) -> list[Event]:
     )
     events = joined(find_events(captioner, [windows], selection)[0])
     if options.vtt:
-        with replacing(options.vtt) as partial:
+        with writing_in(options.vtt.absolute().parent), replacing(options.vtt) as partial:
             partial.write_text(as_webvtt(events), encoding="utf-8", errors="replace")
     return events
 

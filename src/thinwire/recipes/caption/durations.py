@@ -11,12 +11,25 @@ from thinwire.recipes.documents import brief, read_text
 
 _GROUPED = re.compile(r"\d{1,3}([.,'\s]\d{3})+")
 _PLAUSIBLE_SECONDS = (0.2, 2.0)
+_MOST_FRAMES_A_SECOND = 250
+_HEADINGS = {
+    "ID": re.compile(r".*(id|name|video|key|file)"),
+    "duration": re.compile(
+        r"(video|clip|total)*(dur(ation)?|len(gth)?|time|secs?|seconds)(in)?(s|secs?|seconds)?"
+    ),
+    "frame count": re.compile(
+        r"(video|clip|total|n|nb|no|num|number|of)*frames?(count|cnt|num|number|total)?"
+    ),
+}
+"""Whole headings, in lower case and without marks: `frame_width` is no frame count."""
 
 
 class _Row(NamedTuple):
     line: int
     cells: list[str]
     numbers: tuple[float, float] | None
+    doubt: str
+    """Why it is unclear which of its cells are the duration and the frames."""
 
 
 class Durations:
@@ -39,6 +52,11 @@ class Durations:
         first = rows[0]
         if other := next((row for row in rows if row.numbers != first.numbers), None):
             raise ThinwireError(f"{self.path} differs on it in lines {first.line} and {other.line}")
+        if first.doubt:
+            raise ThinwireError(
+                f"{self.path}, line {first.line:,}: {first.doubt}. Give it a header with the names "
+                "video_id, duration and frame_count, once each"
+            )
         seconds = self._rule(*first.numbers) if first.numbers else 0
         if not _PLAUSIBLE_SECONDS[0] <= seconds <= _PLAUSIBLE_SECONDS[1]:
             raise ThinwireError(
@@ -49,6 +67,8 @@ class Durations:
 
     def _rule(self, duration: float, frames: float) -> float:
         """The published features took every Nth frame, and the two datasets rounded N apart."""
+        if frames % 1 or frames > _MOST_FRAMES_A_SECOND * duration:
+            return 0
         if self._dataset == "yc2":
             return duration * math.ceil(frames / duration / 2) / frames
         return duration * math.floor(frames / max(math.floor(duration), 1) / 2) / frames
@@ -60,31 +80,49 @@ def _usable(rows: dict[str, list[_Row]]) -> int:
 
 def _rows_of(lines: list[str], delimiter: str) -> dict[str, list[_Row]]:
     rows: dict[str, list[_Row]] = {}
-    columns, has_begun = None, False
+    columns, width, header_doubt, has_begun = None, 0, "", False
     for number, line in enumerate(lines, 1):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         cells = [cell.strip() for cell in cells]
-        if columns is None and not has_begun and (columns := _columns_named_in(cells)):
+        if not (columns or has_begun) and (named := _columns_named_in(cells)):
+            (columns, header_doubt), width = _chosen(named), len(cells)
             continue
-        if columns:
-            cells = [cells[column] for column in columns if column < len(cells)]
+        if (
+            columns
+        ):  # Cells beyond the header may come of a decimal comma that has shifted the rest.
+            cells = [cells[column] for column in columns if column < len(cells)] + cells[width:]
         if cells := cells[next((at for at, cell in enumerate(cells) if cell), len(cells)) :]:
+            has_more = any(map(_is_a_number, cells[3:]))
+            doubt = header_doubt or "it has more numbers than are expected" * has_more
+            row = _Row(number, cells[1:3], _numbers(cells[1:3]), doubt)
             # A spreadsheet keeps an ID that starts with "-" from being a formula with a "'".
-            name = cells[0].removeprefix("'")
-            rows.setdefault(name, []).append(row := _Row(number, cells[1:3], _numbers(cells[1:3])))
+            rows.setdefault(cells[0].removeprefix("'"), []).append(row)
             has_begun |= row.numbers is not None
     return rows
 
 
-def _columns_named_in(cells: list[str]) -> list[int] | None:
-    if any(_numbers([cell, "1"]) for cell in cells):
-        return None
-    found = (
-        next((at for at, cell in enumerate(cells) if re.search(pattern, cell, re.IGNORECASE)), None)
-        for pattern in (r"(id|name|video|key|file)$", r"dur|sec|length", r"frame(?!.?rate)")
-    )
-    columns = [column for column in found if column is not None]
-    return columns if len(set(columns)) == 3 else None
+def _columns_named_in(cells: list[str]) -> dict[str, list[int]] | None:
+    """None unless it is a header, and in English."""
+    words = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+    named = {
+        name: [at for at, word in enumerate(words) if pattern.fullmatch(word)]
+        for name, pattern in _HEADINGS.items()
+    }
+    is_a_header = sum(map(bool, words)) > 1 and not any(map(_is_a_number, cells))
+    return named if is_a_header and (named["duration"] or named["frame count"]) else None
+
+
+def _chosen(named: dict[str, list[int]]) -> tuple[list[int] | None, str]:
+    """The three columns, or else why the header does not settle them."""
+    for name in ("duration", "frame count"):
+        if len(named[name]) != 1:
+            return None, f"its header has {len(named[name]) or 'no'} columns for the {name}"
+    numbers = named["duration"] + named["frame count"]
+    return [(named["ID"] or sorted({0, 1, 2} - {*numbers}))[0], *numbers], ""
+
+
+def _is_a_number(cell: str) -> bool:
+    return _numbers([cell, "1"]) is not None
 
 
 def _numbers(cells: list[str]) -> tuple[float, float] | None:

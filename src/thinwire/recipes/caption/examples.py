@@ -33,6 +33,12 @@ class Examples(Dataset[Example]):
     def __len__(self) -> int:
         return len(self._events)
 
+    @property
+    def sources(self) -> list[Any]:
+        """All that the examples are made from, as the parts of a fingerprint."""
+        facts = [(video.seconds_per_row, video.events) for video in self._videos]
+        return [facts, *(file for video in self._videos for file in video.files)]
+
     def __getitem__(self, index: int) -> Example:
         number, event = self._events[index]
         video, match = self._videos[number], self._matches[number]

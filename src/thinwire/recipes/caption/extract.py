@@ -17,7 +17,8 @@ from thinwire.recipes.caption.frames import SUFFIXES, Reel
 from thinwire.recipes.caption.problems import Problems
 from thinwire.recipes.caption.shape import Whole
 from thinwire.recipes.devices import choose_device
-from thinwire.recipes.files import visible_files
+from thinwire.recipes.files import visible_files, writing_in
+from thinwire.recipes.memory import holding
 from thinwire.recipes.options import require_positive
 from thinwire.terminal import plain, say
 
@@ -51,7 +52,7 @@ def extract(options: Extracting) -> None:
     )
 
     problems, made = Problems(options.max_bad), 0
-    with progress_bar("extracting", len(videos)) as advance:
+    with progress_bar("extracting", len(videos)) as advance, writing_in(root):
         for stem, video in videos.items():
             files = [root / f"{stem}{ending}" for ending in features.ENDINGS[: 1 + options.motion]]
             # It says which file they are from, and is written last.
@@ -59,7 +60,10 @@ def extract(options: Extracting) -> None:
             with problems.noting(f"video {stem.name}"):
                 source = f"{video.stat().st_size} {video.stat().st_mtime_ns}\n".encode()
                 if not (record.exists() and record.read_bytes() == source and _are_sound(files)):
-                    streams = backbone.streams(Reel(video, backbone.side, motion=options.motion))
+                    with holding(video):
+                        streams = backbone.streams(
+                            Reel(video, backbone.side, motion=options.motion)
+                        )
             if streams:
                 record.unlink(missing_ok=True)
                 for file, stream in zip(files, streams, strict=True):
@@ -108,7 +112,12 @@ def _are_sound(files: list[Path]) -> bool:
 
 def _write(file: Path, stream: NDArray[np.float32]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
+    stream = np.ascontiguousarray(stream)
     with replacing(file) as partial:
         with partial.open("wb") as sink:
-            np.save(sink, stream)
+            # Not np.save, whose error on a full disk gives no cause.
+            np.lib.format.write_array_header_1_0(
+                sink, np.lib.format.header_data_from_array_1_0(stream)
+            )
+            sink.write(stream.data)
         flush(partial)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from torch import Tensor
 from thinwire.basics.files import LFS_POINTER, replacing
 from thinwire.errors import ThinwireError
 from thinwire.recipes.documents import read_json
+from thinwire.recipes.files import writing_in
 
 ENDINGS = ("_resnet.npy", "_bn.npy")
 """Of appearance and of motion, whatever network made them."""
@@ -35,7 +37,7 @@ class Extraction:
         return f"--backbone {self.backbone} --image-size {self.image_size}{motion}"
 
     def write(self, root: Path) -> None:
-        with replacing(root / RECORD) as partial:
+        with writing_in(root), replacing(root / RECORD) as partial:
             partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}) + "\n")
 
     @classmethod
@@ -73,11 +75,12 @@ def window_of(streams: list[NDArray[Any]], start: int, length: int) -> Tensor:
     return torch.from_numpy(window)
 
 
-def files_of(root: Path, subset: str, video: str) -> list[Path]:
+def files_of(root: Path, subsets: Sequence[str], video: str) -> list[Path]:
     """Where both streams are, or should be."""
     if "/" in video or "\0" in video:
         raise ThinwireError("its ID cannot be part of a file's name")
-    stems = [folder / name for folder in (root / subset, root) for name in (video, f"v_{video}")]
+    folders = [*(root / subset for subset in subsets), root]
+    stems = [folder / name for folder in folders for name in (video, f"v_{video}")]
     candidates = [[Path(f"{stem}{ending}") for ending in ENDINGS] for stem in stems]
     return next((pair for pair in candidates if any(map(Path.exists, pair))), candidates[0])
 

@@ -79,6 +79,7 @@ class Reel:
         """Times count from the start of the file, as a player's do, even if sound comes first."""
         if (stream := container.streams.best("video")) is None:
             raise ThinwireError(f"{self._path} has no pictures")
+        self._require_within_limit(stated := _stated_seconds(container, stream))
         stream.thread_type = "AUTO"
         step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
         start = origin = (container.start_time or 0) / 1e6
@@ -91,18 +92,20 @@ class Reel:
             self.duration = seconds + (
                 float((frame.duration or 0) * (frame.time_base or 0)) or step
             )
-            if self.duration > MAX_HOURS * 3600:
-                raise ThinwireError(f"{self._path} is over the limit of {MAX_HOURS} hours")
+            self._require_within_limit(self.duration)
             yield seconds, frame
         if not self.duration:
             raise ThinwireError(f"{self._path} has no pictures")
-        stated = _stated_seconds(container, stream)
         if stated - self.duration - max(start, 0) > max(
             _MAY_LACK_SECONDS, _MAY_LACK_SHARE * stated
         ):
             raise ThinwireError(
                 f"{self._path} is cut short: it has {seconds:.1f} s of {stated:.1f}"
             )
+
+    def _require_within_limit(self, seconds: float) -> None:
+        if seconds > MAX_HOURS * 3600:
+            raise ThinwireError(f"{self._path} is over the limit of {MAX_HOURS} hours")
 
     def _picture(self, frame: Any) -> NDArray[np.uint8]:
         """The whole frame, squeezed into a square, since events happen at the edges too."""

@@ -3,9 +3,11 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from thinwire.data.faults import Fault
 from thinwire.errors import ThinwireError
+from thinwire.recipes.files import writing_in
 from thinwire.terminal import plain
 
 _MOST_SHOWN = 20
@@ -43,9 +45,12 @@ class Problems:
         if count <= self._limit:
             return ["\n".join([f"{counted} bad, and left out:", *lines])] if count else []
         if count > _MOST_SHOWN:
-            with tempfile.NamedTemporaryFile(
-                prefix="bad-videos-", suffix=".txt", delete=False
-            ) as file:
+            with (
+                writing_in(Path(tempfile.gettempdir())),
+                tempfile.NamedTemporaryFile(
+                    prefix="bad-videos-", suffix=".txt", delete=False
+                ) as file,
+            ):
                 file.write(plain("\n".join([*lines, ""])).encode())
             lines[_MOST_SHOWN:] = [f"  and {count - _MOST_SHOWN:,} more. All are in {file.name}"]
         title = f"{counted} bad, and --max-bad is {self._limit}:"

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from thinwire.basics.files import replacing
 from thinwire.errors import ThinwireError
-from thinwire.recipes.caption.annotations import Event, event_of, fields_of, list_of, subset_of
+from thinwire.recipes.caption.annotations import Event, event_of, fields_of, list_of, subsets_of
 from thinwire.recipes.documents import read_json
+from thinwire.recipes.files import writing_in
 
 Events = dict[str, list[Event]]
 
@@ -38,7 +39,7 @@ def write_results(folder: Path, name: str, found: Mapping[str, list[Event]], fea
     external = {"used": True, "details": features}
     for kind, results in (("prop", proposals), ("densecap", captions)):
         content = {"version": "VERSION 1.0", "external_data": external, "results": results}
-        with replacing(path := folder / f"{kind}_{name}.json") as partial:
+        with writing_in(folder), replacing(path := folder / f"{kind}_{name}.json") as partial:
             partial.write_text(json.dumps(content))
     return path
 
@@ -85,7 +86,7 @@ def read_references(path: Path, subset: str) -> Events:
     if not isinstance(content, dict) or "results" in content:
         raise ThinwireError(f'{path} should be {{"v_ID": {{"timestamps": [], "sentences": []}}}}')
     if "database" in content:
-        videos = _read_each(subset_of(content, subset, path), annotated, path)
+        videos = _read_each(subsets_of(content, [subset], path)[0], annotated, path)
         videos = {prefixed(video): events for video, events in videos.items()}
     else:
         videos = _read_each(content, referenced, path)

@@ -22,6 +22,7 @@ from thinwire.recipes.caption.plateau import Plateau
 from thinwire.recipes.caption.shape import PRESETS, Shape, overridden
 from thinwire.recipes.caption.words import Vocabulary, frequent_words
 from thinwire.recipes.devices import choose_device
+from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.loading import loader_of, steps_done_by
 from thinwire.recipes.loop import fit
 from thinwire.recipes.task import Task
@@ -111,6 +112,7 @@ def _examples(
     stride = stride_for(shape, options.slide_window_stride)
     rule = anchors.Rule(shape.slide_window_size, stride, options.pos_thresh, options.neg_thresh)
     outlines = [(video.rows, video.segments()) for video in videos]
+    open_run_folder(options.run_dir)
     matches = anchors.match_all(outlines, shape.anchors(), rule, options.run_dir / "anchors")
     each = options.regime.train_sample // 2
     return Examples(
@@ -157,6 +159,7 @@ def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
             "extraction": details["extraction"],
             "vocabulary": derive_seed(details["words"]),
         },
+        data=[*data.training.sources, *data.validation.sources],
         model=model,
         optimizer=optimizer,
         spec=options.spec_with_dgc_defaults(clip=options.grad_norm),
@@ -173,6 +176,7 @@ def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
         evaluate_every=per_epoch,
         score="validation/loss",
         best="min",
+        steady_loss="validation/reg",
     )
     fit(job, task, options)
 

@@ -13,6 +13,7 @@ from thinwire.errors import ThinwireError
 from thinwire.recipes.image.splits import MAX_BYTES, Images, Split, numbered_classes
 
 _PIXELS = 3 * 32 * 32
+_PUBLISHED_SIZES = (50_000, 10_000)
 _BATCH = re.compile(r"(data_batch_\d+|train|test_batch|test)(\.bin)?", re.IGNORECASE)
 _PICKLE = re.compile(rb"\x80[\x02-\x05](\x95.{8})?}|\(dp\d", re.DOTALL)
 
@@ -27,7 +28,8 @@ def read_cifar(files: Sequence[Path]) -> Images | None:
     test = _join([file for name, file in batches.items() if name.startswith("test")])
     absent = sorted(set(range(1, 6)) - numbers) if numbers else []
     remarks = [f"training without data_batch_{number}, which is missing" for number in absent]
-    return Images(train, test, numbered_classes(train, test), remarks)
+    is_cifar = (len(train or ()), len(test or ())) == _PUBLISHED_SIZES
+    return Images(train, test, numbered_classes(train, test), remarks, is_cifar)
 
 
 def _join(files: list[Path]) -> Split | None:
@@ -70,6 +72,8 @@ def _read_pickle(path: Path) -> tuple[Any, Any]:
         rows = batch["data"].array.reshape(-1, _PIXELS)
         labels = batch["fine_labels" if "fine_labels" in batch else "labels"]
         labels = np.asarray(getattr(labels, "array", labels))
+    except MemoryError:
+        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ThinwireError(f"{path} is not a CIFAR batch ({error!r:.200})") from None
     if rows.dtype != np.uint8 or labels.shape != (len(rows),) or not len(rows):

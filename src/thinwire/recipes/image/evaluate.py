@@ -67,7 +67,7 @@ def evaluate(options: Evaluation) -> dict[str, float]:
         say(remark, "warning")
     split = _labelled_as_in_training(images, classes, options.data)
     job = thinwire.init()
-    samples = Samples(split, view, augmented=False)
+    samples = Samples(split, view)
     batches = loader_of(
         samples,
         options.batch_size,

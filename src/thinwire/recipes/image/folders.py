@@ -9,12 +9,16 @@ import numpy as np
 from thinwire.basics.files import LFS_POINTER
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.recipes.files import visible_entries, visible_files
-from thinwire.recipes.image.splits import Images, Pixels, Split
+from thinwire.recipes.image.splits import MAX_PIXELS, Images, Pixels, Split
 
 _TRAINING = ("train", "training")
 _TESTING = ("test", "testing", "val", "valid", "validation")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+    # These cannot be read, but are samples all the same, and must not be passed over unasked.
+    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".exr", ".dng", ".cr2", ".nef", ".arw"),
+}
 
 
 def read_folders(root: Path) -> Images | None:
@@ -109,9 +113,12 @@ def _is_image(path: Path) -> bool:
     if path.suffix.lower() in _SUFFIXES:
         return True
     try:
-        Image.open(path, formats=_FORMATS).close()
-    except (OSError, Image.DecompressionBombError):
+        with warnings.catch_warnings(action="ignore"):
+            Image.open(path, formats=_FORMATS).close()
+    except OSError:
         return False
+    except Image.DecompressionBombError:
+        pass
     return True
 
 
@@ -121,7 +128,12 @@ def decode(path: Path) -> Pixels:
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file) or file
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if file.mode == "F" or (file.mode == "I" and file.format == "TIFF"):
+                raise ValueError("its pixels are floats or signed, with no known range; use 8 bits")
+            ImageOps.exif_transpose(file, in_place=True)
+            image: Image.Image = file
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
@@ -129,8 +141,12 @@ def decode(path: Path) -> Pixels:
                 image = Image.alpha_composite(white, image.convert("RGBA"))
             return np.asarray(image.convert("RGB"))
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        reason = str(error)
-        if isinstance(error, Image.UnidentifiedImageError):
+        reason = str(error) or type(error).__name__
+        if isinstance(error, Image.DecompressionBombError):
+            reason = f"it is over the limit of {MAX_PIXELS:,} pixels; scale it down"
+        elif isinstance(error, MemoryError):
+            reason = "it does not fit in the memory that is available"
+        elif isinstance(error, Image.UnidentifiedImageError):
             reason = _what_it_is(path)
         elif path.is_symlink() and not path.exists():
             reason = "it is a link that leads nowhere"

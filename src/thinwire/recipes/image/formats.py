@@ -8,6 +8,7 @@ from thinwire.recipes.image.cifar import read_cifar
 from thinwire.recipes.image.folders import read_folders
 from thinwire.recipes.image.idx import read_idx
 from thinwire.recipes.image.splits import Images
+from thinwire.recipes.memory import holding
 
 _DEPTH = 2
 """Archives unpack into a folder of their own, and torchvision adds another."""
@@ -19,7 +20,8 @@ def load_images(root: Path) -> Images:
         raise UsageError(f"{root} is not a folder{advice}")
     level = [root]
     for _ in range(_DEPTH + 1):
-        found = {folder: images for folder in level if (images := _read(folder))}
+        with holding(f"the data in {root}"):
+            found = {folder: images for folder in level if (images := _read(folder))}
         if len(found) > 1:
             raise UsageError(
                 f"{root} holds several data sets; give one: {', '.join(map(str, found))}"

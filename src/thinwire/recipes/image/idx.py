@@ -11,9 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
+from thinwire.basics.files import LFS_POINTER
 from thinwire.errors import ThinwireError
-from thinwire.recipes.image.splits import MAX_BYTES, Images, Pixels, Split, numbered_classes
+from thinwire.recipes.image.splits import (
+    MAX_BYTES,
+    MAX_PIXELS,
+    Images,
+    Pixels,
+    Split,
+    numbered_classes,
+)
+from thinwire.recipes.memory import holding
 
+_CHUNK_BYTES = 2**22
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
@@ -62,22 +72,34 @@ def _pair(stack: Path, shapes: dict[Path, tuple[int, ...]]) -> Split:
 def _shape(path: Path) -> tuple[int, ...] | None:
     with _opened(path) as file:
         magic = file.read(4)
+        if "ubyte" in path.name and magic == LFS_POINTER[:4]:
+            raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
         if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
             return None
         return struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
 
 
 def _values(path: Path, shape: tuple[int, ...]) -> Pixels:
-    size = math.prod(shape)
+    size, header = math.prod(shape), 4 + 4 * len(shape)
     if size > MAX_BYTES:
         raise ThinwireError(f"{path} declares {size:,} bytes, and the limit is {MAX_BYTES:,}")
-    with _opened(path) as file:
-        file.read(4 + 4 * len(shape))
-        data = file.read(size + 1)
-    if len(data) != size:
-        problem = "is cut short" if len(data) < size else "is too long"
+    if math.prod(shape[1:3]) > MAX_PIXELS:
+        raise ThinwireError(f"{path} declares images over the limit of {MAX_PIXELS:,} pixels")
+    with _opened(path) as file, holding(f"{path}, which declares {size:,} bytes,"):
+        if not isinstance(file, gzip.GzipFile):
+            _require_length(path, path.stat().st_size - header, shape)
+        file.read(header)
+        data, length = np.empty(size, np.uint8), 0
+        while count := file.readinto(data[length : length + _CHUNK_BYTES].data):
+            length += count
+        _require_length(path, length + len(file.read(1)), shape)
+    return data.reshape(shape)
+
+
+def _require_length(path: Path, length: int, shape: tuple[int, ...]) -> None:
+    if length != math.prod(shape):
+        problem = "is cut short" if length < math.prod(shape) else "is too long"
         raise ThinwireError(f"{path} {problem} for its declared shape {shape}; fetch it again")
-    return np.frombuffer(data, np.uint8).reshape(shape)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """From a stored image to the model's input: size, augmentation and normalisation."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from thinwire.recipes.image.folders import decode
+from thinwire.recipes.image.presets import Augmentation
 from thinwire.recipes.image.splits import Split
 
 MAX_SIDE = 4096
@@ -17,7 +19,7 @@ MAX_SIDE = 4096
 _SHIFT = 4
 _CENTRE = 224 / 256
 _STATISTICS = {
-    "cifar": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    **dict.fromkeys(("cifar", "whole"), ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))),
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
 
@@ -26,7 +28,8 @@ _STATISTICS = {
 class View:
     """How a model sees images. It is saved with the weights."""
 
-    style: Literal["cifar", "imagenet"]
+    style: Literal["cifar", "imagenet", "whole"]
+    """`whole` is as `cifar`, but squeezes an image that the others would crop."""
     channels: int
     height: int
     width: int
@@ -44,17 +47,22 @@ class View:
         mean, deviation = (255 * statistics[..., None, None]).to(images.device, non_blocking=True)
         return (images - mean) / deviation
 
-    def for_training(self, image: Tensor, random: np.random.Generator) -> Tensor:
-        if self.style == "imagenet":
+    def for_training(
+        self, image: Tensor, augment: Collection[Augmentation], random: np.random.Generator
+    ) -> Tensor:
+        if "patch" in augment:
             image = self._resize(_random_patch(image, random))
         else:
+            image = self.for_testing(image)
+        if "shift" in augment:
             top, left = random.integers(2 * _SHIFT + 1, size=2)
-            image = pad(self.for_testing(image), (_SHIFT,) * 4)
-            image = image[:, top : top + self.height, left : left + self.width]
-        return image.flip(2) if random.random() < 0.5 else image
+            image = pad(image, (_SHIFT,) * 4)[:, top : top + self.height, left : left + self.width]
+        return image.flip(2) if "mirror" in augment and random.random() < 0.5 else image
 
     def for_testing(self, image: Tensor) -> Tensor:
         """The largest centred patch of the right proportions; for ImageNet, 7/8 of it."""
+        if self.style == "whole":
+            return self._resize(image)
         _, height, width = image.shape
         scale = min(height / self.height, width / self.width)
         scale *= _CENTRE if self.style == "imagenet" else 1

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+Augmentation = Literal["shift", "patch", "mirror"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +14,7 @@ class Schedule:
     batch_size: int
     lr: float
     """For one batch. The peak is this times the batches in a step, over all ranks."""
+    augment: tuple[Augmentation, ...]
     weight_decay: float = 1e-4
     momentum: float = 0.9
     nesterov: bool = False
@@ -34,12 +38,20 @@ class Schedule:
 
 
 PRESETS = {
-    "cifar": Schedule(model="resnet20", epochs=200, batch_size=128, lr=0.1, warms_up_density=True),
+    "cifar": Schedule(
+        model="resnet20",
+        epochs=200,
+        batch_size=128,
+        lr=0.1,
+        augment=("shift", "mirror"),
+        warms_up_density=True,
+    ),
     "imagenet": Schedule(
         model="torchvision.models:resnet50",
         epochs=90,
         batch_size=32,
         lr=0.0125,
+        augment=("patch", "mirror"),
         nesterov=True,
         decays_norms=False,
         drops=(30 / 90, 60 / 90, 80 / 90),

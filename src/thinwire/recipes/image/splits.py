@@ -12,6 +12,8 @@ Pixels = NDArray[np.uint8]
 
 MAX_BYTES = 2**32
 """The most that one CIFAR or IDX file may unpack to, since each rank holds it in memory."""
+MAX_PIXELS = 2**26
+"""In one image, which may take 20 bytes for each as it is decoded."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,12 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def sources(self) -> list[object]:
+        """As the parts of a fingerprint."""
+        images = [self.images] if isinstance(self.images, np.ndarray) else self.images
+        return [self.labels, *images]
+
 
 @dataclass(frozen=True)
 class Images:
@@ -31,6 +39,8 @@ class Images:
     test: Split | None
     classes: list[str]
     remarks: Sequence[str] = ()
+    is_cifar: bool = False
+    """Whether it is the published data, whose classes are known to bear its augmentation."""
 
 
 def numbered_classes(*splits: Split | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,17 +14,20 @@ from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
+from thinwire.basics import peers
 from thinwire.recipes.image.evaluate import held_out, score
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
 from thinwire.recipes.image.pixels import MAX_SIDE, View, stored_image
-from thinwire.recipes.image.presets import PRESETS, Schedule
+from thinwire.recipes.image.presets import PRESETS, Augmentation, Schedule
 from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
 from thinwire.recipes.loading import loader_of, steps_done_by
 from thinwire.recipes.loop import fit
 from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.run_folder import load_model
 from thinwire.recipes.task import Task
+from thinwire.terminal import say
 
 _Whole = Annotated[int | None, arg(metavar="INT")]
 _Number = Annotated[float | None, arg(metavar="FLOAT")]
@@ -40,8 +44,12 @@ class ImageTraining(Training):
     """A folder of CIFAR batches, of IDX files, or with train/CLASS/FILE and test/CLASS/FILE."""
     run_dir: Path = Path("runs/image")
     """Where the model, metrics and checkpoints go. A run that is there is resumed."""
-    preset: Literal["cifar", "imagenet"] = "cifar"
-    """The schedule and augmentation."""
+    preset: Literal["cifar", "imagenet"] | None = None
+    """A published schedule and its augmentation. By default, cifar's schedule alone."""
+    augment: Annotated[tuple[Augmentation, ...] | None, arg(metavar="shift|patch|mirror ...")] = (
+        None
+    )
+    """Random changes to training images. Name only those that cannot change an image's class."""
     model: Annotated[str | None, arg(metavar="NAME")] = None
     """resnet20, resnet110, or package.module:factory."""
     epochs: _Whole = None
@@ -70,7 +78,7 @@ class ImageTraining(Training):
 
     @property
     def schedule(self) -> Schedule:
-        preset = PRESETS[self.preset]
+        preset = PRESETS[self.preset or "cifar"]
         flags = {
             field.name: getattr(self, field.name, None) for field in dataclasses.fields(preset)
         }
@@ -85,6 +93,7 @@ class Prepared:
     test: Split
     classes: list[str]
     view: View
+    augment: tuple[Augmentation, ...]
     model: nn.Module
     remarks: list[str]
 
@@ -95,13 +104,17 @@ def prepare(options: ImageTraining) -> Prepared:
         raise thinwire.UsageError(f"{options.data} has test images, but no training split")
     test = held_out(images, options.data)
     view, remarks = _choose_view(images, images.train, options)
+    # A mirror makes a "b" a "d", and a shift may change a class too, so they must be asked for.
+    is_asked_for = options.preset or options.augment is not None or images.is_cifar
+    augment = schedule.augment if is_asked_for else ()
     torch.manual_seed(options.seed)
     model = build_model(schedule.model, len(images.classes), view)
-    return Prepared(images.train, test, images.classes, view, model, remarks)
+    return Prepared(images.train, test, images.classes, view, augment, model, remarks)
 
 
 def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
-    schedule, view, model = options.schedule, data.view, data.model.to(job.device)
+    schedule, model = options.schedule, data.model.to(job.device)
+    view, preset = _as_in_the_run(data.view, options), options.preset or "cifar"
     per_step = schedule.batch_size * job.world_size * options.accumulate
     if not (per_epoch := len(data.train) // per_step):
         raise thinwire.UsageError(
@@ -112,22 +125,21 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
         loader_of, device=job.device, workers=options.workers, max_bad=options.max_bad
     )
     loader = loading(
-        Samples(data.train, view, augmented=True),
+        Samples(data.train, view, data.augment),
         schedule.batch_size * options.accumulate,
         shuffle=True,
         drop_last=True,
         seed=options.seed,
     )
-    testing = loading(Samples(data.test, view, augmented=False), schedule.batch_size, even=False)
+    testing = loading(Samples(data.test, view), schedule.batch_size, even=False)
 
     warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
+    details, seen_as = {"model": schedule.model, "classes": data.classes}, dataclasses.asdict(view)
     task = Task(
         recipe="image",
-        details={
-            "model": schedule.model,
-            "classes": data.classes,
-            "view": dataclasses.asdict(view),
-        },
+        details={**details, "view": seen_as},
+        identity={**details, "view": {**seen_as, "style": preset}},
+        data=[*data.train.sources, *data.test.sources],
         model=model,
         optimizer=make_optimizer(model, schedule),
         spec=options.spec_with_dgc_defaults(warmup_steps=warmup_steps),
@@ -143,8 +155,14 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
         evaluate_every=per_epoch,
         score="acc/test_top1",
         best="max",
+        steady_loss="loss/test",
     )
-    fit(job, task, options)
+    if job.rank == 0 and not data.augment and options.augment is None:
+        say(
+            "images are not augmented. Photographs learn better with --augment shift mirror, if "
+            "neither can change an image's class"
+        )
+    fit(job, task, dataclasses.replace(options, preset=preset, augment=data.augment))
 
 
 def make_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.SGD:
@@ -178,4 +196,19 @@ def _choose_view(images: Images, split: Split, options: ImageTraining) -> tuple[
         height = width = _FALLBACK_SIDE
         remarks.append(f"images are brought to {height}×{width}; --image-size sets another size")
     channels = channels_for(schedule.model, channels)
-    return View(style=options.preset, channels=channels, height=height, width=width), remarks
+    view = View(style=options.preset or "cifar", channels=channels, height=height, width=width)
+    # A crop might cut off what tells the classes apart, so it too must be asked for.
+    would_crop = any(rows * width != columns * height for _, rows, columns in shapes)
+    is_whole = would_crop and not options.preset
+    return dataclasses.replace(view, style="whole") if is_whole else view, remarks
+
+
+def _as_in_the_run(view: View, options: ImageTraining) -> View:
+    """A model that has learned from cropped images goes on with those, and the other way round."""
+    style = view.style
+    if style != "imagenet" and not options.fresh:
+        with suppress(thinwire.ThinwireError):
+            saved = load_model(options.run_dir, "image")
+            with saved.reading_details() as details:
+                style = "whole" if details["view"]["style"] == "whole" else "cifar"
+    return dataclasses.replace(view, style=peers.gather(style)[0])

@@ -1,4 +1,4 @@
-"""Start samplers, and start again any that crashes or hangs."""
+"""Start samplers, and start again any that crashes, or that hangs past --sampler-timeout."""
 
 import faulthandler
 import multiprocessing
@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,16 @@ from typing import Any
 from thinwire.diagnose.secrets import redact, shortened
 from thinwire.errors import ThinwireError
 from thinwire.recipes.robot.options import Sampling
+from thinwire.recipes.robot.waiting import Phase
 from thinwire.terminal import say
 
 LOGS = "samplers"
 
 _FAILURES_IN_A_ROW = 5
+_REPORT_SECONDS = 60
 _START_SECONDS = 120
 """For imports, and a simulator that loads slowly."""
-_BEATS, _EPISODES = range(2)
+_BEATS, _EPISODES, _PHASE = range(3)
 _STACK_SIGNAL = signal.SIGUSR2
 
 
@@ -42,39 +45,53 @@ class Crew:
 
 class _Member:
     _beats: int
+    _is_reported: bool
 
     def __init__(self, options: Sampling, number: int) -> None:
         self._options, self._number, self._failures = options, number, 0
         self._log = options.folder / LOGS / f"sampler-{number}.log"
+        self._log.touch()  # A full disk is then our error, and not a sampler's.
         self._start()
 
     def tend(self) -> bool:
-        if self._counts[_BEATS] != self._beats:
-            self._beats, self._beat_at = self._counts[_BEATS], time.monotonic()
-        timeout, status = self._options.sampler_timeout, self._process.exitcode
-        patience = timeout if self._beats > 0 else max(timeout, _START_SECONDS)
-        if status == 0 and self._counts[_BEATS] < 0:
+        status, phase = self._process.exitcode, self._counts[_PHASE]
+        if status == 0 and phase == Phase.FINISHED:
             return False
+        if self._counts[_BEATS] != self._beats or phase == Phase.AT_THE_STORE:
+            self._beats, self._beat_at = self._counts[_BEATS], time.monotonic()
+            self._is_reported = False
+        patience = self._options.sampler_timeout or _REPORT_SECONDS
+        patience = patience if phase == Phase.PLAYING else max(patience, _START_SECONDS)
         if status is not None:
             self._start_again(self._cause(status))
-        elif time.monotonic() - self._beat_at > patience:
-            os.kill(self._process.pid or 0, _STACK_SIGNAL)
-            time.sleep(0.2)
-            self._start_again(f"has taken no step for {patience:g} s")
+        elif time.monotonic() - self._beat_at > patience and not self._is_reported:
+            self._note_silence(f"has taken no step for {patience:g} s")
         return True
 
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
 
+    def _note_silence(self, news: str) -> None:
+        """Only its user knows whether a task may take so long."""
+        if self._counts[_PHASE] != Phase.SPAWNED:  # Until then, the signal would end it.
+            os.kill(self._process.pid or 0, _STACK_SIGNAL)
+            time.sleep(0.2)
+        if self._options.sampler_timeout:
+            self._start_again(news)
+        else:
+            self._is_reported = True
+            advice = "If it hangs, --sampler-timeout starts it again"
+            say(f"sampler {self._number} {news}; see {self._log}. {advice}", "warning")
+
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
-        self._counts, (self._last_words, pipe) = context.RawArray("q", 2), context.Pipe(False)
+        self._counts, (self._last_words, pipe) = context.RawArray("q", 3), context.Pipe(False)
         arguments = (self._options, self._number, self._counts, pipe, self._log, os.getpid())
         self._process = context.Process(target=_sample, args=arguments)
         self._process.start()
         pipe.close()
-        self._beats, self._beat_at = 0, time.monotonic()
+        self._beats, self._beat_at, self._is_reported = 0, time.monotonic(), False
 
     def _cause(self, status: int) -> str:
         try:
@@ -113,10 +130,13 @@ def _sample(
     record = log.open("a", buffering=1, encoding="utf-8", errors="replace")
     faulthandler.enable(record)
     faulthandler.register(_STACK_SIGNAL, record)
-    from thinwire.recipes.robot.sampler import Finished, Sampler
 
-    def beat(*, is_starting: bool = False) -> None:
-        counts[_BEATS] = 0 if is_starting else counts[_BEATS] + 1
+    def beat(phase: Phase) -> None:
+        counts[_BEATS] += 1
+        counts[_PHASE] = phase
+
+    beat(Phase.STARTING)
+    from thinwire.recipes.robot.sampler import Finished, Sampler
 
     try:
         sampler = Sampler(options, number, beat)
@@ -124,11 +144,12 @@ def _sample(
             sampler.deliver_one()
             counts[_EPISODES] += 1
     except Finished:
-        counts[_BEATS] = -1
+        beat(Phase.FINISHED)
     except ThinwireError as error:
         last_words.send(type(error)(f"sampler {number}: {error}"))
     except Exception as error:
-        record.write(redact(traceback.format_exc()))
+        with suppress(OSError):  # A full disk must not hide the error.
+            record.write(redact(traceback.format_exc()))
         last_words.send(shortened(traceback.format_exception_only(error)[0].strip(), 300))
     os._exit(0)  # A simulator's own threads and finalisers might never let go.
 

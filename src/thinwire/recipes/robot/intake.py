@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from thinwire.recipes.files import writing_in
 from thinwire.recipes.robot.episodes import MAX_BYTES, Episode, Name, read_episode
 from thinwire.recipes.robot.packets import Malformed
 from thinwire.recipes.robot.replay import Replay
@@ -45,7 +46,8 @@ class Intake:
                         good[name] = episode
                         wanted, size = wanted - len(episode), size + len(packet)
                 except Malformed as reason:
-                    self._set_aside(text, packet, str(reason))
+                    with writing_in(self._folder):
+                        self._set_aside(text, packet, str(reason))
             done.append(text)
         if good:
             replay.add(good)

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
+
 from thinwire.errors import ThinwireError
 
 _PACKAGES = {"egl": "libegl1 and libgl1-mesa-dri, or the GPU's driver", "osmesa": "libosmesa6"}
@@ -40,16 +42,28 @@ def headless_back_end() -> str:
 
 
 def _failure_under(variables: dict[str, str]) -> str:
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _TRIAL],
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"it gave no picture in {_PATIENCE_SECONDS} s"
-    errors = [line for line in done.stderr.splitlines() if "Error" in line and line[0] != " "]
-    return "" if done.returncode == 0 else [*errors, f"status {done.returncode}"][0][:200]
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _TRIAL],
+        env=os.environ | variables,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as trial:
+        if (output := _errors_once_ended(trial)) is None:
+            trial.kill()
+            return f"it stood still for {_PATIENCE_SECONDS} s"
+    errors = [line for line in output.splitlines() if "Error" in line and line[0] != " "]
+    return "" if trial.returncode == 0 else [*errors, f"status {trial.returncode}"][0][:200]
+
+
+def _errors_once_ended(trial: "subprocess.Popen[str]") -> str | None:
+    """None if it hangs. On a busy machine it is slow, but goes on using the CPU."""
+    used = 0.0
+    while True:
+        try:
+            return trial.communicate(timeout=_PATIENCE_SECONDS)[1]
+        except subprocess.TimeoutExpired:
+            earlier, used = used, sum(psutil.Process(trial.pid).cpu_times()[:2])
+            if used == earlier:
+                return None

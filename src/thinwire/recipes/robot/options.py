@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from tyro.conf import arg
 
+from thinwire.diagnose.secrets import redact
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
 from thinwire.recipes.robot.settings import FOR_THE_PEG, Layers, require_in_range
@@ -29,7 +30,16 @@ class Environment:
 
     def __str__(self) -> str:
         pairs = (f"{key}={json.dumps(value)}" for key, value in sorted(self.options.items()))
-        return " ".join([self.id, *pairs])
+        return " ".join([self.id, *map(redact, pairs)])
+
+    def without_secrets(self) -> "Environment":
+        """For files and the database. Options that could hold one are never taken from those."""
+
+        def shown(key: str, value: Any) -> Any:
+            pair = f"{key}={json.dumps(value)}"
+            return value if redact(pair) == pair else redact(pair).partition("=")[2]
+
+        return Environment(self.id, {key: shown(key, value) for key, value in self.options.items()})
 
     @property
     def names_code(self) -> bool:
@@ -122,14 +132,14 @@ class Sampling(Meeting):
 
     samplers: Annotated[_Whole, arg(aliases=["--train"])] = None
     """Processes, each with a simulator: by default 1."""
-    sampler_timeout: Annotated[float, arg(metavar="SECONDS")] = 60
-    """A sampler that takes no step for this long is started again."""
+    sampler_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
+    """Start a sampler again when one step takes this long. By default it is only reported."""
 
     def check(self) -> None:
         super().check()
         if self.samplers is not None and not 0 < self.samplers <= MAX_SAMPLERS:
             raise UsageError(f"--samplers must be from 1 to {MAX_SAMPLERS}; got {self.samplers}")
-        if not self.sampler_timeout >= 1:
+        if self.sampler_timeout is not None and not self.sampler_timeout >= 1:
             raise UsageError("--sampler-timeout must be 1 second or more")
 
 
@@ -143,6 +153,8 @@ class Learning(Meeting, Launch):
     """Stop after so long in all."""
     fresh: bool = False
     """Start again, and move any earlier run to previous-N/."""
+    allow_new_data: bool = False
+    """Resume although the task's files have changed, and move the earlier model to previous-N/."""
     keep: int = 3
     """How many of the newest checkpoints to keep."""
     queue_size: int = 16

@@ -19,7 +19,7 @@ RECIPE = "robot"
 
 def details_of(environment: Environment, spaces: Spaces, settings: Settings) -> dict[str, Any]:
     parts: dict[str, Any] = {
-        "environment": environment,
+        "environment": environment.without_secrets(),
         "spaces": spaces,
         "image": settings.actor_image,
         "main": settings.actor_main,

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from thinwire.basics.files import flush, replacing
 from thinwire.errors import ThinwireError
 from thinwire.recipes.documents import read_json
+from thinwire.recipes.files import writing_in
 from thinwire.recipes.robot.episodes import Episode, Name
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 from thinwire.terminal import in_bytes, say
@@ -83,10 +84,11 @@ class Replay:
                 f"{in_bytes(free)} free. Before it is full, start again with a lower --buffer-size",
                 "warning",
             )
-        with (folder / _SLOTS).open("wb") as file:
-            file.truncate(size)  # It takes no room until it is written.
-        replay = cls(folder, index)
-        replay._commit()
+        with writing_in(folder):
+            with (folder / _SLOTS).open("wb") as file:
+                file.truncate(size)  # It takes no room until it is written.
+            replay = cls(folder, index)
+            replay._commit()
         return replay
 
     def refresh(self) -> None:
@@ -125,7 +127,9 @@ class Replay:
             places[wanting] = dice.integers(index.first, index.end, len(wanting)) % index.capacity
             wanting = wanting[slots["left"][places[wanting]] == 0]
         steps, ahead = np.minimum(slots["left"][places], n_step), np.arange(n_step)
-        rewards = slots["reward"][(places[:, None] + ahead) % index.capacity]
+        # Never past the episode: on a full tmpfs, even reading an unwritten page is a crash.
+        within = places[:, None] + np.minimum(ahead, steps[:, None])
+        rewards = slots["reward"][within % index.capacity]
         later = (places + steps) % index.capacity
         return Batch(
             {name: slots[name][places] for name in index.spaces.parts},

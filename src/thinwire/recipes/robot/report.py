@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from thinwire.terminal import plain
 from thinwire.worker.metrics import Metrics
@@ -52,8 +52,11 @@ class Report:
             print(plain("  ".join(words)), flush=True)
             self._unshown, self._shown_at, self._shown_update = [], now, update
 
-    def close(self) -> None:
-        self._metrics.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._metrics.__exit__(*exception)
 
 
 def _means(group: str, outcomes: Sequence[Outcome]) -> dict[str, float]:

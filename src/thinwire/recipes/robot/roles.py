@@ -14,6 +14,7 @@ from thinwire.basics.cores import usable_cores
 from thinwire.errors import UsageError
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import inside_a_job
+from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.robot.crew import LOGS, Crew, when_orphaned
 from thinwire.recipes.robot.options import Learning, Meeting, Sampling, Together
 from thinwire.recipes.robot.stores.opening import first_contact
@@ -22,12 +23,12 @@ from thinwire.worker.schedulers import scheduled_place, whole_number
 
 _SUPERVISOR_VARIABLE, _RESTARTS_VARIABLE = "THINWIRE_ROBOT_SUPERVISOR", "THINWIRE_ROBOT_RESTARTS"
 _TRAINER_RESTARTS = 3
-_STOP_SECONDS = 120
 _KILLS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 _GLANCE_SECONDS = 0.1
 
 
 def greet(given: Meeting) -> None:
+    open_run_folder(given.completed().folder)
     for line in given.replacements():
         say(line)
     for weakness in first_contact(given.completed()):
@@ -52,6 +53,7 @@ def run_trainer(given: Learning, arguments: Sequence[str]) -> int:
         raise UsageError("dgc needs SGD, and TD3 trains with Adam; use thin or int4")
     if start.needs_a_launcher(options):
         return start.launch_again(options, ["robot", "trainer", *arguments])
+    open_run_folder(options.folder)
     job = thinwire.init()
     signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))  # That saves.
     is_fresh = options.fresh and os.environ.get(_RESTARTS_VARIABLE, "0") == "0"
@@ -77,7 +79,8 @@ def run_samplers(given: Sampling) -> int:
 def run_together(given: Together, arguments: Sequence[str]) -> int:
     """`arguments` are the trainer's."""
     options = dataclasses.replace(whole := given.completed(), env=whole.environment().id)
-    (options.folder / LOGS).mkdir(parents=True, exist_ok=True)
+    open_run_folder(options.folder)
+    (options.folder / LOGS).mkdir(exist_ok=True)
     lock = locks.claim(options.folder / LOGS)
     greet(given)
     with closing(Crew(options)) as crew, closing(_TrainerProcess(options, arguments)) as trainer:
@@ -124,10 +127,7 @@ class _TrainerProcess:
 
     def close(self) -> None:
         self._process.terminate()
-        try:
-            self._process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
+        self._process.wait()  # It is saving, for however long that takes.
 
     def _start(self) -> None:
         own = {_RESTARTS_VARIABLE: str(self._restarts), _SUPERVISOR_VARIABLE: str(os.getpid())}

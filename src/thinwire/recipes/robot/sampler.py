@@ -20,7 +20,7 @@ from thinwire.recipes.robot.simulator import Simulator
 from thinwire.recipes.robot.spaces import Arrays
 from thinwire.recipes.robot.stores.opening import open_store
 from thinwire.recipes.robot.stores.store import Unreachable
-from thinwire.recipes.robot.waiting import Waiting
+from thinwire.recipes.robot.waiting import Phase, Waiting
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Finished(Exception):
 
 
 class Sampler:
-    def __init__(self, options: Sampling, number: int, beat: Callable[..., None]) -> None:
+    def __init__(self, options: Sampling, number: int, beat: Callable[[Phase], None]) -> None:
         """`number` counts from 1. `beat` tells the supervisor that this process is not stuck."""
         self._store, self._beat = open_store(options), beat
         self._waiting = Waiting(f"sampler {number}")
@@ -45,18 +45,19 @@ class Sampler:
         self._policy: Policy | None = None
         self._exploration, self._fetched, self._fetch_every = np.ones((1, 2)), ("", -1), 1
         self._environment = options.environment() if options.names_a_task else self._trainers_task()
-        beat(is_starting=True)
+        beat(Phase.STARTING)
         self._simulator = Simulator(self._environment)
 
     def deliver_one(self) -> None:
         run = self._until(self._run_to_join)
+        self._beat(Phase.PLAYING)
         packet = self._play().pack(run)
         self._until(lambda: self._is_delivered(packet))
         self._name = self._name._replace(number=self._name.number + 1)
 
     def _until(self, attempt: Callable[[], T | None]) -> T:
         while True:
-            self._beat()
+            self._beat(Phase.AT_THE_STORE)
             try:
                 if result := attempt():
                     self._waiting.end()
@@ -88,7 +89,7 @@ class Sampler:
     def _run_to_join(self) -> str | None:
         if not (status := self._status()):
             return None
-        if status.environment != self._environment:
+        if status.environment != self._environment.without_secrets():
             other = f"; the one on {self._store} has {status.environment}"
             self._waiting.pause(f"a trainer of {self._environment}", other)
             return None
@@ -120,7 +121,7 @@ class Sampler:
         noise = float(dice.choice(noises, p=shares / shares.sum())) * self._noise_share
 
         def act(observation: Arrays) -> NDArray[np.float32]:
-            self._beat()
+            self._beat(Phase.PLAYING)
             if policy is None:
                 return dice.uniform(-1, 1, size).astype(np.float32)
             return (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import thinwire
 from thinwire.basics import peers
+from thinwire.diagnose.secrets import redact
 from thinwire.errors import UsageError
 from thinwire.recipes.robot.episodes import Episode
 from thinwire.recipes.robot.herald import Herald
@@ -52,7 +53,9 @@ class Supply:
         self._known_spaces: Any = earlier[0][1] if earlier else None
         self.herald = None
         if job.rank == 0:
-            self.herald = Herald(self._store, self._run, environment, options.queue_size)
+            self.herald = Herald(
+                self._store, self._run, environment.without_secrets(), options.queue_size
+            )
         self._outage = Waiting("the trainer" + f" on {socket.gethostname()}" * (self._machines > 1))
         self._intake: Intake | None = None
 
@@ -131,10 +134,10 @@ class Supply:
         return str(self._store)
 
     def _earlier_run(self) -> list[Any] | None:
-        if (index := read_index(self._folder)) and index.task != self._task:
+        if (index := read_index(self._folder)) and redact(index.task) != self._task:
             raise UsageError(
-                f"{self._run_dir} holds a run on {index.task}, and not {self._task}. Choose "
-                "another --run-dir; or --fresh moves that run aside and starts again"
+                f"{self._run_dir} holds a run on {redact(index.task)}, and not {self._task}. "
+                "Choose another --run-dir; or --fresh moves that run aside and starts again"
             )
         return [index.run, vars(index.spaces)] if index else None
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,18 @@ from torch import Tensor
 import thinwire
 from thinwire.basics import peers
 from thinwire.basics.randomness import derive_seed
+from thinwire.diagnose.secrets import redact
 from thinwire.recipes import resuming
+from thinwire.recipes.data_record import DataRecord
 from thinwire.recipes.robot import policy
 from thinwire.recipes.robot.options import Environment, Learning
 from thinwire.recipes.robot.report import Report
 from thinwire.recipes.robot.settings import NETWORKS, settings_for
+from thinwire.recipes.robot.sources import sources_of
 from thinwire.recipes.robot.supply import Stock, Supply
 from thinwire.recipes.robot.td3 import TD3, split_into
 from thinwire.recipes.robot.waiting import PAUSE_SECONDS, Waiting
-from thinwire.recipes.run_folder import MODEL, save_model
+from thinwire.recipes.run_folder import MODEL, move_aside, on_rank_0, save_model
 from thinwire.sync.spec import family
 from thinwire.terminal import plain, say
 
@@ -37,16 +40,20 @@ _NEVER = 2**62
 @dataclasses.dataclass
 class _Progress:
     identity: dict[str, Any]
+    data: DataRecord
     updates: int = 0
     drawn: int = 0
     seconds: float = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        counts = {"updates": self.updates, "drawn": self.drawn, "seconds": self.seconds}
+        return {**self.data.state_dict(), "identity": self.identity, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if differences := resuming.differences(state["identity"], self.identity):
+        earlier = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
+        if differences := resuming.differences(earlier, self.identity):
             raise thinwire.UsageError("; ".join(differences))
+        self.data.load_state_dict(state)
         self.updates, self.drawn, self.seconds = state["updates"], state["drawn"], state["seconds"]
 
 
@@ -64,7 +71,10 @@ class Trainer:
         self._replay = self._supply.open(spaces, settings.buffer_size)
         self._details = policy.details_of(environment, spaces, settings)
         networks = {name: str(getattr(settings, name)) for name in NETWORKS}
-        self._progress = _Progress({"task": str(environment), "method": family(spec), **networks})
+        self._progress = _Progress(
+            {"task": str(environment), "method": family(spec), **networks},
+            DataRecord(sources_of(environment), options.folder, may_change=options.allow_new_data),
+        )
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._per_update = settings.batch_size * job.world_size
 
@@ -74,9 +84,12 @@ class Trainer:
             saved = thinwire.Checkpoints(
                 options.folder, every=_NEVER, keep=options.keep, run=progress, **td3.stateful()
             )
-            resuming.restore(stack.enter_context(saved))
+            resuming.restore(stack.enter_context(saved), progress.data)
+            progress.data.begin(is_over=self._is_over())
             td3.set_rates()
-            report = stack.enter_context(closing(self._begin())) if self._job.rank == 0 else None
+            reports: list[Report] = []
+            on_rank_0(lambda: reports.append(self._begin()))
+            report = stack.enter_context(reports[0]) if reports else None
             if progress.updates:
                 self._publish()
             try:
@@ -84,7 +97,7 @@ class Trainer:
             except SystemExit:  # A request to stop, which has saved a checkpoint.
                 self._save_model()
                 raise
-            self._save_model()
+            on_rank_0(self._save_model)
         self._supply.finish()
         if self._job.rank == 0:
             model = options.folder / MODEL
@@ -95,6 +108,8 @@ class Trainer:
         if done:
             kept = self._replay.index.transitions
             say(f"resuming from update {done:,} in {options.folder}, with {kept:,} transitions")
+        elif (options.folder / MODEL).exists():  # Its checkpoints are gone.
+            move_aside(options.folder)
         task = self._progress.identity["task"]
         place = f"{ranks} rank{'s' * (ranks > 1)} ({self._job.device.type})"
         print(plain(f"training on {task} with {place}, through {self._supply}"), flush=True)
@@ -109,8 +124,7 @@ class Trainer:
         waiting, stock = Waiting("the trainer"), self._supply.exchange(0)
         began, pace = time.monotonic() - progress.seconds, 1
         saved_at, saved_update, recorded = progress.seconds, progress.updates, progress.updates
-        last, longest = options.max_updates or _NEVER, (options.max_minutes or math.inf) * 60
-        is_over = progress.updates >= last or progress.seconds >= longest
+        last, is_over = options.max_updates or _NEVER, self._is_over()
         while not is_over:
             # Ranks go by rank 0's clock, so that they decide alike.
             stock = self._supply.exchange(self._wanted(stock), [time.monotonic() - began, pace])
@@ -127,8 +141,7 @@ class Trainer:
             else:
                 time.sleep(PAUSE_SECONDS)
 
-            done = progress.updates
-            is_over = done >= last or progress.seconds >= longest
+            done, is_over = progress.updates, self._is_over()
             if done > recorded and (done % settings.log_every == 0 or is_over):
                 self._record(stock, report, is_last=is_over)
                 recorded = done
@@ -139,6 +152,11 @@ class Trainer:
                 self._save(saved)
                 saved_at, saved_update = progress.seconds, done
             saved.step(done)
+
+    def _is_over(self) -> bool:
+        progress, options = self._progress, self._options
+        is_late = progress.seconds >= (options.max_minutes or math.inf) * 60
+        return is_late or progress.updates >= (options.max_updates or _NEVER)
 
     def _wanted(self, stock: Stock) -> float:
         """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
@@ -204,7 +222,7 @@ class Trainer:
     def _save(self, saved: thinwire.Checkpoints) -> None:
         self._require_finite()
         saved.save(self._progress.updates)
-        self._save_model()
+        on_rank_0(self._save_model)
 
     def _save_model(self) -> None:
         if self._job.rank == 0:

@@ -1,5 +1,6 @@
 """Say what a process waits for: soon, but not for every short pause."""
 
+import enum
 import math
 import time
 from collections import defaultdict
@@ -10,6 +11,17 @@ PAUSE_SECONDS = 0.05
 
 _PATIENCE_SECONDS = 5
 _SECONDS_BETWEEN_REMINDERS = 60
+
+
+class Phase(enum.IntEnum):
+    """What a sampler is doing, as it tells its supervisor."""
+
+    SPAWNED = 0
+    STARTING = enum.auto()
+    PLAYING = enum.auto()
+    AT_THE_STORE = enum.auto()
+    """It is never timed, since an episode may take minutes over a slow link."""
+    FINISHED = enum.auto()
 
 
 class Waiting:

@@ -80,6 +80,7 @@ def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:
     task = Task(
         recipe="text",
         details=dataclasses.asdict(options.shape),
+        data=[corpus.train.numpy(), corpus.validation.numpy()],
         model=model,
         optimizer=optimizer,
         spec=options.spec_with_dgc_defaults(clip=options.clip),

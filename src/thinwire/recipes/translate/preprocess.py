@@ -12,6 +12,7 @@ from tyro.conf import arg
 
 from thinwire.basics.cores import usable_cores
 from thinwire.errors import ThinwireError, UsageError
+from thinwire.recipes.files import writing_in
 from thinwire.recipes.translate import binary, subwords
 from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, UNKNOWN, Dictionary, too_long
 from thinwire.recipes.translate.lines import Chunk, read_chunks, require_aligned
@@ -106,7 +107,7 @@ def preprocess(options: Preprocessing) -> None:
     _require_no_clash(folder, small)
     folder.mkdir(parents=True, exist_ok=True)
     # Nothing takes its place until all is read, so that bad text leaves the folder as it was.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+    with writing_in(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         for name, content in small.items():
             Path(scratch, name).write_bytes(content)
         for language, dictionary in dictionaries.items():

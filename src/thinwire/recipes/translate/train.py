@@ -148,6 +148,11 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
             "valid_subset": options.valid_subset,
             "dictionaries": derive_seed(*(each.words for each in data.corpus.dictionaries)),
         },
+        data=[
+            part
+            for side in (*data.training.sides, *data.validation.sides)
+            for part in (side.path, side.lengths)
+        ],
         model=model,
         model_files=model_files,
         optimizer=_optimizer(model, options),

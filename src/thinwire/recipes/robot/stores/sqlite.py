@@ -19,6 +19,13 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, content BLOB);
 PRAGMA user_version = {FORMAT};
 """
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_ADVICE = {
+    **dict.fromkeys(
+        (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
+        ". It holds only episodes on their way, so its folder can be deleted",
+    ),
+    **dict.fromkeys((sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN), ". Its disk may be full"),
+}
 
 
 class SQLiteStore:
@@ -73,9 +80,7 @@ class SQLiteStore:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in _PASSING:
                 raise Unreachable(f"{self} is locked by another process") from None
-            is_damaged = code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-            advice = ". It holds only episodes on their way, so its folder can be deleted"
-            raise ThinwireError(f"cannot use {self}: {error}{advice * is_damaged}") from None
+            raise ThinwireError(f"cannot use {self}: {error}{_ADVICE.get(code, '')}") from None
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
