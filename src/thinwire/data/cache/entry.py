@@ -10,7 +10,7 @@ from torch import Tensor
 from thinwire.basics import files, tensor_files, trees
 from thinwire.basics.tensors import bytes_of
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Unreadable(Exception):

@@ -1,0 +1,98 @@
+"""Gather the inputs of each item while one process computes them."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from thinwire.data.cache import fingerprints
+from thinwire.data.cache.fingerprints import Fingerprints, Kind, stamp
+from thinwire.data.cache.reach import BULK, Reach, is_same_memory
+from thinwire.data.cache.records import Inputs, SharedInputs
+from thinwire.data.cache.watching import watching
+from thinwire.data.cache.writes import Writes
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """Hooks report what Python reads. For what compiled code reads, the paths in reach stand in."""
+
+    def __init__(self, home: Path, reach: Reach, named_in_settings: Collection[str]) -> None:
+        self._reach, self._is_blind = reach, reach.may_read_unseen
+        self._fingerprints = Fingerprints(os.environ)
+        self._bystanders = {each.ident for each in threading.enumerate() if each.daemon}
+        self._bystanders.discard(threading.get_ident())
+        self._stems: dict[Path, dict[str, list[str]]] = {}
+        self._seen, self._writes = Inputs(), Writes()
+        for function in reach.memoized:  # What it holds was read unobserved.
+            function.cache_clear()
+        files, folders = _existing(reach.names())
+        if len(files) <= BULK:
+            self._guessed = self._take(files, folders if self._is_blind else ())
+        else:  # They are a dataset, which every worker would hash whole.
+            self._guessed = self._take(files, folders, Kind.STATUS) if self._is_blind else {}
+        certain = self._take(*_existing([*named_in_settings, *reach.open_files]))
+        self._guessed = {what: each for what, each in self._guessed.items() if what not in certain}
+        self.shared = SharedInputs(home, self._guessed | certain)
+
+    def record(self, compute: Callable[[], T], names: Collection[str]) -> tuple[T, Inputs]:
+        """`names` are the item's texts. Gives the result, and the inputs that are not shared."""
+        files, folders = _existing(names)
+        named = self._take(files, ())
+        if self._is_blind:
+            named |= self._take((each for file in files for each in self._beside(file)), folders)
+        self._seen, self._writes, memory = {}, Writes(), self._reach.remembered()
+        try:
+            with watching(self._note):
+                result = compute()
+        finally:  # A failed item may have loaded something for the later ones, too.
+            seen = {what: each for what, each in self._seen.items() if self._is_an_input(*what)}
+            has_imported = any(name.endswith(".py") for kind, name in seen if kind == Kind.FILE)
+            if has_imported or not is_same_memory(memory, self._reach.remembered()):
+                self.shared.add({what: each for what, each in seen.items() if what[1] not in files})
+            for what in self._writes.among(self._guessed):
+                del self._guessed[what]
+                if what not in seen:
+                    self.shared.withdraw(what)
+        for what in self._writes.among(named):
+            del named[what]
+        return result, self.shared.without(named | seen)
+
+    def _note(self, kind: Kind, name: str) -> None:
+        if kind is Kind.LIBRARY or threading.get_ident() in self._bystanders:
+            return
+        if not self._writes.note(kind, name) or (kind, name) in self._seen:
+            return
+        if kind is Kind.HANDED_ON:
+            self._seen = self._take(*_existing([name])) | self._seen
+        else:
+            self._seen[kind, name] = self._fingerprints.take(kind, name)
+
+    def _is_an_input(self, kind: str, name: str) -> bool:
+        if kind == Kind.FILE:
+            return not self._writes.touch(name) or stamp(name) != fingerprints.ABSENT
+        return kind not in (Kind.STATUS, Kind.TREE) or not self._writes.touch(name)
+
+    def _take(self, files: Iterable[str], folders: Iterable[str], kind: Kind = Kind.FILE) -> Inputs:
+        wanted = [*((kind, name) for name in files), *((Kind.TREE, name) for name in folders)]
+        return {what: self._fingerprints.take(*what) for what in wanted}
+
+    def _beside(self, file: str) -> list[str]:
+        """Such as clip.mp4, for clip.json."""
+        path = Path(file)
+        if path.parent not in self._stems:
+            stems = self._stems[path.parent] = defaultdict(list)
+            for name in fingerprints.names_in(str(path.parent)):
+                stems[Path(name).stem].append(name)
+        others = (name for name in self._stems[path.parent][path.stem] if name != path.name)
+        return [str(path.with_name(name)) for name in others]
+
+
+def _existing(names: Iterable[str]) -> tuple[set[str], set[str]]:
+    """The files and the folders among them, or with which they begin."""
+    names = set(names)
+    files = {name for name in names if fingerprints.is_a_file(stamp(name))}
+    return files, {folder for name in names - files if (folder := fingerprints.data_folder(name))}
