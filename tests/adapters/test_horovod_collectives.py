@@ -1,6 +1,7 @@
 """Horovod's collectives, which match by name."""
 
 import os
+import pickle
 import time
 from unittest import mock
 
@@ -191,11 +192,12 @@ def test_only_the_scripts_own_objects_travel_by_pickle():
     net = mlp()
     optimizer = torch.optim.Adam(net.parameters(), betas=(0.5, 0.6 + 0.1 * hvd.rank()))
     with (
-        mock.patch("pickle.loads", side_effect=AssertionError),
-        mock.patch("torch.load", side_effect=AssertionError),
+        mock.patch("pickle.loads", wraps=pickle.loads) as unpickle,
+        mock.patch("torch.load", wraps=torch.load) as load,
     ):
         hvd.DistributedOptimizer(optimizer, net.named_parameters())
         hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert (unpickle.call_count, load.call_count) == (0, 0)
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.6)
     optimizer.param_groups[0]["span"] = range(3)
     with pytest.raises(UsageError, match="span is a range, which cannot be stored"):

@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -88,6 +88,10 @@ class Board:
             if (post.is_saving or not (post.ruling and post.ruling.is_final))
             and self.silence(node) < (_ANSWER_SECONDS if post.is_saving else LOST_SECONDS)
         ]
+
+    def post_saving(self, is_here: bool) -> None:
+        is_saving = is_here or (self._node == 0 and bool(self.saving))
+        self.own = replace(self.own, is_saving=is_saving)
 
     def close(self, patience: float, given_up: Callable[[], bool]) -> bool:
         """Wait for the others to learn the ruling. Return whether the store still answers."""

@@ -19,27 +19,18 @@ from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision.autopsy import preemption
 from thinwire.launch.supervision.board import FAREWELL_SECONDS, Board, Post, Ruling
+from thinwire.launch.supervision.ending import LEAST_PATIENCE, Ending
 from thinwire.launch.supervision.family import Family
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.judge import Judge
 from thinwire.launch.supervision.notices import tell
 from thinwire.launch.supervision.output import Output
-from thinwire.launch.supervision.stopping import StopRequests, Stragglers
+from thinwire.launch.supervision.stopping import StopRequests
 from thinwire.launch.supervision.watch import Watch
-from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch, read
+from thinwire.worker.scratch import FOLDER_VARIABLE, PULSE_VARIABLE, Scratch
 
 _CENSUS_SECONDS = 5
 _EXAMINATION_SECONDS = 3
-_ANNOUNCE_SECONDS = 1.0
-_LOOK_SECONDS = 0.5
-
-# Once the job is to end, a rank is killed when it has done no work for this many seconds.
-_LEAST_PATIENCE = 30.0
-"""As torchrun gives a rank in all."""
-_PATIENCE_IN_COLLECTIVES = {signal.SIGINT: 10.0}
-_PATIENCE_TO_SAVE = 120.0
-"""For ranks that are known to save a checkpoint."""
-_PATIENCE_AFTER_FAILURE = 2.0
 
 
 class Supervisor:
@@ -53,7 +44,7 @@ class Supervisor:
     ) -> None:
         self._requests = requests
         self._passed_on_at = -math.inf
-        self._has_scratch_failed = self._has_announced = False
+        self._has_scratch_failed = False
         self._launch, self._folder, self._meeting, self._ranks = launch, folder, meeting, ranks
         self._attempt = folder.begin_attempt(max(node.next_attempt for node in meeting.nodes))
         self._scratch = Path(tempfile.mkdtemp(prefix="thinwire-"))
@@ -125,7 +116,7 @@ class Supervisor:
                 # A machine that missed the news would report a good job as failed.
                 is_good = self.ruling and self.ruling.kind == "success"
                 self.store_answers = self._board.close(
-                    max(self._launch.patience, _LEAST_PATIENCE) if is_good else FAREWELL_SECONDS,
+                    max(self._launch.patience, LEAST_PATIENCE) if is_good else FAREWELL_SECONDS,
                     lambda: self._requests.insists,
                 )
 
@@ -139,100 +130,32 @@ class Supervisor:
         if received and not (self.ruling and self.ruling.is_final):
             self.ruling = _stopped_by(received, self._node)
         ruling = self.ruling or Ruling("failure")
-        if received:
-            self._let_ranks_save(received)
+        self._post(is_saving=ruling.kind != "success")
+        ending = Ending(
+            self._launch,
+            self._watches,
+            self._family,
+            self._board,
+            self._requests,
+            lambda: self.output.is_blocked,
+        )
+        if received or ruling.is_from_outside or ruling.kind == "regroup":
+            is_ctrl_c = ruling.exit_status == 128 + signal.SIGINT
+            ending.let_ranks_save(received or (signal.SIGINT if is_ctrl_c else signal.SIGTERM))
+            if finding := preemption(self._scratches[0]):
+                self.ruling = dataclasses.replace(ruling, diagnosis=Diagnosis.of([finding]))
         elif ruling.kind == "success":
             self._family.release()
-        elif ruling.is_from_outside or ruling.kind == "regroup":
-            is_ctrl_c = ruling.exit_status == 128 + signal.SIGINT
-            self._let_ranks_save(signal.SIGINT if is_ctrl_c else signal.SIGTERM)
         else:
-            self._let_ranks_clean_up()
+            ending.let_ranks_clean_up(self._passed_on_at)
             self._take_the_culprits_status()
-            self._stop_the_healthy()
-
-    @property
-    def _patience(self) -> float:
-        return max(self._launch.hang_timeout or self._launch.hang_warning, _LEAST_PATIENCE)
-
-    @property
-    def _savers(self) -> list[int]:
-        return [int(pid) for scratch in self._scratches if (pid := read(scratch.saver))]
-
-    def _let_ranks_save(self, number: signal.Signals) -> None:
-        savers = self._savers if number == signal.SIGTERM else []
-        patience = self._patience, _PATIENCE_IN_COLLECTIVES.get(number, _LEAST_PATIENCE)
-        if savers:
-            patience = (max(self._patience, _PATIENCE_TO_SAVE),) * 2
-        self._observe()  # To learn the script's id, while a shell above it still lives.
-        self._family.ask_to_stop(number, savers)
-        self._wait_for(Stragglers(self._watches, self._family, *patience), f"after {number.name}")
-        if self.ruling and (finding := preemption(self._scratches[0])):
-            self.ruling = dataclasses.replace(self.ruling, diagnosis=Diagnosis.of([finding]))
+            ending.stop_the_healthy()
 
     def _take_the_culprits_status(self) -> None:
         for watch in self._watches:
             diagnosis, status = self.ruling and self.ruling.diagnosis, watch.own_exit_status
             if self.ruling and diagnosis and diagnosis.rank == watch.status.rank and status:
                 self.ruling = dataclasses.replace(self.ruling, exit_status=status)
-
-    def _let_ranks_clean_up(self) -> None:
-        """An exit handler may be saving a checkpoint, and `python` would wait for it."""
-        if time.monotonic() - self._passed_on_at < self._patience:  # So may a signal's handler.
-            self._wait_for(Stragglers(self._watches, None, _LEAST_PATIENCE, 0), "after SIGUSR1")
-        watches = [watch for watch in self._watches if watch.status.idle < self._launch.patience]
-        deadline = time.monotonic() + _LEAST_PATIENCE
-
-        def cleans_up(watch: Watch) -> bool:
-            # Python also waits for child processes, which may never have been told to end.
-            is_held_up = watch.awaits_children and time.monotonic() > deadline
-            return watch.is_cleaning_up and not is_held_up
-
-        stragglers = Stragglers(watches, None, _LEAST_PATIENCE, 0, only=cleans_up)
-        self._wait_for(stragglers, "since the job has failed")
-
-    def _stop_the_healthy(self) -> None:
-        """One that ignores the signal and works on must not keep a failed job from ending."""
-        self._family.ask_to_stop(signal.SIGTERM)
-        # Checkpoints notes the signal, but cannot save without the rank that has failed.
-        limit = _PATIENCE_AFTER_FAILURE if self._savers else _LEAST_PATIENCE
-        patience = _PATIENCE_AFTER_FAILURE
-        stragglers = Stragglers(self._watches, None, patience, patience)
-        self._wait_for(stragglers, "since the job has failed", limit, quietly=patience + 1)
-
-    def _wait_for(
-        self,
-        stragglers: Stragglers,
-        reason: str,
-        limit: float = math.inf,
-        quietly: float = _ANNOUNCE_SECONDS,
-    ) -> None:
-        """Also for other machines, whose ranks may need ours, or this machine's store."""
-        started, looked_at, here = time.monotonic(), -math.inf, ""
-        while not self._requests.insists:
-            now = time.monotonic()
-            if now - started > limit or stragglers.have_ended:
-                here = ""
-            elif now - looked_at > (_LOOK_SECONDS if now - started > _LOOK_SECONDS else 0.1):
-                self._check_scratch()
-                here, looked_at = stragglers.at_work(afresh=self.output.is_blocked), now
-            elsewhere = self._board.saving
-            self._post(is_saving=bool(here or (self._node == 0 and elsewhere)))
-            if not (here or elsewhere):
-                return
-            if now - started > quietly and not self._has_announced:
-                self._has_announced = True
-                tell(
-                    f"waiting for {here or 'the other machines'} to finish {reason}, in case of a "
-                    f"save. Press Ctrl-C {'again' if self._requests.first else 'twice'} to end "
-                    "the job at once"
-                )
-            time.sleep(0.02)
-
-    def _observe(self, *, afresh: bool = False) -> None:
-        self._check_scratch()
-        for watch in self._watches:
-            watch.observe(afresh=afresh)
 
     def _check_scratch(self) -> None:
         """Without room for its heartbeat, a busy rank would look as if it were stuck."""
@@ -261,7 +184,9 @@ class Supervisor:
         if now - self._observed_at >= self._pulse:
             # Time for which this process was itself suspended says nothing about the ranks.
             was_suspended = now - self._observed_at > max(self._launch.monitor_interval, 1) + 10
-            self._observe(afresh=was_suspended or self.output.is_blocked)
+            self._check_scratch()
+            for watch in self._watches:
+                watch.observe(afresh=was_suspended or self.output.is_blocked)
             for watch in self._watches:
                 status = watch.status
                 if (
@@ -302,9 +227,7 @@ class Supervisor:
         return self._judge.rule(statuses, silences)
 
     def _post(self, *, is_saving: bool = False) -> None:
-        post = Post([watch.status for watch in self._watches], self.ruling, is_saving)
-        if post != self._board.own:
-            self._board.own = post
+        self._board.own = Post([watch.status for watch in self._watches], self.ruling, is_saving)
 
     def _new_memory_kills(self) -> int | None:
         count = kills_for_memory()

@@ -53,6 +53,11 @@ class Watch:
         return self._main
 
     @property
+    def saver_pid(self) -> int | None:
+        """The process that saves a checkpoint when it is asked to stop, if there is one."""
+        return int(pid) if (pid := read(self._scratch.saver)) else None
+
+    @property
     def has_just_ended(self) -> bool:
         """An uncaught exception counts at once, since a rank can hang on its way out."""
         if self.status.exit_code is not None:
@@ -96,7 +101,7 @@ class Watch:
         """To the script alone, also where a shell started it."""
         with contextlib.suppress(OSError):
             if self._process.poll() is None:
-                os.kill(int(read(self._scratch.saver) or self._main), number)
+                os.kill(self.saver_pid or self._main, number)
 
     def observe(self, *, afresh: bool) -> None:
         if self.status.exit_code is not None:
