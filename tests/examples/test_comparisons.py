@@ -170,6 +170,11 @@ def test_a_real_link():
     assert "node 0 has the report" in second.stderr
     dense, int4 = rows("runs.csv", "0")
     assert 5 < float(dense["bytes"]) / float(int4["bytes"]) < 8
+    # A run is kept only if the other machine vouches for its own files, too.
+    shutil.rmtree(*Path("1/runs").glob("int4-*"))
+    with hosts_or_skip(2) as hosts, ExitStack() as stack:
+        first, _ = map(finish, on_each(stack, hosts, command, command))
+    assert runs_made(first) == ["int4, seed 0"]
 
 
 def test_machines_with_different_commands():

@@ -1,6 +1,7 @@
 """`thinwire compare`."""
 
 import dataclasses
+import errno
 import importlib.util
 import re
 from dataclasses import dataclass
@@ -119,15 +120,22 @@ def main(arguments: list[str]) -> int:
             result = comparison.span(options.launch)
         else:
             result = comparison.emulate(options.ranks, options.link, options.delay)
+        if result is None:
+            say("done; node 0 has the report")
+            return 0
+        return _show(*result, workload, options.out)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ThinwireError(
+            f"cannot write to the folder {options.out}: {error.strerror}. Finished runs are kept; "
+            "make room, and give the same command again"
+        ) from None
     except KeyboardInterrupt:
         say("stopped. Finished runs are kept, and the same command goes on from here")
         raise
     except Diagnosed as failure:
         raise ThinwireError(f"the machines did not meet\n{render(failure.diagnosis)}") from None
-    if result is None:
-        say("done; node 0 has the report")
-        return 0
-    return _show(*result, workload, options.out)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

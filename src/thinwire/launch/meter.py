@@ -4,16 +4,16 @@ The file gets a JSON object a line. A later line for the same step replaces the 
 """
 
 import functools
-import json
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,7 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
+from thinwire.data.cache.watching import note_opened
 from thinwire.errors import UsageError
+from thinwire.launch import tracing
 from thinwire.sync import torch_internals
 from thinwire.sync.wire import Wire
 from thinwire.terminal import report
@@ -41,6 +43,7 @@ class Meter:
         self._losses: list[Tensor] = []
         self._loss: float | None = None
         self._scaled: tuple[object, object] = (None, None)
+        self._shapes: set[torch.Size] = set()
 
     def install(self) -> None:
         _around(DistributedDataParallel, "__init__", self._wrap_model)
@@ -49,10 +52,15 @@ class Meter:
         _around(torch.autograd, "backward", self._backward)
         _around(torch.amp.GradScaler, "scale", self._scale)
         _around(torch.amp.GradScaler, "update", self._update_scale)
+        # These open files in compiled code, where no hook sees it.
+        _around(torch, "save", self._save)
+        _around(safetensors.torch, "save_file", self._save)
+        _around(safetensors.torch, "load_file", _load)
         torch_internals.before_every_forward(self._before_forward)
 
     def _wrap_model(self, wrap: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
         wrap(ddp, *args, **kwargs)
+        self._shapes = {each.shape for each in ddp.parameters() if each.requires_grad}
         if self._started is None:
             # Until the others have the first weights, some are still queued at this interface.
             dist.barrier(ddp.process_group)
@@ -105,6 +113,16 @@ class Meter:
         flush(wire)
         self._write()
 
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
+        note_opened(path, os.O_WRONLY | os.O_TRUNC)
+        save(*args, **kwargs)
+        saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+        if self._step and self._shapes and self._shapes <= _shapes_in(saved):
+            tracing.note_weights(
+                path if isinstance(path, os.PathLike) else getattr(path, "name", path)
+            )
+
     def _write(self) -> None:
         if not self._step or self._started is None:
             return
@@ -121,8 +139,7 @@ class Meter:
             "bytes": sent,
             "kernels": stats[0].kernels if stats else "",
         }
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(sample) + "\n")
+        tracing.append(self._path, sample)
 
     def _interface_bytes(self) -> int | None:
         if self._interface is None:
@@ -136,6 +153,20 @@ def seed_generators(seed: int) -> None:
     random.seed(own)
     np.random.seed(own)
     torch.manual_seed(own)
+
+
+def _load(load: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+    note_opened(filename, os.O_RDONLY)
+    return load(filename, *args, **kwargs)
+
+
+def _shapes_in(saved: Any) -> set[torch.Size]:
+    if isinstance(saved, torch.nn.Module):
+        saved = list(saved.parameters())
+    if isinstance(saved, Mapping | list | tuple):
+        members = saved.values() if isinstance(saved, Mapping) else saved
+        return {shape for member in members for shape in _shapes_in(member)}
+    return {saved.shape} if isinstance(saved, Tensor) and not saved.is_nested else set()
 
 
 def _around(owner: object, name: str, replacement: Callable[..., Any]) -> None:

@@ -1,10 +1,12 @@
 """This machine's ranks, started again for each run."""
 
 import contextlib
+import errno
 import json
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,11 +24,14 @@ from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.workloads import Workload
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
+from thinwire.launch import tracing
 from thinwire.launch.bootstrap import environment_for_metering
 from thinwire.worker.scratch import read
 
 _GRACE_SECONDS = 2
 """For the rank that caused a failure to finish saying why."""
+_NEARLY_FULL_BYTES = 2**26
+_STARTUP = str(Path(__file__).with_name("startup"))
 _ERROR = re.compile(
     r"^(?:\[rank\d+\]: )?(?:thinwire: error: (.*)|([\w.]*(?:Error|Exception)\b.*))", re.M
 )
@@ -50,6 +55,8 @@ class Crew:
     lines: Sequence[Connection]
     timeout: float | None
     shows_output: bool
+    trace: Path | None
+    """Where the ranks note what they read and write."""
 
     def run(
         self, trial: Trial, port: int, folder: Path, scratch: Path, must_stop: Callable[[], bool]
@@ -59,18 +66,22 @@ class Crew:
         try:
             for line, order in zip(self.lines, orders, strict=True):
                 line.send(order)
-            statuses, is_late = self._await(must_stop)
+            ends, is_late = self._await(must_stop)
         except (EOFError, ConnectionError):
             raise ThinwireError("a process that starts ranks has died") from None
         reports = []
         for seat, line, order in zip(self.seats, self.lines, orders, strict=True):
-            error = None
-            if status := statuses.get(line):
-                error = _last_words(Path(order["log"]), status)
-            elif status is None and is_late:
+            error, end = None, ends.get(line)
+            if end and end["trouble"]:
+                raise OSError(end["trouble"], os.strerror(end["trouble"]))
+            if end and end["status"]:
+                error = _last_words(Path(order["log"]), end["status"])
+                _stop_if_full(folder, error)
+            elif not end and is_late:
                 error = f"it was still running after --timeout {self.timeout:g} s"
             samples = _samples(Path(order["samples"]))
-            reports.append(RankReport(rank=seat.rank, error=error, samples=samples))
+            output = end["output"] if end else ""
+            reports.append(RankReport(rank=seat.rank, error=error, samples=samples, output=output))
         return reports
 
     def _order(
@@ -80,36 +91,47 @@ class Crew:
         if not self.workload.module:
             spec = None if self.workload.chooses_method else trial.method
             environment |= environment_for_metering(spec, samples, seat.counted, trial.seed)
+        if self.trace:
+            environment[tracing.VARIABLE] = str(self.trace.absolute())
+        if self.trace and not self.workload.module:
+            first, *others = environment["PYTHONPATH"].split(os.pathsep)
+            environment["PYTHONPATH"] = os.pathsep.join([first, _STARTUP, *others])
         return starter.Order(
             command=self.workload.command(trial, scratch),
             environment=environment,
             log=str(folder / f"rank-{seat.rank}.log"),
             shows_output=self.shows_output and seat.rank == 0,
+            keeps_output=self.workload.prints_score and seat.rank == 0,
             samples=str(samples),
             interface=seat.counted,
         )
 
-    def _await(self, must_stop: Callable[[], bool]) -> tuple[dict[Connection, int], bool]:
-        """The statuses of the ranks that ended by themselves, and whether time ran out."""
-        statuses: dict[Connection, int] = {}
+    def _await(self, must_stop: Callable[[], bool]) -> tuple[dict[Connection, starter.End], bool]:
+        """The ends of the ranks that were not stopped, and whether time ran out."""
+        ends: dict[Connection, starter.End] = {}
         deadline = limit = time.monotonic() + (self.timeout or math.inf)
         running = list(self.lines)
         while running and time.monotonic() < deadline:
             ready = wait(running, 0.2)
-            statuses |= {line: line.recv() for line in running if line in ready}
-            running = [line for line in running if line not in statuses]
-            if must_stop() or any(statuses.values()):
+            ends |= {line: line.recv() for line in running if line in ready}
+            running = [line for line in running if line not in ends]
+            if must_stop() or any(end["status"] for end in ends.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         for line in running:
             line.send(None)
         for line in running:
             line.recv()
-        return statuses, deadline == limit
+        return ends, deadline == limit
 
 
 @contextmanager
 def hired(
-    workload: Workload, seats: Sequence[Seat], timeout: float | None, *, shows_output: bool = False
+    workload: Workload,
+    seats: Sequence[Seat],
+    timeout: float | None,
+    *,
+    shows_output: bool = False,
+    trace: Path | None = None,
 ) -> Iterator[Crew]:
     # A recipe would read PET_* as flags, and start a launcher of its own.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
@@ -130,13 +152,26 @@ def hired(
             stack.enter_context(process)
             lines.append(stack.enter_context(ours))
         yield Crew(
-            workload=workload, seats=seats, lines=lines, timeout=timeout, shows_output=shows_output
+            workload=workload,
+            seats=seats,
+            lines=lines,
+            timeout=timeout,
+            shows_output=shows_output,
+            trace=trace,
         )
 
 
 def _samples(path: Path) -> list[Sample]:
     samples: list[Sample] = list(map(json.loads, read(path).split("\n")[:-1]))
     return list({sample["step"]: sample for sample in samples}.values())
+
+
+def _stop_if_full(folder: Path, error: str) -> None:
+    """Every later run would fail too. This must look before the run's scratch files are deleted."""
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        is_ours = number == errno.EDQUOT or shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+        if is_ours and os.strerror(number) in error:
+            raise OSError(number, os.strerror(number))
 
 
 def _last_words(log: Path, status: int) -> str:

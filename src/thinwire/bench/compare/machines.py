@@ -6,7 +6,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,13 @@ class Machines:
                     "same command and the same files"
                 )
 
+    def gather(self, changes: dict[str, str | None]) -> list[dict[str, str | None]]:
+        """What has changed on each of the other machines, for each run that it took part in."""
+        if self.node:
+            self._put(f"changes/{self.node}", changes)
+            return []
+        return [self._get(f"changes/{node}", node) for node in self._others]
+
     def lead(self, crew: Crew, trial: Trial, folder: Path) -> Outcome:
         self._turn, port = self._turn + 1, free_port()
         self._put(f"order/{self._turn}", [dataclasses.astuple(trial), port, folder.name])
@@ -85,7 +92,8 @@ class Machines:
         self._put(f"order/{self._turn + 1}", None)
         self._part("dismissed")
 
-    def follow(self, crew: Crew, runs: Path) -> None:
+    def follow(self, crew: Crew, runs: Path, review: Callable[[Path], str | None]) -> None:
+        """`review` gives the reason, if there is one, not to trust the run that has just ended."""
         while order := self._get(f"order/{self._turn + 1}", 0):
             self._turn += 1
             trial, port, folder = Trial(*order[0]), order[1], runs / Path(order[2]).name
@@ -93,6 +101,7 @@ class Machines:
             folder.mkdir(parents=True, exist_ok=True)
             with scratch_in(folder) as name:
                 reports = self._run(crew, trial, port, folder, Path(name))
+            reports[0]["error"] = review(folder) or reports[0]["error"]
             self._put(f"reports/{self._turn}/{self.node}", reports)
         self._part("dismissed")
 

@@ -26,6 +26,8 @@ class RankReport(TypedDict):
     error: str | None
     """Why it failed. None if it ended well, or was stopped for another's failure."""
     samples: list[Sample]
+    output: str
+    """All that rank 0 printed, if the score is in it. It is never stored."""
 
 
 class Point(NamedTuple):

@@ -47,6 +47,9 @@ svg {{ width: 100%; height: auto }}
 )
 
 
+OWN_FILES = (PAGE, "summary.csv", "runs.csv", *(f"{name}.svg" for name in _CAPTIONS))
+
+
 def write_files(out: Path, summary: Summary, workload: Workload, setting: str) -> None:
     """`setting` says where the runs were made."""
     drawn = plots.draw(summary, workload.score_name)

@@ -3,11 +3,12 @@
 import dataclasses
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from thinwire.basics.files import checksum, flush, replacing
 from thinwire.bench.compare.outcome import Outcome, Point
 from thinwire.bench.compare.plan import Trial
+from thinwire.diagnose.secrets import redact
 from thinwire.errors import UsageError
 from thinwire.sync.methods.custom import Custom
 from thinwire.sync.spec import parse_method, rules_in
@@ -36,16 +38,37 @@ def describe_method(spec: str) -> list[str]:
 
 class Shelf:
     def __init__(
-        self, out: Path, settings: Mapping[str, Any], methods: Mapping[str, list[str]]
+        self,
+        out: Path,
+        settings: Mapping[str, Any],
+        methods: Mapping[str, list[str]],
+        changes: Callable[[Path], str | None] = lambda _: None,
     ) -> None:
-        """`methods` has `describe_method` of each spec."""
+        """`methods` has `describe_method` of each spec.
+
+        `changes` names something that the run in a folder read, and that has changed since.
+        """
         self._runs, self._settings, self._methods = out / RUNS, dict(settings), methods
+        self._changes = changes
+        self._folders: dict[Trial, Path] = {}
 
     def folder(self, trial: Trial) -> Path:
-        digest = hashlib.sha256(json.dumps(self._identity(trial), sort_keys=True).encode())
-        name = re.sub(r"[^A-Za-z0-9.]+", "-", trial.method).strip("-.")[:40]
-        rate = f"-lr{trial.lr:g}" if trial.lr else ""
-        return self._runs / f"{name}-seed{trial.seed}{rate}-{digest.hexdigest()[:12]}"
+        """Runs that read other files than today's keep their folders, and this takes the next."""
+        if trial not in self._folders:
+            digest = hashlib.sha256(json.dumps(self._identity(trial), sort_keys=True).encode())
+            name = re.sub(r"[^A-Za-z0-9.]+", "-", redact(trial.method)).strip("-.")[:40]
+            rate = f"-lr{trial.lr:g}" if trial.lr else ""
+            stem, change = f"{name}-seed{trial.seed}{rate}-{digest.hexdigest()[:12]}", None
+            for number in itertools.count(1):
+                folder = self._runs / (stem if number == 1 else f"{stem}-{number}")
+                if not (folder / RESULT).exists():
+                    if change:
+                        say(f"{change} has changed, so the earlier run of {trial} is not used")
+                    break
+                if not (change := self._changes(folder)):
+                    break
+            self._folders[trial] = folder
+        return self._folders[trial]
 
     def cleared_folder(self, trial: Trial) -> Path:
         shutil.rmtree(folder := self.folder(trial), ignore_errors=True)
@@ -72,6 +95,8 @@ class Shelf:
         score = outcome.score if outcome.status == "finished" else None  # JSON has no NaN.
         values = dataclasses.asdict(outcome) | {"score": score}
         record = {"format": FORMAT, **self._identity(trial), "outcome": values}
+        record["method"] = redact(trial.method)
+        record["full_method"] = list(map(redact, record["full_method"]))
         with replacing(self.folder(trial) / RESULT) as partial:
             partial.write_text(json.dumps(record) + "\n", encoding="utf-8")
             flush(partial)

@@ -2,7 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -12,6 +14,9 @@ from thinwire.bench.compare.outcome import Outcome
 from thinwire.bench.compare.plan import Trial
 from thinwire.bench.links import Host
 from thinwire.bench.ranks import free_port
+from thinwire.worker import stores
+
+_SERVED = "TORCHELASTIC_USE_AGENT_STORE"
 
 Runner = Callable[[Trial, Path], Outcome]
 """Makes a run, and leaves its logs in the folder."""
@@ -48,6 +53,7 @@ def seats_on(hosts: Sequence[Host], gpus: Sequence[str] = ()) -> list[Seat]:
             rank=rank,
             environment=place_of(rank, len(hosts), 1, hosts[0].address, host.interface)
             | detours
+            | ({} if host.holder else {_SERVED: "True"})
             | {"CUDA_VISIBLE_DEVICES": gpus[rank] if gpus else ""},
             counted=host.interface if host.holder else None,
             prefix=host.prefix,
@@ -64,6 +70,18 @@ def scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def run_here(crew: Crew, trial: Trial, folder: Path) -> Outcome:
-    with scratch_in(folder) as name:
-        reports = crew.run(trial, free_port(), folder, Path(name), must_stop=lambda: False)
+    with scratch_in(folder) as name, _meeting_port(crew.seats[0]) as port:
+        reports = crew.run(trial, port, folder, Path(name), must_stop=lambda: False)
         return crew.workload.read(reports, folder, Path(name))
+
+
+@contextmanager
+def _meeting_port(first: Seat) -> Iterator[int]:
+    """Outside a namespace we serve the store, since rank 0 would listen on every interface."""
+    if _SERVED not in first.environment:
+        yield free_port()
+        return
+    listener = stores.listen(first.environment["MASTER_ADDR"], 0)
+    assert listener
+    store = stores.serve_store(listener, first.environment["MASTER_ADDR"], timedelta(minutes=30))
+    yield store.port

@@ -8,13 +8,17 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import io
 import os
 import runpy
 import signal
 import sys
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TypedDict
+
+from thinwire.bench.compare.logs import Log
+from thinwire.launch import tracing
 
 
 class Order(TypedDict):
@@ -24,8 +28,17 @@ class Order(TypedDict):
     log: str
     shows_output: bool
     """Whether standard output goes to the terminal, and not to the log."""
+    keeps_output: bool
+    """Whether the score is in it, which must be read before anything is redacted."""
     samples: str
     interface: str | None
+
+
+class End(TypedDict):
+    status: int
+    output: str
+    trouble: int | None
+    """The error number, if the log could not be written."""
 
 
 def _warm_up(module: str) -> None:
@@ -45,33 +58,47 @@ def _serve(line: Connection) -> Order:
     while True:
         if (order := line.recv()) is None:
             continue  # That rank had ended already.
+        reading, writing = os.pipe()
         if not (rank := os.fork()):
             os.setpgid(0, 0)
             line.close()
+            for stream in (2,) if order["shows_output"] else (1, 2):
+                os.dup2(writing, stream)
+            for end in (reading, writing):
+                os.close(end)
             return order
         with contextlib.suppress(OSError):  # Whichever of us is first makes the group.
             os.setpgid(rank, rank)
+        log = Log(reading, Path(order["log"]), keeps_output=order["keeps_output"])
         try:
             while not (ended := os.waitpid(rank, os.WNOHANG))[0]:
-                if line.poll(0.05) and line.recv() is None:
+                is_stopped = line in wait([line, reading], 0.05) and line.recv() is None
+                log.copy()
+                if is_stopped or log.trouble:
                     os.kill(rank, signal.SIGKILL)
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(rank, signal.SIGKILL)  # With its loader's workers.
-        line.send(os.waitstatus_to_exitcode(ended[1]))
+            if trace := order["environment"].get(tracing.VARIABLE):
+                with contextlib.suppress(OSError):
+                    os.utime(trace)  # A file that changes after this is not the run's doing.
+            output = log.finish()
+            os.close(writing)
+        status = os.waitstatus_to_exitcode(ended[1])
+        line.send(End(status=status, output=output, trouble=log.trouble))
 
 
 def _become(order: Order, *, is_recipe: bool) -> None:
-    log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
-    for stream in (2,) if order["shows_output"] else (1, 2):
-        os.dup2(log, stream)
     os.environ.update(order["environment"])
     if not is_recipe:
         os.execvp(order["command"][0], order["command"])
     from thinwire.launch.meter import Meter
 
+    # The old one remembers whether its file could seek, and a pipe cannot.
+    sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
     faulthandler.enable()
     Meter(Path(order["samples"]), order["interface"]).install()
+    tracing.start()
     sys.argv = ["thinwire", *order["command"]]
     runpy.run_module("thinwire", run_name="__main__")
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from thinwire.bench.compare.summary import Group, Spread, Summary
+from thinwire.diagnose.secrets import redact
 from thinwire.terminal import in_bytes, plain
 
 _FIGURES = ("score", "seconds", "bytes")
@@ -41,7 +42,7 @@ def ratio(more: float, fewer: float) -> str:
 
 
 def one_line(text: str) -> str:
-    return plain(text).replace("\n", "\\n").replace("\t", "\\t")
+    return plain(redact(text)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def summary_csv(summary: Summary) -> str:

@@ -5,7 +5,6 @@ import json
 import math
 import re
 import shlex
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +16,14 @@ from thinwire.bench.compare import outcome
 from thinwire.bench.compare.outcome import Outcome, Point, RankReport
 from thinwire.bench.compare.plan import Plan, Trial
 from thinwire.bench.compare.recipes import RECIPES
+from thinwire.diagnose.secrets import redact, shortened
 from thinwire.errors import UsageError
 from thinwire.recipes.files import visible_files
 from thinwire.worker import metrics
 
 _LARGEST_HASHED_BYTES = 2**28
 _OUR_MESSAGE = re.compile(r"thinwire: .*")
-"""One ends rank 0's log, with numbers that would pass for the score."""
+"""One ends rank 0's output, with numbers that would pass for the score."""
 
 
 class Workload(Protocol):
@@ -44,8 +44,14 @@ class Workload(Protocol):
     def chooses_method(self) -> bool:
         """Whether the command names the method, so that none needs to be imposed."""
 
+    @property
+    def prints_score(self) -> bool: ...
+
+    @property
+    def arguments(self) -> Sequence[str]: ...
+
     def settings(self) -> dict[str, Any]:
-        """All that decides a run's result, besides its title, its trial and its link."""
+        """What is known to decide a run's result before it starts, and is alike on all machines."""
 
     def command(self, trial: Trial, scratch: Path) -> list[str]: ...
 
@@ -54,10 +60,10 @@ class Workload(Protocol):
 
 
 class Recipe:
-    chooses_method = True
+    chooses_method, prints_score = True, False
 
     def __init__(self, name: str, arguments: Sequence[str], inputs: Sequence[Path] = ()) -> None:
-        self._name, self._arguments, self._inputs = name, list(arguments), inputs
+        self._name, self.arguments, self._inputs = name, list(arguments), inputs
         self._kind = kind = RECIPES[name]
         self.title = shlex.join([name, *arguments])
         self.score_name, self.maximize = kind.score_name, kind.maximize
@@ -69,13 +75,14 @@ class Recipe:
     def command(self, trial: Trial, scratch: Path) -> list[str]:
         flags = [f"--compress={trial.method}", f"--seed={trial.seed}", f"--run-dir={scratch}"]
         rate = [f"--lr={trial.lr}"] if trial.lr else []
-        return [self._name, "train", *flags, *rate, *self._arguments]
+        return [self._name, "train", *flags, *rate, *self.arguments]
 
     def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
         records: list[dict[str, Any]] = []
         if (scratch / metrics.LINES).exists():
-            shutil.copy(scratch / metrics.LINES, folder)
-            lines = (folder / metrics.LINES).read_text(encoding="utf-8").split("\n")
+            text = (scratch / metrics.LINES).read_text(encoding="utf-8")
+            (folder / metrics.LINES).write_text(redact(text), encoding="utf-8")
+            lines = text.split("\n")
             records = list(map(json.loads, lines[1:-1]))  # A kill may have cut the last one short.
         for record in records:
             # A model of NaNs still has an accuracy, so any of a validation's figures counts.
@@ -98,7 +105,7 @@ class Recipe:
         ]
         return Outcome(
             status="finished",
-            score=metrics.latest_values(folder)[self._kind.metric],
+            score=metrics.latest_values(scratch)[self._kind.metric],
             curve=outcome.condensed(curve),
             kernels=first["kernels"],
         )
@@ -127,6 +134,10 @@ class Script:
     @property
     def chooses_method(self) -> bool:
         return self._takes("{method}")
+
+    @property
+    def prints_score(self) -> bool:
+        return self.pattern is not None
 
     def check(self, plan: Plan) -> None:
         without = [method for method, rates in plan.rates.items() if None in rates]
@@ -170,12 +181,11 @@ class Script:
             return outcome.failed("no loss was seen: the script must call backward() on a scalar")
         score = fmean(point.loss for point in known[-math.ceil(len(known) / 10) :])
         if self.pattern:
-            log = (folder / "rank-0.log").read_text(encoding="utf-8", errors="replace")
-            found = self.pattern.findall(_OUR_MESSAGE.sub("", log))
+            found = self.pattern.findall(_OUR_MESSAGE.sub("", reports[0]["output"]))
             try:
                 score = float(found[-1])
             except (IndexError, ValueError):
-                seen = f"{found[-1][:40]!r}, which is not a number," if found else "nothing"
+                seen = f"{shortened(found[-1], 40)!r}, not a number," if found else "nothing"
                 return outcome.failed(f"--score matched {seen} in rank 0's output")
         if not math.isfinite(score):
             return outcome.diverged(f"the score is {score}")

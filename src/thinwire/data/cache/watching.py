@@ -105,7 +105,11 @@ def _handle(event: str, arguments: tuple[Any, ...]) -> None:
 def _accesses(
     event: str, arguments: tuple[Any, ...], caller: FrameType | None
 ) -> Iterator[tuple[Kind, str]]:
-    if event == "open":
+    if event in ("__getitem__", "__iter__"):
+        yield from _variables(arguments[1:], caller)
+    elif _is_our_own_inquiry(event, caller):
+        return
+    elif event == "open":
         flags = arguments[2]
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             yield from _at(Kind.FILE, arguments[0])
@@ -134,15 +138,11 @@ def _accesses(
                 for ending in (".py", "/__init__.py"):
                     yield from _at(Kind.STATUS, f"{folder}/{arguments[0].split('.')[0]}{ending}")
         yield from _at(Kind.FILE, arguments[1])
-    elif event in ("__getitem__", "__iter__"):
-        yield from _variables(arguments[1:], caller)
     elif _is_a_library_loading(caller):
         return
     elif event in ("os.listdir", "os.scandir"):
         if not (caller and "importlib" in caller.f_code.co_filename):
             yield from _at(Kind.FOLDER, arguments[0] or ".")
-    elif _is_our_own_inquiry(caller):
-        return
     elif event == "getcwd":
         yield Kind.WORKING_FOLDER, ""
     elif arguments:
@@ -185,12 +185,14 @@ def _is_the_users(frame: FrameType) -> bool:
     return library_at(frame.f_code.co_filename) is None
 
 
-def _is_our_own_inquiry(frame: FrameType | None) -> bool:
-    """thinwire asks whether each argument and variable is a path. Only the cache asks of inputs."""
+def _is_our_own_inquiry(event: str, frame: FrameType | None) -> bool:
+    """To tell jobs apart and to hide secrets, thinwire looks at all that the arguments name."""
     while frame and library_at(frame.f_code.co_filename) == STANDARD:
         frame = frame.f_back
-    file = frame.f_code.co_filename if frame else ""
-    return library_at(file) == THINWIRE and not file.startswith(f"{THINWIRE}/data/cache/")
+    if not frame or library_at(file := frame.f_code.co_filename) != THINWIRE:
+        return False
+    is_about_status = event not in _EVENTS and not file.startswith(f"{THINWIRE}/data/cache/")
+    return is_about_status or file == f"{THINWIRE}/worker/identity.py"
 
 
 def _is_a_library_loading(frame: FrameType | None) -> bool:
