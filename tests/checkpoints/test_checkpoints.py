@@ -163,7 +163,7 @@ def test_a_stored_checkpoint_of_format_1_opens():
         assert saved.restore() == 2
     assert model.weight.tolist() == [[1, 2]]
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[3, 4]]
-    assert indices(loader) == indices(DataLoader(Numbers(10), 2, shuffle=True))[4:]
+    assert indices(loader) == [6, 5, 2, 4, 3, 7]  # The rest of the epoch, in that release.
 
 
 def test_a_step_saved_twice_and_a_kill_between_the_two_moves():

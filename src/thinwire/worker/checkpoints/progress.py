@@ -17,7 +17,8 @@ class Unsaved:
     step: int
     score: float | None
     weights: Fingerprint
-    loaders: Mapping[str, Any]
+    positions: Mapping[str, Any]
+    """Each loader's."""
     wires: list[Wire]
     """Held, since a model's wire may go before its `Checkpoints` does."""
 
@@ -26,15 +27,21 @@ class Progress:
     def __init__(self, objects: Objects) -> None:
         self._objects, self._sample = objects, Sampler()
         self.unsaved: Unsaved | None = None
+        self._samplers: dict[str, Any] = {}
+        """Each loader's, as its epoch began. It may be large, so it is read once an epoch."""
 
     def note(self, step: int, score: float | None) -> None:
-        objects = self._objects
+        objects, earlier = self._objects, self.unsaved
+        positions = {name: loader._loops.to_data() for name, loader in objects.loaders.items()}
+        for name, loader in objects.loaders.items():
+            if not earlier or earlier.positions[name]["epoch"] != positions[name]["epoch"]:
+                self._samplers[name] = loader.state_dict()["sampler"]
         self.unsaved = Unsaved(
             step,
             score,
             self._sample(objects.parameters()),
-            {name: loader.state_dict() for name, loader in objects.loaders.items()},
-            self.unsaved.wires if self.unsaved else objects.wires.live(),
+            positions,
+            earlier.wires if earlier else objects.wires.live(),
         )
 
     def were_weights_edited(self, unsaved: Unsaved) -> bool:
@@ -49,10 +56,10 @@ class Progress:
 
         One that has ended its epoch has also done what follows, such as to step a scheduler.
         """
-        states = dict(unsaved.loaders)
-        for name, loader in self._objects.loaders.items():
-            if states[name]["ended"] and not (now := loader.state_dict())["done"]:
-                states[name] = now
+        states = {name: loader.state_dict() for name, loader in self._objects.loaders.items()}
+        for name, position in unsaved.positions.items():
+            if states[name]["done"] or not position["ended"]:
+                states[name] |= {**position, "sampler": self._samplers[name]}
         return states
 
 
