@@ -86,7 +86,7 @@ def test_a_loader_on_one_rank_gives_every_sample():
     training, testing = build(16, shuffle=True), build(10)
     for rank in range(2):
         if dist.get_rank() == rank:  # The other waits at the training loader, or in its step.
-            assert (indices(testing), len(testing)) == (list(range(10)), 3)
+            assert (indices(list(testing)), len(testing)) == (list(range(10)), 3)
         assert on_all(in_step(training)) == ([2, 2], list(range(16)))
     if dist.get_rank() == 1:
         assert indices(DataLoader(Stream(range(9)), 2)) == list(range(9))
@@ -95,6 +95,19 @@ def test_a_loader_on_one_rank_gives_every_sample():
     dist.barrier()
     assert on_all(build(12, shuffle=True)) == ([2, 2], list(range(12)))
     assert on_all(testing) == ([2, 2], list(range(10)))
+
+
+@on_ranks(2)
+def test_a_length_that_one_rank_has_asked_for_is_never_left_wrong():
+    shared, alone = DataLoader(Numbers(16), 2), DataLoader(Numbers(16), 2, even=False)
+    if dist.get_rank() == 0:
+        assert len(shared) == 4
+        next(batches := iter(shared))
+        batches.close()
+        assert "len(loader) was 4" in complaint(zip(range(len(alone)), alone, strict=False))
+    dist.barrier()
+    assert len(shared) == 4
+    assert on_all(shared) == ([4, 4], list(range(16)))
 
 
 @on_ranks(2)

@@ -19,7 +19,7 @@ from thinwire.data.default_seed import Seed
 from thinwire.data.fetching import Fetching
 from thinwire.data.indexed import Indexed
 from thinwire.data.ledger import Ledger
-from thinwire.data.looks import is_a_look, needs_a_batch
+from thinwire.data.looks import is_a_look, is_a_progress_bar, needs_a_batch
 from thinwire.data.loops import Loop, Loops, Site, site_of
 from thinwire.data.order import Order, generators_of, size_of
 from thinwire.data.padding import padded
@@ -92,7 +92,8 @@ class DataLoader(data.DataLoader[T_co]):
         )
         self._loops, self._looks, self._restores = Loops(), 0, 0
         self._format_1_epoch: int | None = None
-        self._has_sought_length = False
+        self._guessed_length: int | None = None
+        self._length_sought_at: object = None
         self._steps: Iterator[Step] | None = None
         self._pool: Pool | InProcess | None = None
         self._pinner, self._warn_once = Pinner(), WarnOnce()
@@ -118,16 +119,8 @@ class DataLoader(data.DataLoader[T_co]):
             share = self._source.share(team.is_own or team.is_alone)
             return share.steps(len(self.dataset))  # type: ignore[arg-type]
         items = len(order)
-        # What the other ranks hold decides it, and a schedule may be built on the answer.
-        if self._is_unmet and not (
-            self._has_sought_length or team.is_alone or order.is_distributed
-        ):
-            self._has_sought_length = True
-            try:
-                self._meet(items, _FOR_A_LENGTH)
-            finally:
-                self._stop()
-            team.is_alone = team.is_alone and not team.is_built_elsewhere()
+        if self._is_unmet and not order.is_distributed:
+            self._settle_length(order, items, for_a_bar=is_a_progress_bar(sys._getframe(1)))
         if team.is_own and self.even:
             items = max([items, *(each["items"] or 0 for each in team.offers)])
         return order.share(team.is_own or team.is_alone).steps(items)
@@ -207,6 +200,22 @@ class DataLoader(data.DataLoader[T_co]):
     def _is_unmet(self) -> bool:
         return peers.place()[1] > 1 and (self._shard or self.even) and not self._team.offers
 
+    def _settle_length(self, order: Order, items: int, *, for_a_bar: bool) -> None:
+        """What the other ranks hold decides it, and a schedule may be built on the answer."""
+        team, loop = self._team, self._loops.current
+        is_looping = loop is not None and not loop.is_left
+        moment = self.epoch, is_looping, for_a_bar, team.is_alone
+        if moment == self._length_sought_at or (is_looping and self._loops.steps > 1):
+            return
+        was_alone = team.is_alone
+        self._meet(items, _FOR_A_LENGTH)
+        if team.offers:
+            self._stop()
+        elif not (was_alone or is_looping or for_a_bar):  # One rank may only want to print it.
+            team.is_alone = False
+            self._guessed_length = order.share(team.is_own).steps(items)
+        self._length_sought_at = self.epoch, is_looping, for_a_bar, team.is_alone
+
     def _batches(self, loop: Loop) -> Iterator[Any]:
         loops = self._loops
         try:
@@ -220,6 +229,12 @@ class DataLoader(data.DataLoader[T_co]):
                     self._next_epoch()
                     return
                 loops.advance(step.position)
+                if loops.steps == self._guessed_length and loops.steps < len(self):
+                    raise UsageError(
+                        f"len(loader) was {loops.steps} before it was known that rank "
+                        f"{peers.place()[0]} reads all of this dataset, and is {len(self)}. Pass "
+                        "shard=False, and for a loader that one rank uses, even=False"
+                    )
                 yield step.batch
         finally:
             loop.is_left = True
@@ -315,6 +330,7 @@ class DataLoader(data.DataLoader[T_co]):
             return
         first = meeting.offers[0]
         if self._shard and not is_resumed and not self._has_given_seed:
+            self._stop()  # A look may have started workers, with this rank's own seed.
             self._seed.fix(first["seed"])
         if not any(each["is_resumed"] for each in meeting.offers):  # Some may have looped alone.
             loops.position = Position(max(each["epoch"] for each in meeting.offers))

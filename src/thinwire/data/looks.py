@@ -17,6 +17,11 @@ def is_a_look(caller: FrameType) -> bool:
     return _is_a_look(caller.f_code, caller.f_lasti)
 
 
+def is_a_progress_bar(caller: FrameType) -> bool:
+    """It asks for a length only because a loop is about to begin."""
+    return caller.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich")
+
+
 def needs_a_batch(caller: FrameType) -> bool:
     """Whether it is at a `next(...)` without a default, and is not ready for StopIteration."""
     earlier, call, _ = _around(caller.f_code, caller.f_lasti)

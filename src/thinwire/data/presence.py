@@ -5,14 +5,17 @@ this rank has yet to reach, or if it waits here for something else. Each rank re
 from a thread, since its script may never touch a loader.
 """
 
+import _thread
 import atexit
 import contextlib
 import json
+import math
+import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -23,45 +26,50 @@ from thinwire.diagnose.finding import name_ranks
 from thinwire.terminal import say
 
 _REPORT_SECONDS = 0.25
-_LONGEST_PAUSE = 0.2
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.001, 3, 0.1
+"""Pauses grow with the wait, or supervision would take the polling for work."""
 _STEADY_SECONDS = 0.5
 """A thread's collective may put a rank ahead for a moment, so evidence must last this long."""
-_NOTE_SECONDS = 60
+_NOTE_SECONDS, _EXIT_SECONDS = 60, 2
 _GONE = "gone"
 
 _reporter: "_Reporter | None" = None
+_starting = threading.Lock()
 _served: deque[str] = deque(maxlen=256)
 
 
 def report() -> None:
     """From here on, other ranks can tell where this one is. Calling it again does nothing."""
     global _reporter
-    if _reporter and _reporter.is_current():
+    if peers.place()[1] == 1 or (_reporter and _reporter.is_current()):
         return
-    if _reporter:
-        _reporter.stop()
-    store = peers.store() if peers.place()[1] > 1 else None
-    _reporter = _Reporter(store) if store else None
+    with _starting:
+        if _reporter and not _reporter.is_current():
+            _reporter.stop()
+            _reporter = None
+        _reporter = _reporter or _Reporter()
 
 
 def read(key: str) -> Any:
     """None if no rank has written it."""
-    return json.loads(_store().compare_set(key, "", "null"))
+    return first(key, None)
 
 
 def write(key: str, value: Any) -> None:
-    with contextlib.suppress(dist.DistError):  # The store goes with rank 0, which may be done.
-        _store().set(key, json.dumps(value))
+    with contextlib.suppress(dist.DistError), _store() as store:
+        store.set(key, json.dumps(value))
 
 
 def swap(key: str, expected: Any, wanted: Any) -> Any:
     """The key's value afterwards. It must have been read before."""
-    return json.loads(_store().compare_set(key, json.dumps(expected), json.dumps(wanted)))
+    with _store() as store:
+        return json.loads(store.compare_set(key, json.dumps(expected), json.dumps(wanted)))
 
 
 def first(key: str, value: Any) -> Any:
     """The value of the first rank to ask."""
-    return json.loads(_store().compare_set(key, "", json.dumps(value)))
+    with _store() as store:
+        return json.loads(store.compare_set(key, "", json.dumps(value)))
 
 
 def serve(key: str) -> None:
@@ -70,34 +78,33 @@ def serve(key: str) -> None:
 
 
 def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None = 0) -> list[int]:
-    """Wait until no rank is `absent`, or return those that will not come.
+    """Wait until no rank is `absent`, or return one that will not come.
 
     Of ranks that wait for each other under different keys, the one with the least `priority` gives
     up, or else the first. With None, the others are known to be on their way.
     """
-    rank, started, pause = peers.place()[0], time.monotonic(), 0.001
+    rank, started = peers.place()[0], time.monotonic()
     is_announced = is_noted = False
-    elsewhere: list[int] = []
-    steady_since = started
+    turn, unsure_at = 0, 0.0
     try:
-        while missing := list(absent()):
-            now = time.monotonic()
-            if elsewhere and now - steady_since > _STEADY_SECONDS:
-                return elsewhere
-            if pause == _LONGEST_PAUSE and priority is not None:
-                if not is_announced:
-                    is_announced = True
-                    write(f"waiting/{rank}", [key, priority])
-                found = [other for other in missing if _is_elsewhere(other, key, priority)]
-                elsewhere, steady_since = found, steady_since if elsewhere and found else now
-            if now - started > _NOTE_SECONDS and not is_noted:
+        while missing := sorted(absent()):
+            waited = time.monotonic() - started
+            if priority is None or waited < _REPORT_SECONDS:
+                unsure_at = waited
+            elif not is_announced:
+                is_announced, unsure_at = True, waited
+                write(f"waiting/{rank}", [key, priority])
+            elif not _is_elsewhere(other := missing[turn % len(missing)], key, priority):
+                turn, unsure_at = turn + 1, math.inf
+            elif waited - (unsure_at := min(unsure_at, waited)) > _STEADY_SECONDS:
+                return [other] if other in absent() else wait_for(key, absent, priority)
+            if waited > _NOTE_SECONDS and not is_noted:
                 is_noted = True
                 say(
                     f"rank {rank} is waiting for {name_ranks(missing)} to reach a loader. One that "
                     "not all ranks use should have shard=False and even=False"
                 )
-            time.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            time.sleep(min(max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE), _LONGEST_PAUSE))
     finally:
         if is_announced:
             write(f"waiting/{rank}", None)
@@ -114,35 +121,56 @@ def _is_elsewhere(other: int, key: str, priority: int) -> bool:
     return is_another and (priority, peers.place()[0]) < (their_priority, other)
 
 
-def _store() -> dist.Store:
-    store = peers.store()
-    assert store
-    return store
+@contextlib.contextmanager
+def _store() -> Iterator[dist.Store]:
+    """Without a launcher the store is rank 0's, and goes when that is done."""
+    report()
+    assert _reporter
+    with _reporter.store() as store:
+        yield store
 
 
 class _Reporter:
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self) -> None:
         self._world = weakref.ref(dist.group.WORLD)  # Destroying the group must free it.
-        self._key, self._stopping = f"collectives/{dist.get_rank()}", threading.Event()
-        store.set(self._key, "null")  # The store may have served an earlier process group.
-        self._thread = threading.Thread(
-            target=self._run, args=(store,), name="thinwire-presence", daemon=True
-        )
-        self._thread.start()
+        self._store, self._pid = peers.store(), os.getpid()
+        self._key = f"collectives/{dist.get_rank()}"
+        self._stopping, self._stopped = threading.Event(), threading.Event()
+        self._tell(None)  # The store may have served an earlier process group.
+        # Not a `threading.Thread`, which the script could list and wait for.
+        _thread.start_new_thread(self._run, ())
         atexit.register(self.stop)
 
     def is_current(self) -> bool:
         return dist.is_initialized() and self._world() is dist.group.WORLD
 
-    def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(_STEADY_SECONDS)
+    @contextlib.contextmanager
+    def store(self) -> Iterator[dist.Store]:
+        if self._store is None:  # Torch would print a stack at each further try.
+            raise dist.DistError("the job's store has gone")
+        try:
+            yield self._store
+        except dist.DistNetworkError:
+            self._store = None
+            raise
 
-    def _run(self, store: dist.Store) -> None:
+    def stop(self) -> None:
+        if os.getpid() == self._pid:
+            self._stopping.set()
+            self._stopped.wait(_EXIT_SECONDS)
+
+    def _run(self) -> None:
         seen = told = None
-        with contextlib.suppress(dist.DistError):
+        try:
             while not self._stopping.wait(_REPORT_SECONDS) and self.is_current():
                 earlier, seen = seen, collectives_begun()
                 if seen == earlier != told:  # A rank that trains briskly sends nothing.
-                    store.set(self._key, json.dumps(told := seen))
-            store.set(self._key, json.dumps(_GONE))
+                    self._tell(told := seen)
+            self._tell(_GONE)
+        finally:
+            self._store = self._store if self.is_current() else None
+            self._stopped.set()
+
+    def _tell(self, news: Any) -> None:
+        with contextlib.suppress(dist.DistError), self.store() as store:
+            store.set(self._key, json.dumps(news))

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import DistError
-
 from thinwire.basics import peers
 from thinwire.data import agreement, presence, probing
 from thinwire.data.indexed import Indexed
@@ -40,22 +38,12 @@ class Team:
         site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno} {settings}"
         _built_at[site] += 1
         presence.report()
-        if peers.place()[1] > 1:
-            presence.write(f"built/{site}/{peers.place()[0]}", True)
         return cls(site, f"{site}/{_built_at[site]}", is_own)
 
     def meet(self, offer: dict[str, Any], priority: int) -> Meeting | None:
-        presence.report()
         meeting = meet(self.site, {"name": self.name, **offer}, priority)
         self.is_alone = meeting is None
         return meeting
-
-    def is_built_elsewhere(self) -> bool:
-        rank, ranks = peers.place()
-        try:
-            return any(presence.read(f"built/{self.site}/{r}") for r in range(ranks) if r != rank)
-        except DistError:
-            return False
 
     def compare(
         self,

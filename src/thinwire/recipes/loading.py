@@ -23,7 +23,7 @@ def loader_of(
         persistent_workers=workers > 0,
         timeout=SECONDS_FOR_A_SAMPLE if workers else 0,
         pin_memory=device.type == "cuda",
-        **options,
+        **{"seed": 0, **options},  # Held-out data are the same for every run.
     )
 
 
