@@ -190,6 +190,32 @@ def test_a_run_saved_at_its_last_batch_still_gets_the_end_of_that_epoch():
     assert [len(list(resumed)) for _ in range(resumed.epoch, 2)] == [0, 2]
 
 
+def chained(loader, count):
+    batches, taken = itertools.chain.from_iterable(itertools.repeat(loader)), []
+    for _ in range(count):
+        taken.append((next(batches).tolist(), loader.state_dict()))
+    return taken
+
+
+def reopened(loader, count):
+    batches, taken = iter(loader), []
+    for _ in range(count):
+        if (batch := next(batches, None)) is None:
+            batches = iter(loader)
+            batch = next(batches)
+        taken.append((batch.tolist(), loader.state_dict()))
+    return taken
+
+
+@pytest.mark.parametrize("take", [chained, reopened])
+def test_a_script_that_counts_steps_and_not_epochs_resumes_from_each(take):
+    whole = take(DataLoader(Numbers(9), 3, shuffle=True), 12)
+    for done in range(1, 8):
+        resumed = DataLoader(Numbers(9), 3, shuffle=True)
+        resumed.load_state_dict(whole[done - 1][1])
+        assert take(resumed, 4) == whole[done : done + 4]
+
+
 def test_a_resume_runs_the_sampler_once_at_any_epoch(workdir):
     loader, resumed = (DataLoader(Numbers(30), 10, sampler=Counted()) for _ in range(2))
     record(loader, 3 * 20 + 2)

@@ -19,7 +19,7 @@ from thinwire.data.default_seed import Seed
 from thinwire.data.fetching import Fetching
 from thinwire.data.indexed import Indexed
 from thinwire.data.ledger import Ledger
-from thinwire.data.looks import is_a_look, is_a_progress_bar, needs_a_batch
+from thinwire.data.looks import is_a_look, is_a_progress_bar, is_at_iter, needs_a_batch
 from thinwire.data.loops import Loop, Loops, Site, site_of
 from thinwire.data.order import Order, generators_of, size_of
 from thinwire.data.padding import padded
@@ -133,7 +133,7 @@ class DataLoader(data.DataLoader[T_co]):
         if loops.current and not self._carries_on:
             self._leave(loops.current, site)
         if loops.position.ended and loops.is_restored:
-            return self._ending(caller.f_code)
+            return self._ending(caller.f_code if is_at_iter(caller) else None)
         if loops.position.ended:
             self._next_epoch()
         return self._batches(loops.begin(site))
@@ -241,7 +241,7 @@ class DataLoader(data.DataLoader[T_co]):
             if loop is self._loops.current and not self._carries_on:
                 self._rest()
 
-    def _ending(self, opener: CodeType) -> Iterator[Any]:
+    def _ending(self, opener: CodeType | None) -> Iterator[Any]:
         """A run saved at its last batch has yet to do whatever follows the loop."""
         if sys._getframe(1).f_code is opener and needs_a_batch(sys._getframe(1)):
             yield from self._look()

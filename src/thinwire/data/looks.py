@@ -22,6 +22,12 @@ def is_a_progress_bar(caller: FrameType) -> bool:
     return caller.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich")
 
 
+def is_at_iter(caller: FrameType) -> bool:
+    """Whether it calls `iter` itself, and not through a wrapper that expects an end."""
+    earlier, call, _ = _around(caller.f_code, caller.f_lasti)
+    return any(_calls(call, each, "iter") for each in earlier)
+
+
 def needs_a_batch(caller: FrameType) -> bool:
     """Whether it is at a `next(...)` without a default, and is not ready for StopIteration."""
     earlier, call, _ = _around(caller.f_code, caller.f_lasti)
