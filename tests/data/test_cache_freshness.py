@@ -90,6 +90,10 @@ VALUES = {
     "flag": "args = argparse.Namespace(n={}); f = lambda x: args.n",
     "key": "config = dict(n={}); f = lambda x: config['n']",
     "whole object": "args = argparse.Namespace(n={}); f = lambda x: str(args)",
+    "flags that cannot be pickled": """
+        class Flags: __getattr__ = lambda self, name: next(self.__dict__["make"]())
+        flags = Flags(); flags.make, flags.unused = lambda: iter([{}]), (x for x in "")
+        f = lambda x: flags.n""",
     "closure": "f = (lambda table: lambda x: table.n)(argparse.Namespace(n={}))",
     "order of keys": "table = dict.fromkeys('ab' if {} else 'ba'); f = lambda x: list(table)",
     "type": "kind = [str, Path][{}]('a'); f = lambda x: isinstance(kind, str)",
@@ -148,6 +152,12 @@ OUTSIDE = {
     "all variables": (
         "f = lambda x: os.environ.copy()['CASE']",
         lambda n: os.environ.update(CASE=f"{n}"),
+    ),
+    "variable in compiled code": (
+        """
+        g = torch.compile(lambda t: t + len(os.environ['CASE']), backend='eager', fullgraph=True)
+        f = lambda x: g(torch.ones(1)).item()""",
+        lambda n: os.environ.update(CASE="x" * n),
     ),
     "imported inside": (HELPER, lambda n: write("helper.py", f"N = {n}\ng = lambda: N")),
     "read on import": (

@@ -35,6 +35,10 @@ class Recorder:
         else:  # They are a dataset, which every worker would hash whole.
             self._guessed = self._take(files, folders, Kind.STATUS) if self._is_blind else {}
         certain = self._take(*_existing([*named_in_settings, *reach.open_files]))
+        if not reach.words.isdisjoint(("environ", "getenv")):  # Under torch.compile, no hook runs.
+            for name in filter(str.isupper, reach.words):
+                if not fingerprints.differs_by_launch(name):
+                    certain[Kind.VARIABLE, name] = self._fingerprints.take(Kind.VARIABLE, name)
         self._guessed = {what: each for what, each in self._guessed.items() if what not in certain}
         self.shared = SharedInputs(home, self._guessed | certain)
 

@@ -1,5 +1,6 @@
 """Find the values that a function's names stand for."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -100,6 +101,9 @@ def _followed(value: Any, steps: tuple[Step, ...]) -> Any:
             return _UNSET
         else:
             member = inspect.getattr_static(value, key, _UNSET)
+            if member is _UNSET:  # Configuration classes answer in `__getattr__`.
+                with contextlib.suppress(Exception):
+                    member = _UNSET if callable(found := getattr(value, key)) else found
             if member is _UNSET or hasattr(type(member), "__get__"):
                 break
             value = member

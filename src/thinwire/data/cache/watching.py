@@ -75,7 +75,7 @@ def _wrap_what_is_not_audited(stack: ExitStack) -> None:
 
         @functools.wraps(original)
         def wrapper(*arguments: Any, **options: Any) -> Any:
-            if options.get("dir_fd") is None:
+            if not _is_being_compiled() and options.get("dir_fd") is None:
                 _handle(name, arguments)
             return original(*arguments, **options)
 
@@ -90,6 +90,12 @@ def _wrap_what_is_not_audited(stack: ExitStack) -> None:
         wrap(os, name)
     for name in ("__getitem__", "__iter__"):
         wrap(type(os.environ), name)
+
+
+def _is_being_compiled() -> bool:
+    """torch.compile would break its graph at `_handle`."""
+    compiler = sys.modules.get("torch.compiler")
+    return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
 
 
 def _handle(event: str, arguments: tuple[Any, ...]) -> None:
