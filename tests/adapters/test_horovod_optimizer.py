@@ -376,11 +376,31 @@ def test_a_wrong_call_on_one_rank_raises_on_all():
 
 
 @in_horovod(2)
+def test_a_pass_that_is_synchronised_and_discarded_leaves_no_trace():
+    run = Wrapped(mlp(), "topk")
+    for step in range(4):
+        (-1000 * loss_of(run.model, 100 + step)).backward()
+        run.optimizer.synchronize()
+        run.step(step)
+    assert_same_bits(run.weights, Wrapped(mlp(), "topk").train(4).weights)
+
+
+@in_horovod(2)
+def test_checkpoints_keep_the_wire_of_a_model_that_they_are_given(tmp_path):
+    straight, resumed = Wrapped(mlp(), "topk").train(3), Wrapped(mlp(), "topk")
+    with thinwire.Checkpoints(tmp_path, model=straight.net, optimizer=straight.optimizer) as saved:
+        saved.save(3)
+    with thinwire.Checkpoints(tmp_path, model=resumed.net, optimizer=resumed.optimizer) as saved:
+        saved.restore()
+    assert_same_bits(resumed.train(3).weights, straight.train(3).weights)
+
+
+@in_horovod(2)
 def test_auto_switches_on_the_lane_and_methods_for_updates_are_refused():
     with Network(50):
         run = Wrapped(mlp(width=256), "auto")
         run.train(6, lambda model, step: loss_of(model, step, 256))
-    assert run.wire.stats().method == "topk"
+    assert run.wire.stats().method == "int4"
     assert_ranks_agree(run.weights)
     with pytest.raises(UsageError, match="thin works only with DistributedDataParallel"):
         Wrapped(mlp(), "thin")

@@ -141,6 +141,23 @@ def test_the_limit_is_on_all_ranks_together(workdir):
     in_turn(resumed)
 
 
+def test_the_list_of_bad_samples_is_private_and_holds_no_secret(monkeypatch):
+    class Downloads(Numbers):
+        def __getitem__(self, index):
+            if index == 1:
+                raise OSError(f"401 for https://example.invalid/?t={os.environ['HUB_TOKEN']}")
+            return index
+
+    monkeypatch.setenv("HUB_TOKEN", "made-up-for-a-test")
+    loader = DataLoader(Downloads(4), 2, max_bad=1)
+    with thinwire.Checkpoints("run", loader=loader):
+        list(loader)
+    listed = Path("run/bad-samples.jsonl")
+    assert "?t=[redacted]" in listed.read_text()
+    assert "made-up" not in listed.read_text()
+    assert listed.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_full_disk_is_named_and_loading_goes_on():
     Path("run").mkdir()
     source = """

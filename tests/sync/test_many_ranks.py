@@ -26,9 +26,9 @@ from support.models import (
     noise,
 )
 from support.ranks import on_ranks
+from thinwire.basics.peers import timeout_of
 from thinwire.sync.slices import cut
 from thinwire.sync.slots import Slot
-from thinwire.sync.torch_internals import timeout_of
 
 SIZES = [(400, 330), (330,), (9, 7)]
 IN_TWO_STAGES = ["int8", "int4", "sign", "topk:density=0.1", "dgc:density=0.1"]
@@ -177,7 +177,7 @@ def test_a_parameter_that_only_some_ranks_use_still_arrives(names):
 @on_ranks(4)
 def test_the_groups_that_thinwire_makes_keep_the_jobs_timeout():
     channel = on_machines("aabb", mlp(), "int8").wire._site.channel
-    assert timeout_of(channel._within.group) == timeout_of(channel.group) is not None
+    assert timeout_of(channel._within.group) == timeout_of(channel.group) != dist.default_pg_timeout
 
 
 @pytest.mark.parametrize("names", ["aaab", "abcb"])

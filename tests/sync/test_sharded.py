@@ -101,6 +101,19 @@ class Sharded:
         assert_ranks_agree(self.weights, self.mesh.get_group(0))
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@on_ranks(4)
+def test_a_discarded_pass_leaves_no_trace(set_to_none):
+    def after_a_discarded_pass(run, step):
+        (-1000 * run.loss(100 + step)).backward()
+        run.optimizer.zero_grad(set_to_none)
+        run.backward(step)
+
+    assert_same_bits(
+        Sharded("topk").train(4, after_a_discarded_pass).weights, Sharded("topk").train(4).weights
+    )
+
+
 @on_ranks(4)
 def test_auto_switches_every_shard_on_one_step():
     with Network(0.7, free=0 if dist.get_rank() == 3 else 2**40) as network:

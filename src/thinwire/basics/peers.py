@@ -1,6 +1,5 @@
 """Small exchanges between all ranks, on the CPU. Without a process group there is one rank."""
 
-import contextlib
 import json
 import weakref
 from collections.abc import Callable
@@ -33,17 +32,18 @@ def cpu_group() -> dist.ProcessGroup | None:
     if "cpu" in dist.get_backend_config():
         return None
     if dist.group.WORLD not in _cpu_groups:
-        _cpu_groups[dist.group.WORLD] = dist.new_group(timeout=_patience(), backend="gloo")
+        # A script raises its own group's limit for a rank that comes late.
+        timeout = max(timeout_of(dist.group.WORLD), dist.default_pg_timeout)
+        _cpu_groups[dist.group.WORLD] = dist.new_group(timeout=timeout, backend="gloo")
     return _cpu_groups[dist.group.WORLD]
 
 
-def _patience() -> timedelta:
-    """No shorter than the default group's, which a script raises for a rank that comes late."""
-    world: Any = dist.group.WORLD
-    chosen: list[timedelta] = []
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
-        chosen.append(world._get_backend(world._device_types[0]).options._timeout)
-    return max([dist.default_pg_timeout, *chosen])
+def timeout_of(group: Any) -> timedelta:
+    """How long its collectives wait. Torch has no public name for that."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.default_pg_timeout
 
 
 def gather(value: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from thinwire.basics import peers
 from thinwire.data import presence
 from thinwire.data.faults import Fault
 from thinwire.diagnose.explain import BAD_SAMPLES, RUN_FOLDER_VARIABLE
+from thinwire.diagnose.secrets import redact
 from thinwire.errors import ThinwireError
 from thinwire.terminal import say
 
@@ -132,7 +133,9 @@ class FaultList:
         return True
 
     def _append(self, fault: Fault, epoch: int) -> None:
-        facts = {name: getattr(fault, name) for name in ("index", "file", "error", "traceback")}
+        texts = {name: getattr(fault, name) for name in ("file", "error", "traceback")}
+        facts = {"index": fault.index} | {key: text and redact(text) for key, text in texts.items()}
+        self.path.touch(0o600)
         with self.path.open("a+b") as file:
             file.seek(self._read)
             news = file.read()
@@ -141,7 +144,7 @@ class FaultList:
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     entry = json.loads(line)
                     self._listed.add((entry["index"], entry["file"]))
-            if (fault.index, fault.file) not in self._listed:
+            if (fault.index, facts["file"]) not in self._listed:
                 torn = b"" if news[-1:] in b"\n" else b"\n"
                 entry = {"format": FORMAT, "epoch": epoch, **facts}
                 file.write(torn + json.dumps(entry).encode() + b"\n")

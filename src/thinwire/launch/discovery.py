@@ -106,8 +106,8 @@ class Discovery:
             wire._inherit(earlier)
         else:
             place = len(self._totals)
-            self._totals.append((name, wire.stats()))
             if leads:
+                self._totals.append((name, wire.stats()))
                 keep = (
                     "give the model to thinwire.Checkpoints, or save wire.state_dict() on each rank"
                 )

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from thinwire.basics.peers import timeout_of
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
-from thinwire.sync.torch_internals import timeout_of
 from thinwire.terminal import say
 
 _SECONDS_BEFORE_SAYING = 30
@@ -45,7 +45,7 @@ def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: 
     def late() -> list[int]:
         return [rank for rank, key in zip(members, keys, strict=True) if not store.check([key])]
 
-    limit = (timeout_of(group) or dist.default_pg_timeout).total_seconds()
+    limit = timeout_of(group).total_seconds()
     if not _poll(lambda: store.check(keys), min(limit, _SECONDS_BEFORE_SAYING)):
         if (absent := late()) and dist.get_rank() == min(set(members) - set(absent)):
             say(f"waiting for {name_ranks(absent)} to agree on {subject}. {remedy}")

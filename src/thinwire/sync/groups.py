@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from thinwire.sync.torch_internals import timeout_of
+from thinwire.basics.peers import timeout_of
 
 _lanes: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,13 +21,6 @@ BUFFER_SYNC_ARGUMENT = (
 
 uncompiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 """Unlike `torch.compiler.disable`, this does not import the compiler until it is called."""
-
-
-def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    try:
-        return group._get_backend(group._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return None
 
 
 def without_compile_wrapper(model: object) -> object:

@@ -46,6 +46,7 @@ class Heartbeat:
             with self._lock, contextlib.suppress(Exception):  # It must never end a job.
                 if not self._stopped:
                     self._write(self._observe())
+                    _report_presence()
             time.sleep(self._seconds)
 
     def _stop(self) -> None:
@@ -98,6 +99,15 @@ class Heartbeat:
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps({"pid": self._pid, "time": time.monotonic(), **facts}))
         partial.replace(self._file)
+
+
+def _report_presence() -> None:
+    """For loaders on other ranks, in a script that starts its own process group."""
+    groups = sys.modules.get("torch.distributed.distributed_c10d")
+    if groups and groups.is_initialized():
+        from thinwire.data import presence
+
+        presence.report()
 
 
 def _stack(frame: FrameType | None) -> list[tuple[str, int, str]]:

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from thinwire.data import presence
 from thinwire.errors import UsageError, warn
 from thinwire.worker.joining import join_store, keep_collectives_on_loopback
 from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
@@ -55,6 +56,7 @@ def join(timeout: timedelta | None) -> Job:
         sharing = 1 if place and place.has_own_gpus else whole_number("LOCAL_WORLD_SIZE", 1)
         _start_group(choose_backend(gpus, sharing), place.job if place else "", timeout)
         atexit.register(_leave_group)
+    presence.report()
     return Job(
         rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=local_rank, device=device
     )

@@ -18,10 +18,10 @@ from thinwire.adapters.horovod.named import ReduceOp, gather_objects, require_op
 from thinwire.adapters.horovod.reducer import Reducer
 from thinwire.adapters.horovod.requests import by_rank
 from thinwire.errors import ThinwireError, UsageError
+from thinwire.sync import registry
 from thinwire.sync.exchange import Training
 from thinwire.sync.host import Host
 from thinwire.sync.options import Method
-from thinwire.sync.scalers import follow_scalers
 from thinwire.sync.slots import Slot
 from thinwire.sync.spec import parse_method
 from thinwire.sync.wire import Wire
@@ -81,7 +81,6 @@ def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Reduc
     device = ordered[0].param.device if ordered else torch.device("cpu")
     # Held weakly, so that dropping the optimizer frees its buckets and hooks.
     training = Training(weakref.WeakSet([optimizer]))
-    follow_scalers()
     wire = Wire(Host(ordered, frozen, lane.group, device), method, training)
     name = f"optimizer {next(job.optimizer_numbers)}"
     reducer = Reducer(
@@ -96,6 +95,7 @@ def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Reduc
     )
     job.add_optimizer(name, reducer)
     weakref.finalize(reducer, _release, wire, lane).atexit = False
+    registry.register(wire)
     if launcher:
         launcher.report(type(optimizer).__name__, wire, settings.method is not None)
     return reducer
