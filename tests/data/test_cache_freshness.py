@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import os
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -298,14 +297,6 @@ def test_another_process_hits_and_spawned_workers_never_use_other_globals():
     assert (first.stdout, first.stderr) == ("computed\n[1]\n", "")
     assert run(*command, 1, PYTHONHASHSEED="2", RANK="1").stdout == "[1]\n"
     assert run(*command, 5).stdout == "computed\n[5]\n"
-
-
-def test_a_folder_of_format_1_is_kept_but_not_trusted():
-    shutil.copytree(Path(__file__).with_name("stored") / "cache-format-1", "cache")
-    old = {path: path.read_bytes() for path in Path("cache").rglob("*.safetensors")}
-    assert len(old) == 2
-    assert mapped(len, ["one", "three"]) == ([3, 5], 2)
-    assert all(path.read_bytes() == data for path, data in old.items())
 
 
 @pytest.mark.parametrize("pattern", ["*/*.json", "shared/*.jsonl"])

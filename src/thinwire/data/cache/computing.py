@@ -14,7 +14,7 @@ from thinwire.data.cache.entry import write_entry
 from thinwire.data.cache.identity import names_in, version_of
 from thinwire.data.cache.reach import Reach
 from thinwire.data.cache.recorder import Recorder
-from thinwire.data.cache.records import result_path, write_record
+from thinwire.data.cache.records import Inputs, SharedInputs, result_path, write_record
 from thinwire.data.progress_bar import progress_bar
 from thinwire.data.workers.pool import InProcess, Pool, in_order
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
@@ -30,6 +30,8 @@ class Job(NamedTuple):
     number: int
     item: Any
     key: str
+    seed: str = ""
+    """Takes the key's place in seeding the random generators."""
 
 
 @dataclass
@@ -47,13 +49,15 @@ class Computing:
     def __getstate__(self) -> dict[str, Any]:
         """The rest of `reach` points into this process's memory."""
         reach = Reach(words=self.reach.words, packages=self.reach.packages)
-        return vars(self) | {"reach": reach, "_is_spawned": True}
+        return vars(self) | {"reach": reach, "_is_spawned": True, "_recorder": None}
 
     @property
     def parts(self) -> Mapping[str, Any]:
         return {"function": self.function}
 
     def begin(self, worker: int, workers: int) -> None:
+        if self._recorder:  # It knows what the function has loaded and kept so far.
+            return
         # A spawned worker has the globals that importing gives, and not those set since.
         if not self._is_spawned or version_of(self.function, self.reach) == self.version:
             self._recorder = Recorder(self.home, self.reach, self.named_in_settings)
@@ -65,23 +69,27 @@ class Computing:
             return None
         names, call = names_in(job.item), functools.partial(self.function, job.item)
         progress.cells[POSITION] = 0
-        randomness.seed_all(randomness.derive_seed(job.key))
+        randomness.seed_all(randomness.derive_seed(job.seed or job.key))
         try:
             result, inputs = self._recorder.record(call, names)
         except Exception as error:
             return faults.raised(None, job.number, error)
         progress.cells[POSITION] = BETWEEN
-        name, shared = job.key[:8] + os.urandom(12).hex(), self._recorder.shared
-        try:
-            write_entry(result_path(self.home, name), result)
-            shared.save()
-            write_record(self.home, job.key, name, inputs, shared.name)
-        except OSError as error:
-            raise ThinwireError(
-                f"cannot write to the cache {self.home}: {error.strerror}. What is done so far is "
-                "kept"
-            ) from None
-        return name
+        return store(self.home, job.key, result, inputs, self._recorder.shared)
+
+
+def store(home: Path, key: str, result: Any, inputs: Inputs, shared: SharedInputs) -> str:
+    """Gives the result's name."""
+    name = key[:8] + os.urandom(12).hex()
+    try:
+        write_entry(result_path(home, name), result)
+        shared.save()
+        write_record(home, key, name, inputs, shared.name)
+    except OSError as error:
+        raise ThinwireError(
+            f"cannot write to the cache {home}: {error.strerror}. What is done so far is kept"
+        ) from None
+    return name
 
 
 def compute(

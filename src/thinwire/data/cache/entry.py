@@ -29,17 +29,27 @@ def write_entry(path: Path, result: Any) -> None:
         )
 
 
-def read_entry(path: Path) -> Any:
+def read_entry(path: Path, format_: int = FORMAT) -> Any:
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if file.metadata() != {"format": str(FORMAT), "sha256": _seal(tensors)}:
+            if file.metadata() != {"format": str(format_), "sha256": _seal(tensors)}:
                 raise Unreadable("it fails its checksum")
         return trees.rebuild(
             tensor_files.tree_from_tensor(tensors[tensor_files.TREE]), tensors.__getitem__
         )
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise Unreadable(str(error)) from None
+
+
+def seal_of(path: Path) -> str | None:
+    """The checksum in its header, which equal results share. None if there is no such header."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return None
+    return metadata.get("sha256")
 
 
 def _seal(tensors: dict[str, Tensor]) -> str:

@@ -20,6 +20,7 @@ def version_of(function: Any, reach: Reach) -> str:
 def keys_of(items: Sequence[Any], reach: Reach, name: str = "items") -> list[str]:
     """`reach` learns of the code in them, but their texts stay each item's own."""
     own = Reach(words=reach.words, packages=reach.packages, opaque=reach.opaque)
+    own.functions = reach.functions
     of_class = functools.cache(lambda class_: Keys(reach).digest(class_, class_.__name__))
     keys = []
     for item in items:

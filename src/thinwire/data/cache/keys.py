@@ -152,6 +152,7 @@ class Keys:
         # A dataclass's own methods spell out all of its fields.
         if not (code.co_filename == "<string>" and code.co_name.startswith("__")):
             self._reach.words |= needs_of(code).words
+        self._reach.functions[function] = None
         own = Place(variable=function.__name__)
         yield from self._each([code, *settings, vars(function)], own)
         for name, look in variables_of(function):

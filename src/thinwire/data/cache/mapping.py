@@ -16,6 +16,7 @@ from thinwire.data.cache.computing import Computing, Job, compute
 from thinwire.data.cache.entry import Unreadable, read_entry
 from thinwire.data.cache.fingerprints import Fingerprints, hashed
 from thinwire.data.cache.identity import keys_of, names_in, version_of
+from thinwire.data.cache.migration import adopt
 from thinwire.data.cache.reach import Reach
 from thinwire.data.cache.records import Records, result_path
 from thinwire.data.workers.shipping import refuse_gpu_tensors
@@ -66,10 +67,15 @@ def cached_map(
         if len(results) < len(places):
             with _turn_at(home):
                 results |= _current_results(home, places.keys() - results.keys())
-                missing = sorted(at for key, at in places.items() if key not in results)
-                if jobs := [Job(at, items[at], keys[at]) for at in missing]:
-                    work = Computing(function, version, reach, home, names_in(settings))
-                    results |= compute(work, jobs, min(workers, len(jobs)), timeout or 0, name)
+                jobs = [Job(at, items[at], keys[at]) for at in sorted(places.values())]
+                work = Computing(function, version, reach, home, names_in(settings))
+
+                def run(some: list[Job]) -> dict[str, str]:
+                    return compute(work, some, min(workers, len(some)), timeout or 0, name)
+
+                results |= adopt(work, settings, jobs, run, name)
+                if missing := [job for job in jobs if job.key not in results]:
+                    results |= run(missing)
     except OSError as error:
         raise ThinwireError(f"cannot use the cache {home}: {error.strerror}") from None
     return _Results(home, [results[key] for key in keys])

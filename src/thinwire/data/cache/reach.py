@@ -52,6 +52,8 @@ class Reach:
     """Each gives something in which the function could keep what it has read."""
     memoized: list[Any] = field(default_factory=list)
     """Functions under `functools.cache`."""
+    functions: dict[Any, None] = field(default_factory=dict)
+    """The user's own, in the order in which they were found."""
 
     @property
     def may_read_unseen(self) -> bool:

@@ -29,12 +29,12 @@ class Recorder:
         self._seen, self._writes = Inputs(), Writes()
         for function in reach.memoized:  # What it holds was read unobserved.
             function.cache_clear()
-        files, folders = _existing(reach.names())
+        files, folders = existing(reach.names())
         if len(files) <= BULK:
             self._guessed = self._take(files, folders if self._is_blind else ())
         else:  # They are a dataset, which every worker would hash whole.
             self._guessed = self._take(files, folders, Kind.STATUS) if self._is_blind else {}
-        certain = self._take(*_existing([*named_in_settings, *reach.open_files]))
+        certain = self._take(*existing([*named_in_settings, *reach.open_files]))
         if not reach.words.isdisjoint(("environ", "getenv")):  # Under torch.compile, no hook runs.
             for name in filter(str.isupper, reach.words):
                 if not fingerprints.differs_by_launch(name):
@@ -44,7 +44,7 @@ class Recorder:
 
     def record(self, compute: Callable[[], T], names: Collection[str]) -> tuple[T, Inputs]:
         """`names` are the item's texts. Gives the result, and the inputs that are not shared."""
-        files, folders = _existing(names)
+        files, folders = existing(names)
         named = self._take(files, ())
         if self._is_blind:
             named |= self._take((each for file in files for each in self._beside(file)), folders)
@@ -71,7 +71,7 @@ class Recorder:
         if not self._writes.note(kind, name) or (kind, name) in self._seen:
             return
         if kind is Kind.HANDED_ON:
-            self._seen = self._take(*_existing([name])) | self._seen
+            self._seen = self._take(*existing([name])) | self._seen
         else:
             self._seen[kind, name] = self._fingerprints.take(kind, name)
 
@@ -95,7 +95,7 @@ class Recorder:
         return [str(path.with_name(name)) for name in others]
 
 
-def _existing(names: Iterable[str]) -> tuple[set[str], set[str]]:
+def existing(names: Iterable[str]) -> tuple[set[str], set[str]]:
     """The files and the folders among them, or with which they begin."""
     names = set(names)
     files = {name for name in names if fingerprints.is_a_file(stamp(name))}

@@ -22,9 +22,20 @@ def result_path(home: Path, name: str) -> Path:
     return home / name[:2] / f"{name}.safetensors"
 
 
+def record_path(home: Path, key: str) -> Path:
+    return home / key[:2] / f"{key}.json"
+
+
+def read_inputs(home: Path, key: str) -> Inputs:
+    """An item's own and the shared ones, as they were recorded."""
+    record = json.loads(record_path(home, key).read_text())
+    rows = [*(_shared_rows(home, record["shared"]) or ()), *record["inputs"]]
+    return {(kind, name): fingerprint for kind, name, fingerprint in rows}
+
+
 def write_record(home: Path, key: str, result: str, inputs: Inputs, shared: str) -> None:
     rows = [[*what, fingerprint] for what, fingerprint in inputs.items()]
-    with replacing(home / key[:2] / f"{key}.json") as partial:
+    with replacing(record_path(home, key)) as partial:
         partial.write_text(json.dumps({"result": result, "shared": shared, "inputs": rows}))
 
 
@@ -87,11 +98,8 @@ class Records:
     def _holds_shared(self, name: str) -> bool:
         if name not in self._shared:
             self._shared[name] = False
-            # The last line may be cut short by a kill, and then no result depends on it.
-            lines = (self._home / _SHARED / f"{name}.jsonl").read_text().split("\n")[:-1]
-            latest = {tuple(row[:2]): row for line in lines for row in json.loads(line)}
-            rows = [row for row in latest.values() if row[2] is not None]
-            self._shared[name] = bool(lines) and self._confirm(rows) is not None
+            rows = _shared_rows(self._home, name)
+            self._shared[name] = rows is not None and self._confirm(rows) is not None
         return self._shared[name]
 
     def _confirm(self, rows: list[list[str]]) -> Inputs | None:
@@ -104,3 +112,10 @@ class Records:
                 return None
             inputs[kind, name] = now
         return inputs
+
+
+def _shared_rows(home: Path, name: str) -> list[list[str]] | None:
+    # The last line may be cut short by a kill, and then no result depends on it.
+    lines = (home / _SHARED / f"{name}.jsonl").read_text().split("\n")[:-1]
+    latest = {tuple(row[:2]): row for line in lines for row in json.loads(line)}
+    return [row for row in latest.values() if row[2] is not None] if lines else None

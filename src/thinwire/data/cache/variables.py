@@ -85,6 +85,10 @@ def contents_of(cell: types.CellType) -> Any:
         return _UNSET
 
 
+def only_adds(value: Any, method: str) -> bool:
+    return type(value) in (list, set, deque) and method in _ONLY_ADDS
+
+
 def _followed(value: Any, steps: tuple[Step, ...]) -> Any:
     """It stops at a method or a property, which may use all of its object."""
     for key, is_attribute in steps:
@@ -97,7 +101,7 @@ def _followed(value: Any, steps: tuple[Step, ...]) -> Any:
                 value = getattr(value, key)
             except Exception:  # A lazy module may fail to load, on a branch that is never taken.
                 break
-        elif type(value) in (list, set, deque) and key in _ONLY_ADDS:
+        elif only_adds(value, key):
             return _UNSET
         else:
             member = inspect.getattr_static(value, key, _UNSET)
