@@ -11,10 +11,9 @@ import pytest
 
 from support.commands import THINWIRE, hosts_or_skip, in_process, run, script, small_disk_or_skip
 from support.comparing import OUT, rows, runs_made
-from thinwire.bench.compare import crew
 from thinwire.bench.compare.inputs import Inputs
 from thinwire.bench.compare.workloads import Recipe, Script
-from thinwire.launch import tracing
+from thinwire.launch import bootstrap
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -34,8 +33,8 @@ def opened(*arguments):
 
 def trace(inputs, source):
     """Run it as a rank would be, but without the seconds that torch takes."""
-    path = os.pathsep.join([crew._STARTUP, "site-packages", os.environ.get("PYTHONPATH", "")])
-    variables = {"PYTHONPATH": path, tracing.VARIABLE: str(inputs.trace.absolute())}
+    path = os.pathsep.join([bootstrap.environment_for_ranks(None)["PYTHONPATH"], "site-packages"])
+    variables = {"PYTHONPATH": path, bootstrap.TRACE_VARIABLE: str(inputs.trace.absolute())}
     if not Path("train.py").exists():
         script(f"import os, subprocess; from pathlib import Path\n{source}")
     run(sys.executable, "-B", "train.py", **variables)

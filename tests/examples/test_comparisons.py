@@ -178,10 +178,12 @@ def test_a_real_link():
 
 
 def test_machines_with_different_commands():
-    commands = [["--methods", "dense", "text", "--steps", steps] for steps in (1, 2)]
+    command = ["--methods", "dense", *TINY_TEXT]
     with hosts_or_skip(2) as hosts, ExitStack() as stack:
-        for process in on_each(stack, hosts, *commands):
-            assert "nodes 0 and 1 differ in their command" in finish(process, 2).stderr
+        master, stranger = on_each(stack, hosts, command, [*command, "--steps", 1])
+        assert "differs from this one in the command" in finish(stranger, 1).stderr
+        finish(stack.enter_context(started(*stranger.args[:-2])))
+        assert "turned away a machine that differs in the command" in finish(master).stderr
 
 
 def test_a_failure_on_another_machine_and_then_the_loss_of_the_master():

@@ -20,6 +20,8 @@ from thinwire.worker.scratch import PULSE_VARIABLE, Scratch
 
 ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
 """0 at first. Unlike torch's restart count, it also rises when another machine restarts."""
+TRACE_VARIABLE = "THINWIRE_TRACE"
+"""The file in which `thinwire compare` has every process under a rank note what it reads."""
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
@@ -53,6 +55,10 @@ def prepare() -> None:
     """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
     if order := os.environ.pop(_METER_VARIABLE, None):
         _prepare_metering(*json.loads(order))
+    if os.environ.get(TRACE_VARIABLE):
+        from thinwire.launch import tracing
+
+        tracing.start()
     if not (scratch := Scratch.of_this_rank()):
         return
     last_words.answer_stack_requests(scratch)

@@ -14,9 +14,9 @@ from thinwire.data.cache.fingerprints import Fingerprints, Kind, names_in, stamp
 from thinwire.data.cache.libraries import library_at
 from thinwire.data.cache.watching import unwatched, watching
 from thinwire.diagnose.secrets import redactor
+from thinwire.launch.bootstrap import TRACE_VARIABLE
 from thinwire.terminal import say
 
-VARIABLE = "THINWIRE_TRACE"
 WEIGHTS = "weights"
 """In place of a kind: the run has saved its trained model in this file."""
 
@@ -24,12 +24,12 @@ _for_life = ExitStack()
 
 
 def start() -> None:
-    if not (trace := os.environ.get(VARIABLE)):
+    if not (trace := os.environ.get(TRACE_VARIABLE)):
         return
     noted, hide = set[tuple[Kind, str]](), redactor()
     # A process that a rank starts elsewhere means other files by its relative paths.
     here = Path.cwd()
-    has_moved = os.environ.setdefault(f"{VARIABLE}_FROM", str(here)) != str(here)
+    has_moved = os.environ.setdefault(f"{TRACE_VARIABLE}_FROM", str(here)) != str(here)
 
     def note(kind: Kind, name: str) -> None:
         if (kind, name) not in noted:
@@ -44,7 +44,7 @@ def start() -> None:
 
 
 def note_weights(file: object) -> None:
-    if (trace := os.environ.get(VARIABLE)) and isinstance(file, str | os.PathLike):
+    if (trace := os.environ.get(TRACE_VARIABLE)) and isinstance(file, str | os.PathLike):
         with unwatched():
             append(Path(trace), [WEIGHTS, "", stamp(os.fspath(file))])
 

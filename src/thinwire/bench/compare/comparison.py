@@ -87,8 +87,7 @@ class Comparison:
         each, count, methods = int(launch.nproc_per_node), launch.machines[1], self._methods()
         settings = self._settings({"number of ranks": [count, each]})
         with ExitStack() as stack:
-            team = stack.enter_context(machines.joined(launch))
-            team.agree_on(settings | {"methods": methods})
+            team = stack.enter_context(machines.joined(launch, settings | {"methods": methods}))
             inputs = self._open(stack, team.node)
             seats, elsewhere = team.seats(), team.gather(inputs.changes)
             crew = stack.enter_context(

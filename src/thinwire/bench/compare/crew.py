@@ -24,14 +24,12 @@ from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.workloads import Workload
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
-from thinwire.launch import tracing
-from thinwire.launch.bootstrap import environment_for_metering
+from thinwire.launch.bootstrap import TRACE_VARIABLE, environment_for_metering
 from thinwire.worker.scratch import read
 
 _GRACE_SECONDS = 2
 """For the rank that caused a failure to finish saying why."""
 _NEARLY_FULL_BYTES = 2**26
-_STARTUP = str(Path(__file__).with_name("startup"))
 _ERROR = re.compile(
     r"^(?:\[rank\d+\]: )?(?:thinwire: error: (.*)|([\w.]*(?:Error|Exception)\b.*))", re.M
 )
@@ -92,10 +90,7 @@ class Crew:
             spec = None if self.workload.chooses_method else trial.method
             environment |= environment_for_metering(spec, samples, seat.counted, trial.seed)
         if self.trace:
-            environment[tracing.VARIABLE] = str(self.trace.absolute())
-        if self.trace and not self.workload.module:
-            first, *others = environment["PYTHONPATH"].split(os.pathsep)
-            environment["PYTHONPATH"] = os.pathsep.join([first, _STARTUP, *others])
+            environment[TRACE_VARIABLE] = str(self.trace.absolute())
         return starter.Order(
             command=self.workload.command(trial, scratch),
             environment=environment,

@@ -18,7 +18,8 @@ from thinwire.bench.compare.outcome import Outcome, RankReport
 from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.site import place_of, scratch_in
 from thinwire.bench.ranks import free_port
-from thinwire.errors import ThinwireError, UsageError
+from thinwire.data.cache.fingerprints import hashed
+from thinwire.errors import ThinwireError
 from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
 from thinwire.terminal import say
@@ -31,8 +32,13 @@ _POLL_SECONDS = 1.0
 
 
 class Machines:
-    def __init__(self, launch: Launch) -> None:
-        self._meeting = Meeting(launch, next_attempt=lambda: 0)
+    def __init__(self, launch: Launch, settings: Mapping[str, Any]) -> None:
+        """A machine whose `settings` differ from node 0's is turned away."""
+        identity = {
+            f"the {key}": [hashed(json.dumps(value, sort_keys=True))]
+            for key, value in settings.items()
+        }
+        self._meeting = Meeting(launch, lambda: 0, identity)
         met = self._meeting.next_rendezvous()
         self._store = dist.PrefixStore("compare", met.store)
         self.node, self._count, self._each = met.rank, met.world_size, int(launch.nproc_per_node)
@@ -60,17 +66,6 @@ class Machines:
             )
             for rank in range(self.node * self._each, (self.node + 1) * self._each)
         ]
-
-    def agree_on(self, settings: Mapping[str, Any]) -> None:
-        self._put(f"settings/{self.node}", settings)
-        every = [self._get(f"settings/{node}", node) for node in range(self._count)]
-        self._part("agreed")
-        for node, theirs in enumerate(every):
-            if different := [key for key in every[0] if theirs.get(key) != every[0][key]]:
-                raise UsageError(
-                    f"nodes 0 and {node} differ in their {different[0]}; give every machine the "
-                    "same command and the same files"
-                )
 
     def gather(self, changes: dict[str, str | None]) -> list[dict[str, str | None]]:
         """What has changed on each of the other machines, for each run that it took part in."""
@@ -156,9 +151,9 @@ class Machines:
 
 
 @contextmanager
-def joined(launch: Launch) -> Iterator[Machines]:
+def joined(launch: Launch, settings: Mapping[str, Any]) -> Iterator[Machines]:
     try:
-        yield Machines(launch)
+        yield Machines(launch, settings)
     except dist.DistError:
         raise _lost(0) from None
 

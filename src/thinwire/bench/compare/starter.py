@@ -19,6 +19,7 @@ from typing import TypedDict
 
 from thinwire.bench.compare.logs import Log
 from thinwire.launch import tracing
+from thinwire.launch.bootstrap import TRACE_VARIABLE
 
 
 class Order(TypedDict):
@@ -79,7 +80,7 @@ def _serve(line: Connection) -> Order:
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(rank, signal.SIGKILL)  # With its loader's workers.
-            if trace := order["environment"].get(tracing.VARIABLE):
+            if trace := order["environment"].get(TRACE_VARIABLE):
                 with contextlib.suppress(OSError):
                     os.utime(trace)  # A file that changes after this is not the run's doing.
             output = log.finish()
