@@ -134,20 +134,18 @@ def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
 def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
     sizes, rate = [(3 * WIDTH, WIDTH), (3 * WIDTH,)], 0.01
     settings = {"lr": rate, "momentum": 0.5} | sgd
-    with Network(0.5) as network:
+    with Network(1.2) as network:
         run = Run(Probe(*sizes), "auto", sgd=settings)
         expected, used = run.weights, []
         for step in range(84):
-            network.seconds = {8: 0.1, 16: 3, 24: 0.15, 32: 0.001}.get(step, network.seconds)
+            network.seconds = {8: 0.15, 16: 3, 24: 0.15, 32: 0.001}.get(step, network.seconds)
             grads = [noise(size, step) * (step < 36) for size in sizes]
             run.exchange(grads)
             mean = from_every_rank(flat(grads)).mean(0)
             expected = expected - rate / (1 - settings["momentum"]) * mean
             used.append(run.wire.stats().method)
             assert_ranks_agree(run.weights)
-    assert [used[step] for step in (2, 3, 11, 19, 27, 35)] == [
-        *("dense", "int4", "int8", "int4", "int8", "dense")
-    ]
+    assert used[2:4] + used[11:36:8] == [*("dense", "int4", "int8", "int4", "int8", "dense")]
     torch.testing.assert_close(run.weights, expected, atol=2e-5, rtol=0)
     assert not run.state
 
@@ -168,7 +166,7 @@ def saved_by_an_auto_that_chose(spec, optimizer):
 @on_ranks(3)
 def test_state_in_which_it_chose_a_harsher_method_resumes_and_leaves_that(spec, optimizer):
     earlier, state = saved_by_an_auto_that_chose(spec, optimizer)
-    with Network(0.15) as network:
+    with Network(0.3) as network:
         run = wide(optimizer)
         with earlier.wire.synced():
             run.net.load_state_dict(earlier.net.state_dict())
@@ -187,7 +185,7 @@ def test_state_in_which_it_chose_a_harsher_method_resumes_and_leaves_that(spec, 
 @pytest.mark.parametrize("optimizer", [None, adamw])
 @on_ranks(3)
 def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
-    with Network(0.15) as network:
+    with Network(0.3) as network:
         straight = wide(optimizer).train(8, wide_loss)
         network.seconds = 0.001
         straight.train(range(8, 14), wide_loss)

@@ -295,6 +295,14 @@ def test_an_optimizer_that_is_rebuilt_is_followed(settings, keeps_state):
 
 
 @on_ranks(2)
+def test_any_optimizer_may_step_with_gradients_that_were_never_exchanged():
+    run = Run(mlp(), "dgc").train(2)
+    run.optimizer, before = torch.optim.AdamW(run.net.parameters()), run.weights
+    with run.model.no_sync():
+        assert not torch.equal(run.train(1).weights, before)
+
+
+@on_ranks(2)
 def test_a_later_optimizer_of_another_kind_is_refused_before_its_step():
     run = Run(mlp(), "dgc").train(2)
     run.optimizer, before = torch.optim.AdamW(run.net.parameters()), run.weights

@@ -32,6 +32,25 @@ def test_a_discriminator_trains_as_if_the_generators_passes_had_never_run(spec, 
     assert_same_bits(run.weights, Run(mlp(), spec).train(6).weights)
 
 
+@pytest.mark.parametrize("spec", ["int4", "topk"])
+@on_ranks(2)
+def test_so_does_one_that_clips_its_gradients_and_clamps_its_weights(spec):
+    def train(*, has_generator):
+        run = Run(mlp(), spec)
+        for step in range(6):
+            for param in run.net.parameters():
+                param.data.clamp_(-0.1, 0.1)
+            run.optimizer.zero_grad()
+            loss_of(run.model, step).backward()
+            torch.nn.utils.clip_grad_norm_(run.net.parameters(), 1e-2)
+            run.optimizer.step()
+            if has_generator:
+                misleading(run.model, step).backward()
+        return run.weights
+
+    assert_same_bits(train(has_generator=True), train(has_generator=False))
+
+
 @with_state
 @on_ranks(2)
 def test_one_spike_that_is_skipped_after_several_passes_changes_nothing(spec):
@@ -83,6 +102,56 @@ def test_weights_that_are_updated_by_hand_keep_their_feedback(has_optimizer):
         for param in run.net.parameters():
             param.data.add_(param.grad, alpha=-0.1)
     assert_same_bits(run.weights, Run(mlp(), "topk", sgd={"momentum": 0}).train(6).weights)
+
+
+def assert_nothing_is_lost(run, delivered, steps):
+    given = sum(noise((40, 50), step, rank=0) for step in steps)
+    torch.testing.assert_close(
+        delivered + run.state["residual/weights.0"], given, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("spec", ["topk", "powersgd", "int4"])
+@on_ranks(2)
+def test_gradients_that_are_accumulated_by_hand_keep_their_feedback_from_the_second_step(spec):
+    run = Run(Probe((40, 50)), spec)
+    [weight], totals = run.net.weights, []
+    for step in range(4):
+        if step == 1:
+            totals = [-run.state["residual/weights.0"]]
+        totals.append(torch.zeros(40, 50))
+        for part in range(3 * step, 3 * step + 3):
+            weight.grad = None
+            run.model([noise((40, 50), part, rank=0)]).backward()
+            totals[-1] += weight.grad
+        weight.grad = totals[-1].clone()
+        run.optimizer.step()
+    assert_nothing_is_lost(run, sum(totals), range(3, 12))
+
+
+@on_ranks(2)
+def test_a_script_that_turns_to_updates_by_hand_gets_its_feedback_back():
+    run = Run(Probe((40, 50)), "topk")
+    [weight], delivered = run.net.weights, 0
+    run.exchange([noise((40, 50), rank=0)])
+    for step in range(8):
+        weight.grad = None
+        if step == 2:
+            with run.model.no_sync():
+                run.model([torch.zeros(40, 50)]).backward()
+            delivered = -run.state["residual/weights.0"]
+        run.model([noise((40, 50), step, rank=0)]).backward()
+        delivered = delivered + weight.grad
+        weight.data.sub_(weight.grad, alpha=0.01)
+    assert_nothing_is_lost(run, delivered, range(2, 8))
+
+
+@on_ranks(2)
+def test_a_result_of_zeros_is_not_taken_for_a_cleared_one():
+    run = Run(Probe((40, 50)), "threshold:threshold=20")
+    for step in range(4):
+        run.model([noise((40, 50), step, rank=0)]).backward()
+    assert_nothing_is_lost(run, run.net.weights[0].grad, range(4))
 
 
 @on_ranks(2)

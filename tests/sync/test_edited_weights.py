@@ -115,16 +115,36 @@ def test_an_average_that_is_copied_in_is_what_synced_shows_and_copying_back_leav
     assert_same_bits(run.train(range(5, 10)).weights, start(spec).train(10).weights)
 
 
+@on_ranks(2)
+def test_thin_refuses_a_script_that_overwrites_what_arrives_in_the_backward_pass():
+    run = start("thin")
+
+    def sharpness_aware_step(step):
+        kept = [param.detach().clone() for param in run.net.parameters()]
+        for param in run.net.parameters():
+            param.data.add_(noise(param.shape, step), alpha=0.01)
+        loss_of(run.model, step).backward()
+        for param, weights in zip(run.net.parameters(), kept, strict=True):
+            param.data = weights
+        run.optimizer.step()
+
+    with pytest.raises(thinwire.UsageError, match="as SAM does"):
+        list(map(sharpness_aware_step, range(5)))
+
+
+@pytest.mark.parametrize("order", [("net", "wire"), ("wire", "net")])
 @training_apart
 @on_ranks(2)
-def test_resuming_at_any_step_after_an_edit_gives_the_same_bits(spec):
+def test_resuming_at_any_step_after_an_edit_gives_the_same_bits(spec, order):
     straight, resumed = (start(spec).train(5) for _ in range(2))
     for run in (straight, resumed):
         run.net[2].weight.data.mul_(0.5)
     for step in range(5, 11):
         with resumed.wire.synced():
-            parts = {p: getattr(resumed, p).state_dict() for p in ("optimizer", "net", "wire")}
+            parts = {p: getattr(resumed, p).state_dict() for p in ("optimizer", *order)}
             parts = copy.deepcopy(parts)
+        dist.broadcast_object_list(first_ranks := [parts["net"]])
+        parts["net"] = first_ranks[0]
         resumed = start(spec)
         for part, state in parts.items():
             getattr(resumed, part).load_state_dict(state)
@@ -139,11 +159,26 @@ def test_gradients_for_weights_that_have_been_replaced_never_land(spec):
         run = Run(Probe((40, 50), (40, 50)), spec, sgd={"momentum": 0})
         for step in range(5):
             run.exchange([noise((40, 50), step)] * 2)
+        run.model([noise((40, 50))] * 2).backward()  # Discarded, as in a GAN.
         edit(run.net.weights[0].data)
         return [grad.any() for grad in run.exchange([torch.zeros(40, 50)] * 2)]
 
     assert train(lambda weight: weight.normal_(generator=torch.Generator())) == [False, True]
     assert train(lambda weight: weight.mul_(0.99)) == [True, True]
+
+
+@on_ranks(2)
+def test_a_mask_that_is_applied_after_every_step_replaces_nothing():
+    run = Run(Probe((40, 50)), "topk:density=0.2", sgd={"momentum": 0})
+    [weight], mask, delivered = run.net.weights, torch.zeros(40, 50), 0
+    mask[0, 1] = 1
+    for step in range(8):
+        weight.data.mul_(mask)
+        if step == 2:
+            delivered = -run.state["residual/weights.0"]
+        delivered = delivered + run.exchange([noise((40, 50), step, rank=0)])[0]
+    given = sum(noise((40, 50), step, rank=0) for step in range(2, 8))
+    torch.testing.assert_close(delivered + run.state["residual/weights.0"], given)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

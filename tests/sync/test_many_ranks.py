@@ -174,6 +174,18 @@ def test_a_parameter_that_only_some_ranks_use_still_arrives(names):
     assert delivered("signsgd", 1) == 2
 
 
+@pytest.mark.parametrize("spec", ["thin", "diloco:interval=2"])
+@on_ranks(4)
+def test_an_edit_on_any_of_a_machines_ranks_reaches_all(spec):
+    run = on_machines("aaab", mlp(), spec, optimizer=adamw).train(4)
+    run.optimizer.param_groups[0]["lr"] = 0
+    if dist.get_rank() == 1:
+        run.net[0].weight.data += 4
+    expected = from_every_rank(run.net[0].weight.detach()).mean(0)
+    assert_ranks_agree(run.train(8).shared)
+    torch.testing.assert_close(run.net[0].weight.detach(), expected, atol=0.05, rtol=0)
+
+
 @on_ranks(4)
 def test_the_groups_that_thinwire_makes_keep_the_jobs_timeout():
     channel = on_machines("aabb", mlp(), "int8").wire._site.channel

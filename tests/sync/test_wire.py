@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import thinwire
-from support.models import SMALL_BUCKETS, Probe, Run, assert_same_bits, flat, mlp, noise
+from support.models import SMALL_BUCKETS, Probe, Run, assert_same_bits, flat, loss_of, mlp, noise
 from support.ranks import on_ranks
 from thinwire.sync import channel
 from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
@@ -99,7 +99,28 @@ def test_state_format_1_loads_without_pickled_code():
     torch.save(wire.state_dict(), file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     torch.testing.assert_close(loaded.pop("tensors"), stored.pop("tensors"), atol=0, rtol=0)
-    assert loaded == stored | {"format": 2, "progress": {}, "discards_passes": False}
+    assert loaded == stored | {
+        "format": 2,
+        "progress": {},
+        "discards_passes": False,
+        "accumulates_by_hand": False,
+    }
+
+
+@pytest.mark.parametrize("was_passed", [True, False])
+@on_ranks(2)
+def test_state_format_1_is_scaled_only_if_its_scaler_was_not_passed(was_passed):
+    straight = Run(mlp(), "topk").train(3)
+    state, scaler = copy.deepcopy(straight.wire.state_dict()), torch.amp.GradScaler("cpu", 1024.0)
+    for tensor in () if was_passed else state["tensors"].values():
+        tensor *= 1024
+    resumed = Run(copy.deepcopy(straight.net), "topk", scaler=scaler if was_passed else None)
+    resumed.optimizer.load_state_dict(copy.deepcopy(straight.optimizer.state_dict()))
+    resumed.wire.load_state_dict(state | {"format": 1})
+    resumed.optimizer.zero_grad()
+    scaler.scale(loss_of(resumed.model, 3)).backward()
+    scaler.step(resumed.optimizer)
+    assert_same_bits(resumed.weights, straight.train([3]).weights)
 
 
 @on_ranks(2)

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ _ROUNDING = 1e-5
 """Other processors compute the same transform to within this."""
 
 
-class Probe(NamedTuple):
+@dataclass(frozen=True)
+class Probe:
     index: int
 
 

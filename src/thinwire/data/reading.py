@@ -24,8 +24,8 @@ class Open(NamedTuple):
 
     seed: int
     epoch: int
-    count: int
-    """Samples to read now."""
+    samples: int
+    """How many to read now."""
     follows_format_1: bool
 
 
@@ -113,10 +113,10 @@ class _Stream:
         if hasattr(reading.dataset, "set_epoch"):
             reading.dataset.set_epoch(task.epoch)
         samples = self._numbered(reading)
-        opening = list(itertools.islice(samples, min(task.count, OPENING)))
+        opening = list(itertools.islice(samples, min(task.samples, OPENING)))
         short, first = (digest([sample for _, sample in part]) for part in (opening, opening[:1]))
         knows_its_worker = bool(reading.place) and torch_internals.has_asked_which_worker()
-        opening += itertools.islice(samples, max(task.count - OPENING, 0))
+        opening += itertools.islice(samples, max(task.samples - OPENING, 0))
         long = digest([short, *(sample for _, sample in opening[OPENING:])])
         mark = short if task.follows_format_1 else first
         self.opened = Opened(mark, short, long, knows_its_worker)

@@ -57,7 +57,7 @@ def collectives_begun() -> dict[str, int]:
     for group, name in list(distributed_c10d._world.pg_names.items()):
         for device in group._device_types:
             with contextlib.suppress(RuntimeError):  # Only gloo and NCCL count them.
-                backend = group._get_backend(device)
+                backend: Any = group._get_backend(device)
                 begun[f"{name} {device.type}"] = backend._get_sequence_number_for_group()
     return begun
 

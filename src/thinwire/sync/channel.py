@@ -58,6 +58,10 @@ class Channel:
     def pool(self, bucket: Bucket, *, weighted: bool) -> None:
         """Replace this rank's gradients with its party's."""
 
+    def any_in_party(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any of this party's ranks has set it."""
+        return flags
+
     def use_own_lane(self) -> None:
         """For exchanges that stay under way while the script runs. Call it on every rank."""
         self._lane, self._outlasts_steps = lane_beside(self.group), True

@@ -90,7 +90,7 @@ class Driver:
         if self._carryover:
             self._carryover.note_exchange()
         if self._rollback:
-            self._rollback.note_exchange()
+            self._rollback.note_exchange(buckets)
         self._on_end()
 
     def _start(self, bucket: Bucket) -> None:

@@ -1,4 +1,4 @@
-"""Cheap summaries of weights, which show a change that autograd's version counters do not.
+"""Cheap summaries of tensors, which show a change that autograd's version counters do not.
 
 Each takes a few launches on a GPU, however many tensors there are.
 """
@@ -14,14 +14,9 @@ from thinwire.sync.torch_internals import norms
 _SAMPLE_SIZE = 64
 
 
-@torch.no_grad()
 def sample(slots: Sequence[Slot]) -> Tensor:
     """A row for each: the same few entries every time, spread from its first to its last."""
-    rows = []
-    for weights in (slot.flat_weights() for slot in slots):
-        stride = (len(weights) - 1) // (_SAMPLE_SIZE - 1)
-        rows.append(weights.as_strided((_SAMPLE_SIZE,), (stride,)))
-    return torch.stack(rows).float()
+    return _sample([slot.flat_weights() for slot in slots])
 
 
 @torch.no_grad()
@@ -34,3 +29,20 @@ def fingerprint(slots: Sequence[Slot]) -> Tensor:
 def differs(fingerprints: Tensor, slots: Sequence[Slot]) -> Tensor:
     """For each, whether it has changed since they were taken."""
     return (fingerprint(slots) != fingerprints).any(dim=1)
+
+
+@torch.no_grad()
+def directions(gradients: Sequence[Tensor]) -> Tensor:
+    """A row for each flat tensor that does not depend on its scale, and is NaN for zeros.
+
+    The first figure tells sparse gradients apart, and the sample after it dense ones.
+    """
+    summaries = torch.cat([norms(gradients, 1)[:, None], _sample(gradients)], dim=1)
+    return summaries / norms(gradients, 2)[:, None]
+
+
+@torch.no_grad()
+def _sample(tensors: Sequence[Tensor]) -> Tensor:
+    strides = [(len(flat) - 1) // (_SAMPLE_SIZE - 1) for flat in tensors]
+    pairs = zip(tensors, strides, strict=True)
+    return torch.stack([flat.as_strided((_SAMPLE_SIZE,), (step,)) for flat, step in pairs]).float()

@@ -71,6 +71,11 @@ class BetweenMachines(Channel):
             for slot, (absent, idle) in zip(bucket.grads, on_all.bool().tolist(), strict=True):
                 slot.absent, slot.idle = absent, idle
 
+    def any_in_party(self, flags: list[bool]) -> list[bool]:
+        on_any = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(on_any, dist.ReduceOp.MAX, self._on_cpu)
+        return on_any.bool().tolist()
+
     def use_own_lane(self) -> None:
         """Its groups are its own already."""
         self._outlasts_steps = True

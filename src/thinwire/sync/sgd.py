@@ -17,6 +17,7 @@ from thinwire.sync.stepping import (
     HiddenGradients,
     StepListener,
     WeakHook,
+    closure_in,
     groups_in,
     run_closure,
 )
@@ -118,6 +119,9 @@ class MomentumTakeover(StepListener):
     def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
         """One that the script has built since is hooked here, in time for this very step."""
         if optimizer not in self._known and (held := groups_in(optimizer, self._matrices)):
+            is_spoken_for = held.keys() <= self._owners.keys()
+            if is_spoken_for and self._unstepped.isdisjoint(held) and not closure_in(*arguments):
+                return arguments  # Its gradients are not from an exchange.
             self._adopt(optimizer)
             for slot in held.keys() & self._owners.keys():
                 if not optimizer.state.get(slot.param):  # A new one starts without momentum.

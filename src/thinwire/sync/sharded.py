@@ -31,7 +31,7 @@ class _ShardSlot(Slot):
         return self._shard.param
 
     def flat_weights(self) -> Tensor:
-        weights = self._shard.param.detach().to_local().flatten()
+        weights = self._shard.param.to_local().detach().flatten()
         return weights if len(weights) else weights.new_zeros(1)
 
     def local_grad(self) -> Tensor | None:

@@ -108,6 +108,13 @@ def stand_in(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
     return {**state, "rank": rank, "tensors": tensors}
 
 
+def remove_loss_scale(site: Site, scale: float) -> None:
+    """Format 1 holds scaled gradients if its script had a scaler that it did not pass."""
+    for slot in site.slots:
+        for key in slot.state.keys() & {"residual", "velocity", "momentum", "backlog"}:
+            slot.state[key].div_(scale)
+
+
 def _from_format_1(progress: Mapping[str, Any]) -> Mapping[str, Any]:
     """Ranks that trained apart kept no account of edits to their weights."""
     if isinstance(progress.get("inner"), Mapping):

@@ -22,9 +22,9 @@ from thinwire.sync.machines import channel_for
 from thinwire.sync.options import Method
 from thinwire.sync.overwrites import Overwrites
 from thinwire.sync.rollback import Rollback
-from thinwire.sync.scalers import follow_scalers
+from thinwire.sync.scalers import follow_scalers, scaler_in_use
 from thinwire.sync.spec import family
-from thinwire.sync.state import export_state, import_state, reshard_state
+from thinwire.sync.state import export_state, import_state, remove_loss_scale, reshard_state
 from thinwire.sync.stats import Stats
 from thinwire.sync.updates.apart import Apart
 from thinwire.sync.updates.bypass import Bypass
@@ -51,7 +51,7 @@ class Wire:
             collective=self._exchange.collective,
         )
         self._dense_cost = int(average_cost(sum(s.param.nbytes for s in slots), host.group.size()))
-        self._has_stepped = self._is_restored = False
+        self._has_stepped = self._is_restored = self._may_hold_scaled_state = False
         self._warned: set[str] = set()
         self._on_step: Callable[[Stats], None] = lambda _: None
 
@@ -77,6 +77,7 @@ class Wire:
         self._is_restored = True
         if self._rollback:
             self._rollback.resume(state)
+            self._may_hold_scaled_state = state["format"] == 1
         if self._overwrites:
             self._overwrites.forget()
 
@@ -160,7 +161,10 @@ class Wire:
                 f"at step {self._stats.steps}",
                 remedy="Call wire.load_state_dict() on every rank or on none.",
             )
-        self._has_stepped = True
+        training, scaler = self._site.training, scaler_in_use()
+        if self._may_hold_scaled_state and scaler and not (training.scaler or training.discovered):
+            remove_loss_scale(self._site, scaler.get_scale())
+        self._has_stepped, self._may_hold_scaled_state = True, False
         return self._stats.steps
 
     def _end_step(self) -> None:

@@ -43,20 +43,23 @@ RUNGS = {rung.spec: rung for rung in (*LADDER, *map(Rung, _ONLY_IN_CHECKPOINTS))
 _FAMILIES = {"muon": "muon", "adam": "adam|adafactor|adagrad|lamb|rmsprop", "sgd": "sgd"}
 """Patterns for the names of optimizers' classes."""
 
-_PASSING = {"muon": COMPRESSING, "adam": COMPRESSING, "sgd": COMPRESSING}
-"""What passes every job of each family in `make quality`, with the same weights on all ranks."""
+_PASSING = {"muon": COMPRESSING[:2], "adam": COMPRESSING, "sgd": COMPRESSING}
+"""What passes every job of each family in `make quality`, with the same weights on all ranks.
+
+Under Muon, int4 is within the spread between seeds, but on one job it is worse on every seed by 3%.
+"""
 
 
 def family_of(optimizer: Optimizer) -> str:
-    """One that `make quality` has no job for is its own family, and goes by its class's name."""
+    """By the names of its classes. One that matches no pattern is a family of its own."""
     names = " ".join(kind.__name__ for kind in type(optimizer).__mro__)
     found = (name for name, pattern in _FAMILIES.items() if re.search(pattern, names, re.I))
     return next(found, type(optimizer).__name__)
 
 
 def for_families(families: Collection[str]) -> list[Rung]:
-    """The compressing methods that are safe for them all. No family at all stands for any."""
-    passing = [_PASSING.get(family, ()) for family in families or _PASSING]
+    """The compressing methods that are safe for them all. Updates by hand count as SGD's."""
+    passing = [_PASSING.get(family, ()) for family in families or {"sgd"}]
     return [rung for rung in COMPRESSING if all(rung in rungs for rungs in passing)]
 
 

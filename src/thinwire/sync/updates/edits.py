@@ -4,6 +4,7 @@ Taken for an update, such a change would be compressed, decayed or given momentu
 an edited parameter as it is, until all ranks replace theirs with the exact mean.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ from thinwire.errors import warn
 from thinwire.sync import fingerprints
 from thinwire.sync.exchange import Site
 from thinwire.sync.pipeline import Pipeline, Until
-from thinwire.sync.slots import SHARED, Slot
+from thinwire.sync.slots import SHARED, Bucket, Slot
 from thinwire.sync.stopwatch import Readout
 from thinwire.sync.torch_internals import times_modified
 
@@ -30,6 +31,7 @@ class Edits:
         self._versions: list[int] = []
         self._comparison: Readout | None = None
         self._averages = 0
+        self._before_last_pass: set[Slot] = set()
 
     def note_weights(self) -> None:
         """After a change that is an optimizer's or our own."""
@@ -55,9 +57,23 @@ class Edits:
     def found(self) -> set[Slot]:
         """The edits on this rank that ranks have yet to agree on, as of the last look."""
         if self._comparison:
-            self._edited |= self._marked(self._comparison.wait())
+            self._before_last_pass = self._marked(self._comparison.wait())
+            self._edited |= self._before_last_pass
             self._comparison = None
         return self._edited
+
+    def share_within_party(self) -> None:
+        """A machine's ranks act as one, so an edit on any of them counts on all."""
+        edited = self.found()
+        marks = self._site.channel.any_in_party([slot in edited for slot in self._slots])
+        self._edited = set(itertools.compress(self._slots, marks))
+
+    def surround_the_pass(self) -> bool:
+        """Whether weights that were changed just before a backward pass are changed again after."""
+        if not self._before_last_pass or self._fingerprints is None:
+            return False
+        changed = self._marked(fingerprints.differs(self._fingerprints, self._slots))
+        return not changed.isdisjoint(self._before_last_pass)
 
     def present(self) -> set[Slot]:
         """The same, as of now. It leaves no trace, since the script may yet undo an edit."""
@@ -75,8 +91,8 @@ class Edits:
 
     def on_any_rank(self) -> list[Slot]:
         """Call it on every rank. It waits for them all."""
-        edited = self.found()
-        marks = torch.tensor([slot in edited for slot in self._slots], dtype=torch.uint8)
+        self.share_within_party()
+        marks = torch.tensor([slot in self._edited for slot in self._slots], dtype=torch.uint8)
         marks = marks.to(self._site.device)
         Pipeline.finish(self._site.channel.reduce(marks, dist.ReduceOp.MAX, Until.LAST_BUCKET))
         self._edited = self._marked(marks)
@@ -88,6 +104,7 @@ class Edits:
             for tensor in slot.state.values():  # What was unsent belongs to the old weights.
                 tensor.zero_()
             slot.state[SHARED].copy_(slot.param.data)
+            self._site.channel.pool(Bucket(slot.flat(SHARED), {}), weighted=True)
             Pipeline.finish(self._site.channel.average(slot.flat(SHARED)))
             slot.param.data.copy_(slot.state[SHARED])
         self._edited, self._averages = set(), self._averages + 1
@@ -98,4 +115,4 @@ class Edits:
             )
 
     def _marked(self, marks: Tensor) -> set[Slot]:
-        return {slot for slot, mark in zip(self._slots, marks.tolist(), strict=True) if mark}
+        return set(itertools.compress(self._slots, marks.tolist()))

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from thinwire.errors import UsageError
 from thinwire.kernels import Drift, layout
 from thinwire.sync.costs import Collective, Traffic, cheapest, traffic_of
 from thinwire.sync.exchange import Site, Step
 from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.slices import Parcel, Slice, cut, zeros_for
 from thinwire.sync.slots import RELAY, SHARED, Bucket, Slot
+from thinwire.sync.stepping import Arguments, closure_in, groups_in
 from thinwire.sync.stopwatch import Readout
 from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.apart import Apart
@@ -21,6 +24,8 @@ from thinwire.sync.updates.weights import editing, read
 
 _VECTOR_WAYS = 2
 """Biases and norms are few, so they can afford a bit an entry."""
+
+_MOST_UNDONE_LANDINGS = 3
 
 
 def plan(
@@ -55,6 +60,7 @@ class Picked(Apart):
         super().__init__(site, "thin", interval=interval, fragments=interval, overlap=1)
         self._ways, self._rate, self._kept = ways, rate, kept
         self._sends_flag = False
+        self._undone_landings = 0
         self._flags: Readout | None = None
         """From the last exchange to land. They are read a step later, when a GPU has them."""
         self.collective, self._traffic = plan(site, ways, interval, collective)
@@ -69,10 +75,23 @@ class Picked(Apart):
     def end(self, buckets: list[Bucket], step: Step) -> Stages:
         """No gradient needs the weights any more, and no step has moved them since the launch."""
         has_heard = self._has_heard_of_edits()
+        self._edits.share_within_party()
         self._land_all()
         if has_heard:
             self._settle_edits()
         return super().end(buckets, step)
+
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        if groups_in(optimizer, self._unstepped) and not closure_in(*arguments):
+            is_undone = self._edits.surround_the_pass()
+            self._undone_landings = self._undone_landings + 1 if is_undone else 0
+            if self._undone_landings == _MOST_UNDONE_LANDINGS:
+                raise UsageError(
+                    "the script changes weights before each backward pass and again after it, as "
+                    "SAM does. thin brings in the other ranks' updates during that pass, so they "
+                    "would be overwritten. Use a method for gradients, such as int4"
+                )
+        return super().before_step(optimizer, arguments)
 
     def progress(self) -> dict[str, Any]:
         return super().progress() | {"flags": [self._sends_flag, self._has_heard_of_edits()]}

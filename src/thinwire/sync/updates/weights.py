@@ -131,7 +131,10 @@ class Weights:
         """A model that loads a checkpoint's shared weights after its wire keeps this rank's own."""
         for slot in self._slots_of(module):
             own = self._restored.pop(slot, None)
-            if own is not None and torch.equal(slot.param, slot.state[SHARED].to(own.dtype)):
+            if own is not None and (
+                slot in self.edits.found()  # A checkpoint has one rank's own weights for these.
+                or torch.equal(slot.param, slot.state[SHARED].to(own.dtype))
+            ):
                 slot.param.data.copy_(own)
 
 
