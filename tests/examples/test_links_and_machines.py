@@ -78,7 +78,7 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
         PRELUDE
         + """
     model, optimizer, wire = start()
-    for wanted in ("dense", "thin", "dense"):
+    for wanted in ("dense", "int4", "dense"):
         steps = 0
         while steps < 5 or wire.stats().method != wanted:
             time.sleep(0.3)
@@ -99,6 +99,6 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
             eventually(lambda count=count: reached(count), 100)
             links.reshape(hosts, rate)
         master, other = map(finish, agents)
-    assert re.search(r"auto switches to thin at step \d+: .* Mbit/s", master.stderr)
+    assert re.search(r"auto switches to int4 at step \d+: .* Mbit/s", master.stderr)
     assert "auto switches to dense" in master.stderr
     assert "auto" not in other.stderr
