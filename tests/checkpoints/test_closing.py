@@ -153,6 +153,29 @@ def test_a_batch_that_was_taken_but_not_used_comes_again(first_stop):
     assert seen == [0, 1, 2, 3] * 2
 
 
+@pytest.mark.parametrize("style", ["accumulates", "breaks", "averages"])
+def test_a_finished_run_has_nothing_left_to_do(style):
+    def train():
+        model, loader = nn.Linear(1, 1), DataLoader(range(5))
+        average = torch.optim.swa_utils.AveragedModel(model)
+        objects = {"model": model, "average": average, "loader": loader}
+        with Checkpoints("run", optimizer=torch.optim.SGD(model.parameters()), **objects) as saved:
+            step, epochs = saved.restore(), range(loader.epoch, 2)
+            for _ in epochs:
+                for at, _ in enumerate(loader, 1):
+                    if style == "breaks" and at == 3:
+                        break
+                    if style != "accumulates" or at % 2 == 0:
+                        model.weight.data += 1
+                        saved.step(step := step + 1)
+                if style == "averages":
+                    average.update_parameters(model)
+        return len(epochs), step, average.module.weight.item()
+
+    first = train()
+    assert train() == (0, *first[1:])
+
+
 def test_one_that_was_left_open_does_not_add_to_a_later_run():
     model = nn.Linear(2, 1)
     abandoned = Checkpoints("run", model=model)

@@ -48,11 +48,18 @@ class Objects:
         self.are_finite = Finiteness(self.models, self._storable_states()).holds_for
 
     def parameters(self) -> list[Tensor]:
-        """Also those of models that a class of the user's holds."""
+        """Those of the models in training, also if a class of the user's holds them.
+
+        An average or a target network may be updated after the last step, as at an epoch's end.
+        """
         others = (thing for name, thing in self.named.items() if name not in self.models)
         held = (each for thing in others for each in getattr(thing, "__dict__", {}).values())
         models = [*self.models.values(), *(each for each in held if isinstance(each, nn.Module))]
-        return [param for model in models for param in model.parameters()]
+        optimizers = (v for v in self.named.values() if isinstance(v, torch.optim.Optimizer))
+        stepped = {id(param) for each in optimizers for param in _parameters_of(each)}
+        of_each = [list(model.parameters()) for model in models]
+        trained = [params for params in of_each if not stepped.isdisjoint(map(id, params))]
+        return [param for params in trained or of_each for param in params]
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:

@@ -54,11 +54,14 @@ class Progress:
     def loader_states(self, unsaved: Unsaved) -> dict[str, Any]:
         """As at that step, since a loop that breaks may have taken a batch that it never used.
 
-        One that has ended its epoch has also done what follows, such as to step a scheduler.
+        One that has ended its epoch has also done what follows, such as to step a scheduler. It
+        may have ended some batches after that step, or where the script always leaves it.
         """
         states = {name: loader.state_dict() for name, loader in self._objects.loaders.items()}
         for name, position in unsaved.positions.items():
-            if states[name]["done"] or not position["ended"]:
+            loops = self._objects.loaders[name]._loops
+            has_ended = position["ended"] or not loops.current or loops.steps == loops.cut_at
+            if states[name]["done"] or not has_ended:
                 states[name] |= {**position, "sampler": self._samplers[name]}
         return states
 
