@@ -131,6 +131,25 @@ def test_a_batch_that_one_rank_looks_at_costs_nothing():
 
 
 @on_ranks(2)
+def test_a_look_at_a_batch_of_the_whole_dataset_gives_all_of_it():
+    assert next(iter(DataLoader(Numbers(9), 9))).tolist() == list(range(9))
+
+
+@on_ranks(3)
+def test_messages_between_two_ranks_are_not_taken_for_collectives():
+    rank, group, loader = dist.get_rank(), dist.new_group(), DataLoader(Numbers(12), 2)
+    for _ in range(3 * (rank < 2)):
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, group)
+    dist.barrier(group)
+    time.sleep(1.5 * (rank == 0))
+    assert on_all(loader) == ([2] * 3, list(range(12)))
+    if rank == 0:
+        assert indices(DataLoader(Numbers(9), 2)) == list(range(9))
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+@on_ranks(2)
 def test_a_rank_that_has_begun_a_loop_more_is_noticed():
     loader = DataLoader(Numbers(40), 2, shuffle=True)
     len(loader)

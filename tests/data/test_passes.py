@@ -216,6 +216,37 @@ def test_a_script_that_counts_steps_and_not_epochs_resumes_from_each(take):
         assert take(resumed, 4) == whole[done : done + 4]
 
 
+@pytest.mark.parametrize("sizes", [(6, 6), (6, 8), (6, 12), (12, 6)])
+def test_zipped_loaders_resume_from_every_step(sizes):
+    def run(states):
+        one, other = (DataLoader(Numbers(n), 2, True, seed=at) for at, n in enumerate(sizes))
+        for loader, state in zip((one, other), states, strict=False):
+            loader.load_state_dict(state)
+        return [
+            (epoch, plain(pair), [one.state_dict(), other.state_dict()])
+            for epoch in range(one.epoch, 3)
+            for pair in zip(one, other, strict=False)
+        ]
+
+    whole = run([])
+    for done, (*_, states) in enumerate(whole, 1):
+        assert [step[:2] for step in run(states)] == [step[:2] for step in whole[done:]]
+
+
+@pytest.mark.parametrize("is_restored_first", [True, False])
+def test_a_cycle_repeats_every_sample_after_a_restore(is_restored_first):
+    loader = DataLoader(Numbers(6), 2)
+    for state in [loader.state_dict() for _ in loader]:
+        resumed = DataLoader(Numbers(6), 2)
+        if is_restored_first:
+            resumed.load_state_dict(state)
+        batches = itertools.cycle(resumed)
+        if not is_restored_first:
+            resumed.load_state_dict(state)
+        with pytest.warns(ThinwireWarning, match="epoch 0 starts again"):
+            assert indices(itertools.islice(batches, 6)) == list(range(6)) * 2
+
+
 def test_a_resume_runs_the_sampler_once_at_any_epoch(workdir):
     loader, resumed = (DataLoader(Numbers(30), 10, sampler=Counted()) for _ in range(2))
     record(loader, 3 * 20 + 2)

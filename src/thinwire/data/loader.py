@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from torch.utils import data
@@ -19,7 +19,7 @@ from thinwire.data.default_seed import Seed
 from thinwire.data.fetching import Fetching
 from thinwire.data.indexed import Indexed
 from thinwire.data.ledger import Ledger
-from thinwire.data.looks import is_a_look, is_a_progress_bar, is_at_iter, needs_a_batch
+from thinwire.data.looks import is_a_look, is_a_progress_bar, is_calling, needs_a_batch
 from thinwire.data.loops import Loop, Loops, Site, site_of
 from thinwire.data.order import Order, generators_of, size_of
 from thinwire.data.padding import padded
@@ -131,11 +131,16 @@ class DataLoader(data.DataLoader[T_co]):
             return self._look()
         loops, site = self._loops, site_of(caller)
         if loops.current and not self._carries_on:
-            self._leave(loops.current, site)
-        if loops.position.ended and loops.is_restored:
-            return self._ending(caller.f_code if is_at_iter(caller) else None)
+            self._leave(loops.current, site, caller)
+        if is_calling(caller, "cycle") and not self._carries_on:
+            return self._cycled(loops.begin(site))
+        if loops.position.ended and loops.is_restored and is_calling(caller, "iter"):
+            return self._ending(caller.f_code)
         if loops.position.ended:
+            is_owed_its_end = loops.is_restored
             self._next_epoch()
+            if is_owed_its_end:  # It counts at once, since zip() may never ask for a batch.
+                return iter(())
         return self._batches(loops.begin(site))
 
     def state_dict(self) -> dict[str, Any]:
@@ -241,7 +246,15 @@ class DataLoader(data.DataLoader[T_co]):
             if loop is self._loops.current and not self._carries_on:
                 self._rest()
 
-    def _ending(self, opener: CodeType | None) -> Iterator[Any]:
+    def _cycled(self, loop: Loop) -> Iterator[Any]:
+        """`itertools.cycle` would repeat the rest of a restored epoch for ever, and no more."""
+        loops, reason = self._loops, "cycle() repeats only the batches that it has been given"
+        if loop is loops.current and loops.is_restored:
+            loops.position = dataclasses.replace(loops.position, ended=False).rewound(reason)
+            loops.steps = 0
+        yield from self._batches(loop)
+
+    def _ending(self, opener: CodeType) -> Iterator[Any]:
         """A run saved at its last batch has yet to do whatever follows the loop."""
         if sys._getframe(1).f_code is opener and needs_a_batch(sys._getframe(1)):
             yield from self._look()
@@ -252,7 +265,9 @@ class DataLoader(data.DataLoader[T_co]):
         """The first batch of an order of its own. It counts for nothing, and waits for no rank."""
         self._looks += 1
         team, seed = self._team, derive_seed(self.seed, "look", self._looks)
-        is_own = team.is_own or team.is_alone or (self._order is None and not team.offers)
+        # One batch that holds the whole dataset is a way to load it, maybe on one rank only.
+        is_whole = self._order is None or 0 < (self._samples() or 0) <= (self.batch_size or 0)
+        is_own = team.is_own or team.is_alone or (is_whole and not team.offers)
         plan = Plan(seed, Position(self.epoch), is_own, key=None)
         is_lent = self.persistent_workers and not self._steps
         pool = self._running_pool() if is_lent else self._start_pool()
@@ -261,10 +276,12 @@ class DataLoader(data.DataLoader[T_co]):
         steps = iter([step] if step else [])
         yield from (each.batch for each in self._pinned(steps))
 
-    def _leave(self, loop: Loop, following: Site) -> None:
+    def _leave(self, loop: Loop, following: Site, caller: FrameType) -> None:
         """Deal with a loop that has not run to its end."""
         self._rest()
-        if self._loops.is_trial(following):
+        # Under zip(), the rest of a restored epoch is empty if a shorter loader had ended it.
+        is_empty_rest = loop.was_restored and loop.start.done and following == loop.site
+        if self._loops.is_trial(following) and not (is_empty_rest and is_calling(caller, "zip")):
             self._loops.take_back()
             if loop.given and self._order is not None:
                 self._order.rewind()

@@ -9,7 +9,8 @@ import functools
 import itertools
 from types import CodeType, FrameType
 
-_FILLERS, _LOADS = ("EXTENDED_ARG", "PUSH_NULL"), ("LOAD_NAME", "LOAD_GLOBAL")
+_FILLERS = ("EXTENDED_ARG", "PUSH_NULL")
+_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 
 
 def is_a_look(caller: FrameType) -> bool:
@@ -22,10 +23,9 @@ def is_a_progress_bar(caller: FrameType) -> bool:
     return caller.f_globals.get("__name__", "").partition(".")[0] in ("tqdm", "rich")
 
 
-def is_at_iter(caller: FrameType) -> bool:
-    """Whether it calls `iter` itself, and not through a wrapper that expects an end."""
-    earlier, call, _ = _around(caller.f_code, caller.f_lasti)
-    return any(_calls(call, each, "iter") for each in earlier)
+def is_calling(caller: FrameType, name: str) -> bool:
+    """Whether it is at a call of the function of that name."""
+    return _is_calling(caller.f_code, caller.f_lasti, name)
 
 
 def needs_a_batch(caller: FrameType) -> bool:
@@ -47,6 +47,12 @@ def _is_a_look(code: CodeType, offset: int) -> bool:
         _calls(current, inner, "iter") and any(_calls(each, outer, "next") for each in later)
         for outer, inner in itertools.pairwise(earlier)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_calling(code: CodeType, offset: int, name: str) -> bool:
+    earlier, call, _ = _around(code, offset)
+    return any(_calls(call, each, name) for each in earlier)
 
 
 def _around(

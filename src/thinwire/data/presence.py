@@ -8,6 +8,7 @@ from a thread, since its script may never touch a loader.
 import _thread
 import atexit
 import contextlib
+import functools
 import json
 import math
 import os
@@ -26,6 +27,8 @@ from thinwire.diagnose.finding import name_ranks
 from thinwire.terminal import say
 
 _REPORT_SECONDS = 0.25
+_CPU_SHARE = 0.02
+"""The most of a core that reporting may take."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.001, 3, 0.1
 """Pauses grow with the wait, or supervision would take the polling for work."""
 _STEADY_SECONDS = 0.5
@@ -86,6 +89,12 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
     rank, started = peers.place()[0], time.monotonic()
     is_announced = is_noted = False
     turn, unsure_at = 0, 0.0
+    own = functools.lru_cache(1)(lambda _: collectives_begun(is_exact=True))
+
+    def is_elsewhere(other: int, priority: int) -> bool:
+        # A thread of the script's may go on with collectives meanwhile.
+        return _is_elsewhere(other, key, priority, own(str(collectives_begun())))
+
     try:
         while missing := sorted(absent()):
             waited = time.monotonic() - started
@@ -94,7 +103,7 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
             elif not is_announced:
                 is_announced, unsure_at = True, waited
                 write(f"waiting/{rank}", [key, priority])
-            elif not _is_elsewhere(other := missing[turn % len(missing)], key, priority):
+            elif not is_elsewhere(other := missing[turn % len(missing)], priority):
                 turn, unsure_at = turn + 1, math.inf
             elif waited - (unsure_at := min(unsure_at, waited)) > _STEADY_SECONDS:
                 return [other] if other in absent() else wait_for(key, absent, priority)
@@ -111,10 +120,10 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
     return []
 
 
-def _is_elsewhere(other: int, key: str, priority: int) -> bool:
+def _is_elsewhere(other: int, key: str, priority: int, own: dict[str, int]) -> bool:
     if (begun := read(f"collectives/{other}")) == _GONE:
         return True
-    if begun and any(begun.get(group, 0) > own for group, own in collectives_begun().items()):
+    if begun and any(begun.get(group, 0) > count for group, count in own.items()):
         return True
     theirs, their_priority = read(f"waiting/{other}") or (key, priority)
     is_another = theirs != key and theirs not in _served
@@ -161,11 +170,15 @@ class _Reporter:
 
     def _run(self) -> None:
         seen = told = None
+        rests_until = 0.0
         try:
             while not self._stopping.wait(_REPORT_SECONDS) and self.is_current():
                 earlier, seen = seen, collectives_begun()
-                if seen == earlier != told:  # A rank that trains briskly sends nothing.
-                    self._tell(told := seen)
+                # A rank that trains briskly sends nothing.
+                if seen == earlier != told and time.monotonic() > rests_until:
+                    told, spent = seen, time.thread_time()
+                    self._tell(collectives_begun(is_exact=True))
+                    rests_until = time.monotonic() + (time.thread_time() - spent) / _CPU_SHARE
             self._tell(_GONE)
         finally:
             self._store = self._store if self.is_current() else None

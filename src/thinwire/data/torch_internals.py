@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from typing import Any
 
 import torch
@@ -51,15 +52,29 @@ def count_a_use(generator: torch.Generator) -> None:
     generator.set_state(state)
 
 
-def collectives_begun() -> dict[str, int]:
-    """How many this rank has entered, for each process group and device."""
-    begun = {}
+def collectives_begun(*, is_exact: bool = False) -> dict[str, int]:
+    """How many this rank has entered, for each process group and device.
+
+    Gloo also counts sends and receives, of which three ranks may each have another number.
+    `is_exact` leaves those out, which can take a tenth of a second.
+    """
+    begun, recorded = {}, functools.cache(_recorded_by_gloo)
     for group, name in list(distributed_c10d._world.pg_names.items()):
         for device in group._device_types:
             with contextlib.suppress(RuntimeError):  # Only gloo and NCCL count them.
                 backend: Any = group._get_backend(device)
-                begun[f"{name} {device.type}"] = backend._get_sequence_number_for_group()
+                count = backend._get_sequence_number_for_group()
+                if is_exact and group.size() > 2 and backend.name() == "gloo":
+                    count = recorded().get(name, count)
+                begun[f"{name} {device.type}"] = count
     return begun
+
+
+def _recorded_by_gloo() -> dict[str, int]:
+    """The number of each group's latest collective in the flight recorder."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+    entries = json.loads(dump(True, False)).get("entries", ()) if dump else ()
+    return {each["process_group"][0]: each["collective_seq_id"] for each in entries}
 
 
 def collate_in_private_memory() -> None:
