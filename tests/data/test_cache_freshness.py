@@ -294,7 +294,8 @@ def test_another_process_hits_and_spawned_workers_never_use_other_globals():
     pytest.importorskip("tokenizers")
     command = [sys.executable, script(PREPARE)]
     first = run(*command, 1, PYTHONHASHSEED="1", RANK="0")
-    assert (first.stdout, first.stderr) == ("computed\n[1]\n", "")
+    assert first.stdout == "computed\n[1]\n"
+    assert first.stderr in ("", "thinwire: encode: 1 of 1\n")  # Progress shows after 10 s.
     assert run(*command, 1, PYTHONHASHSEED="2", RANK="1").stdout == "[1]\n"
     assert run(*command, 5).stdout == "computed\n[5]\n"
 
