@@ -47,7 +47,7 @@ def wide_loss(model, step):
 @on_ranks(2)
 def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, expected):
     with Network(seconds) as network:
-        run = wide().train(22, wide_loss)
+        run = wide(adamw).train(22, wide_loss)
     stats = run.wire.stats()
     assert (stats.spec, stats.chosen) == ("auto", expected)
     assert stats.method == expected.partition(":")[0]
@@ -91,7 +91,7 @@ def test_it_goes_back_to_dense_at_once_for_an_optimizer_that_it_knows_nothing_of
 @on_ranks(2)
 def test_one_rank_that_is_short_of_memory_limits_all():
     with Network(50, free=2**40 if dist.get_rank() == 0 else DENSE_BYTES) as network:
-        assert wide().train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
+        assert wide(adamw).train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
     assert "int4 would take" in network.lines[0]
     assert "over half of the free memory" in network.lines[0]
 

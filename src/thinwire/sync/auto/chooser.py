@@ -119,7 +119,7 @@ class Chooser:
         self.has_chosen, self._usual_wait = True, None
         self._laps.forget()
         ideal = forecast.choose(steps, choice.spec)
-        if ideal in obstacles:
+        if ideal in obstacles and steps[ideal] < steps[choice.spec]:
             return choice, (
                 f"{_forecast(choice, link, job, steps)}. {ideal} would take "
                 f"{in_ms(steps[ideal])}, but {obstacles[ideal]}."

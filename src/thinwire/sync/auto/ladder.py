@@ -29,7 +29,8 @@ class Rung:
 
 
 DENSE = Rung(Dense())
-COMPRESSING = (Rung(BF16(memory="none"), 3), Rung(Int8(), 3.2, 8), Rung(Int4(), 3.2, 8))
+_BF16, _INT8, _INT4 = Rung(BF16(memory="none"), 3), Rung(Int8(), 3.2, 8), Rung(Int4(), 3.2, 8)
+COMPRESSING = (_BF16, _INT8, _INT4)
 LADDER = (DENSE, *COMPRESSING)
 
 _ONLY_IN_CHECKPOINTS = (
@@ -43,7 +44,7 @@ RUNGS = {rung.spec: rung for rung in (*LADDER, *map(Rung, _ONLY_IN_CHECKPOINTS))
 _FAMILIES = {"muon": "muon", "adam": "adam|adafactor|adagrad|lamb|rmsprop", "sgd": "sgd"}
 """Patterns for the names of optimizers' classes."""
 
-_PASSING = {"muon": COMPRESSING[:2], "adam": COMPRESSING, "sgd": COMPRESSING}
+_PASSING = {"muon": (_BF16, _INT8), "adam": (_BF16, _INT8, _INT4), "sgd": (_INT8, _INT4)}
 """What passes every job of each family in `make quality`, with the same weights on all ranks.
 
 Under Muon, int4 is within the spread between seeds, but on one job it is worse on every seed by 3%.
