@@ -201,6 +201,18 @@ def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
 
 
 @on_ranks(2)
+def test_a_resume_keeps_a_choice_that_suits_only_its_optimizer():
+    with Network(0.17):
+        straight, resumed = wide(adamw).train(5, wide_loss), wide(adamw)
+        for part in ("net", "optimizer", "wire"):
+            state = copy.deepcopy(getattr(straight, part).state_dict())
+            getattr(resumed, part).load_state_dict(state)
+        for run in (straight, resumed):
+            assert run.train(range(5, 7), wide_loss).wire.stats().method == "bf16"
+    assert_same_bits(resumed.weights, straight.weights)
+
+
+@on_ranks(2)
 def test_a_job_can_go_back_to_an_earlier_checkpoint():
     with Network(0.001) as network:
         run = wide().train(5, wide_loss)

@@ -62,9 +62,10 @@ class Chooser:
                 DENSE,
                 f"the checkpoint had {current.method.name}, which can train a worse model.",
             )
-        # A rank that has joined sees no optimizer, and must wait for the next review to agree.
+        # A resumed job has yet to see its optimizer. A rank that has joined never will, and so
+        # must wait for the next review to agree.
         may_disagree = self._site.ddp is not None and has_joinable_ranks(self._site.ddp)
-        if current not in (DENSE, *ladder.for_families(self._families)) and not may_disagree:
+        if self._families and not self._is_safe(current) and not may_disagree:
             return DENSE, f"{self._unproven(current)}."
         self._laps.stop()
         # The first review probes the link, which waits for the device anyway.
@@ -88,7 +89,7 @@ class Chooser:
         work, window, waited = self._laps.take(waiting=not self._link)
         self._copy = self._copy or copy_seconds(self._numel, self._device)
         kernels = [self._kernel_seconds(rung) for rung in LADDER]
-        unsafe = [rung not in (DENSE, *ladder.for_families(self._families)) for rung in LADDER]
+        unsafe = [not self._is_safe(rung) for rung in LADDER]
         # The rank that waits least is the slowest, and so waits only for the link.
         own = [work, window, -waited, -free_memory(self._device), *kernels, *unsafe]
         return highest(self._site, own)
@@ -157,6 +158,9 @@ class Chooser:
         slowness = _SLOWER_WITHOUT_FUSION if self._site.kernels.NAME == "reference" else 1
         tensors = len(self._site.slots) * bool(rung.copies)
         return slowness * (rung.copies * self._copy + tensors * _SECONDS_A_TENSOR)
+
+    def _is_safe(self, rung: Rung) -> bool:
+        return rung is DENSE or rung in ladder.for_families(self._families)
 
     def _unproven(self, rung: Rung) -> str:
         doubtful = [name for name in self._families if rung not in ladder.for_families({name})]
