@@ -10,7 +10,7 @@ from thinwire.errors import UsageError
 from thinwire.sync import torch_internals
 from thinwire.sync.exchange import Exchange, Site, Step
 from thinwire.sync.pipeline import Stages, Until
-from thinwire.sync.scalers import follow_scalers, scaler_in_use
+from thinwire.sync.scalers import scaler_in_use
 from thinwire.sync.slots import Bucket, Slot
 from thinwire.sync.stepping import StepListener
 
@@ -45,7 +45,6 @@ class Local(Exchange, StepListener):
                 f"{strays[0].name}. Pass all of them, as in compress(model, {name!r}, "
                 "optimizer=optimizer), and set requires_grad=False on what is not trained"
             )
-        follow_scalers()  # In case the script has one that it did not pass to compress().
         self.listen()
 
     def begin(self, step: Step) -> None:

@@ -1,6 +1,5 @@
 """DiLoCo and SparseLoCo: the mean of the ranks' changes is an outer optimizer's gradient."""
 
-import torch
 from torch import Tensor
 
 from thinwire.sync.costs import Traffic
@@ -9,7 +8,7 @@ from thinwire.sync.pipeline import Stages, Until
 from thinwire.sync.slots import SHARED, Slot
 from thinwire.sync.updates.apart import Apart
 from thinwire.sync.updates.local import through
-from thinwire.sync.updates.weights import editing
+from thinwire.sync.updates.weights import editing, matches_shared
 
 
 class Outer(Apart):
@@ -51,8 +50,7 @@ class Outer(Apart):
     def _unsent(self, slot: Slot) -> Tensor:
         """A 16-bit parameter that has not moved still differs from the shared one by a rounding."""
         unsent = super()._unsent(slot)
-        is_unmoved = torch.equal(slot.param, slot.state[SHARED].to(slot.param.dtype))
-        return unsent.zero_() if is_unmoved else unsent
+        return unsent.zero_() if matches_shared(slot) else unsent
 
     def _round(self, slots: list[Slot]) -> Stages:
         changes = {

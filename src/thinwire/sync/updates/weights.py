@@ -133,13 +133,18 @@ class Weights:
             own = self._restored.pop(slot, None)
             if own is not None and (
                 slot in self.edits.found()  # A checkpoint has one rank's own weights for these.
-                or torch.equal(slot.param, slot.state[SHARED].to(own.dtype))
+                or matches_shared(slot)
             ):
                 slot.param.data.copy_(own)
 
 
+def matches_shared(slot: Slot) -> bool:
+    """As far as the parameter's own type can show."""
+    return torch.equal(slot.param, slot.state[SHARED].to(slot.param.dtype))
+
+
 def _start_from_own(slot: Slot) -> None:
-    if not torch.equal(slot.param, slot.state[SHARED].to(slot.param.dtype)):
+    if not matches_shared(slot):
         for key, tensor in slot.state.items():
             if key == "residual" or key.startswith(RELAY):  # They belong to other weights.
                 tensor.zero_()
