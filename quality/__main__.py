@@ -15,8 +15,8 @@ from quality.results import Outcome, Trial
 from quality.training import CONTROL
 from quality.verdicts import Verdict, mean_loss, spread
 from thinwire import UsageError
-from thinwire.sync.auto import ladder
-from thinwire.sync.spec import parse_method
+from thinwire.sync.auto import candidates
+from thinwire.sync.methods.spec import parse_method
 from thinwire.terminal import table
 
 SEEDS = (0, 1, 2)
@@ -58,7 +58,7 @@ def main() -> int:
 
 
 def _picked_by_auto(family: str) -> list[str]:
-    return [rung.spec for rung in ladder.for_families({family})]
+    return [rung.spec for rung in candidates.for_families({family})]
 
 
 def _run(trials: list[Trial], folder: Path) -> int:

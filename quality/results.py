@@ -19,7 +19,7 @@ _JOBS_CODE = [
 ]
 _METHODS_CODE = [
     path
-    for package in ("sync", "codecs", "kernels")
+    for package in ("sync", "comm", "codecs", "kernels")
     for path in sorted(Path(thinwire.__file__).with_name(package).rglob("*.py"))
 ]
 

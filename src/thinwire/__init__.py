@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from thinwire.codecs.custom import Codec
     from thinwire.data.cache.mapping import cached_map
     from thinwire.data.loader import DataLoader
-    from thinwire.sync.setup import compress
+    from thinwire.sync.compress import compress
     from thinwire.sync.stats import Stats
     from thinwire.sync.wire import Wire
     from thinwire.worker.checkpoints.checkpoints import Checkpoints
@@ -46,7 +46,7 @@ _HOMES = {
     "Stats": "sync.stats",
     "Wire": "sync.wire",
     "cached_map": "data.cache.mapping",
-    "compress": "sync.setup",
+    "compress": "sync.compress",
     "init": "worker.job",
 }
 

@@ -18,8 +18,8 @@ from thinwire.sync.methods.baselines import (
 )
 from thinwire.sync.methods.core import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
 from thinwire.sync.methods.custom import Custom
+from thinwire.sync.methods.options import Method
 from thinwire.sync.methods.updates import DeMo, DiLoCo, OneBitAdam, SparseLoCo, Thin
-from thinwire.sync.options import Method
 
 __all__ = [
     "BF16",

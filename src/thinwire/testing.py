@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec, Occasion
+from thinwire.codecs import Codec, CodecCall
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import Feed, kernels_for
-from thinwire.sync.methods.coded import Coded
-from thinwire.sync.spec import Spec, parse_method
+from thinwire.sync.methods.spec import Spec, parse_method
 
 __all__ = ["Measures", "check_codec"]
 
@@ -54,17 +53,17 @@ def check_codec(codec: Spec) -> Measures:
         ThinwireError: With the first promise that it breaks, and the gradient that shows it.
     """
     method = parse_method(codec)
-    if not isinstance(method, Coded):
+    if not (encoding := method._encoding()):
         raise UsageError(f"{method.name} is not a codec alone, so these checks do not apply to it")
-    trial = _Trial(method)
+    trial = _Trial(method.name, encoding.codec)
     for shape, (kind, make) in itertools.product(_SHAPES, _GRADIENTS.items()):
         trial.subject = f"a gradient of shape {list(shape)} that is {kind}"
         trial.check_round_trip(make(_noise(shape)))
     trial.subject = "Gaussian gradients"
     trial.check_overflow()
-    if method._feeds_back():
+    if encoding.feeds_back:
         trial.check_feedback()
-    if not method._needs_feedback() and not method._codec().votes:
+    if not encoding.is_biased and not encoding.codec.votes:
         trial.subject = "a uniform gradient"
         trial.check_unbiased()
     grad = _noise(_TYPICAL)
@@ -75,36 +74,40 @@ def check_codec(codec: Spec) -> Measures:
 
 
 class _Trial:
-    def __init__(self, method: Coded) -> None:
-        self._method = method
+    def __init__(self, name: str, codec: Codec) -> None:
+        self._name = name
         self._kernels = kernels_for(torch.device("cpu"))
-        self._sender = self._peer = method._codec()
+        self._sender = self._peer = codec
         with contextlib.suppress(TypeError, copy.Error):  # Not everything can be copied.
             self._peer = copy.deepcopy(self._sender)
         self.subject = ""
 
     def send(self, grad: Tensor, step: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """The payload, what another rank makes of it, and the residual."""
-        occasion = Occasion("the gradient", step, 1, grad.shape, grad.stride())
+        codec_call = CodecCall("the gradient", step, 1, grad.shape, grad.stride())
         residual, sent = grad.new_zeros(2, grad.numel())
         stage = "encoding"
         try:
-            payload = self._encode(self._sender, occasion, grad, residual)
+            payload = self._encode(self._sender, codec_call, grad, residual)
             # Before it decodes, that rank encodes other gradients.
             other = _noise((5, 7))
-            elsewhere = Occasion("another gradient", step, 0, other.shape, other.stride())
+            elsewhere = CodecCall("another gradient", step, 0, other.shape, other.stride())
             self._encode(self._peer, elsewhere, other, other.new_zeros(other.numel()))
             stage = "decoding on another rank, which has only the message,"
-            self._peer.on(occasion._replace(rank=0)).decode(self._kernels, payload[None], sent, 1.0)
+            self._peer.on(codec_call._replace(rank=0)).decode(
+                self._kernels, payload[None], sent, 1.0
+            )
         except Exception as error:
             said = error if isinstance(error, ThinwireError) else repr(error)
             raise self._failure(f"{stage} fails: {said}") from error
         return payload, sent.view(grad.shape), residual.view(grad.shape)
 
-    def _encode(self, codec: Codec, occasion: Occasion, grad: Tensor, residual: Tensor) -> Tensor:
+    def _encode(
+        self, codec: Codec, codec_call: CodecCall, grad: Tensor, residual: Tensor
+    ) -> Tensor:
         room = grad.new_zeros(codec.size(grad.numel()), dtype=torch.uint8)
         feed = Feed(grad=grad.flatten().clone(), residual=residual)
-        used = codec.on(occasion).encode(self._kernels, feed, room)
+        used = codec.on(codec_call).encode(self._kernels, feed, room)
         return room if used is None else used
 
     def check_round_trip(self, grad: Tensor) -> None:
@@ -149,7 +152,7 @@ class _Trial:
             raise self._failure(f"it claims to be unbiased, but the mean of {_DRAWS} draws is off")
 
     def _failure(self, problem: str) -> ThinwireError:
-        return ThinwireError(f"{self._method.name}, on {self.subject}: {problem}")
+        return ThinwireError(f"{self._name}, on {self.subject}: {problem}")
 
 
 def _noise(shape: tuple[int, ...]) -> Tensor:

@@ -31,8 +31,9 @@ from support.models import (
 from support.network import Network
 from thinwire import ThinwireWarning, UsageError
 from thinwire.adapters.horovod import buckets
-from thinwire.sync.exchange import Uncompressed
-from thinwire.sync.options import Method
+from thinwire.sync.methods.options import Method
+from thinwire.sync.reducers.dense import DenseReducer
+from thinwire.sync.strategy import Strategy
 
 SHAPES = [(8, 8)] * 4
 
@@ -55,13 +56,13 @@ class ScaledByCount(Method):
 
     name = "scaled"
 
-    def _exchange(self, site):
-        class Scaled(Uncompressed):
-            def run(self, bucket, step):
-                bucket.buffer.mul_(hvd.allreduce(torch.tensor(1.0), op=hvd.Sum))
-                yield from super().run(bucket, step)
+    def _strategy(self, context):
+        class Scaled(DenseReducer):
+            def reduce(self, tensors, step):
+                count = hvd.allreduce(torch.tensor(1.0), op=hvd.Sum)
+                yield from super().reduce({p: t.mul_(count) for p, t in tensors.items()}, step)
 
-        return Scaled(site)
+        return Strategy(Scaled(context))
 
 
 class Communicator:
@@ -106,7 +107,7 @@ def test_gradients_may_arrive_in_any_order_or_not_at_all():
 def test_buckets_leave_during_the_backward_pass():
     with small_buckets():
         run = Wrapped(mlp())
-    inputs, channel = noise((4, 48)), run.wire._site.channel
+    inputs, channel = noise((4, 48)), run.wire.engine.context.channel
     hidden = run.net[:2](inputs)
     hidden.register_hook(lambda _: eventually(lambda: channel.bytes_sent >= 2 * 4 * 48 * 49))
     run.net[2:](hidden).sum().backward()

@@ -17,7 +17,7 @@ from support.commands import run, script, small_disk_or_skip
 from support.datasets import Augmented, Numbers, indices, plain
 from support.ranks import on_ranks
 from thinwire import DataLoader, ThinwireError
-from thinwire.basics.peers import gather
+from thinwire.comm.control import gather
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -11,7 +11,7 @@ from support.commands import THINWIRE, run, script
 from support.datasets import Numbers, Stream, complaint, indices, on_all, plain
 from support.ranks import on_ranks
 from thinwire import DataLoader
-from thinwire.basics.peers import gather
+from thinwire.comm.control import gather
 
 
 def in_step(loader):

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from support.datasets import Augmented, Numbers, Stream, indices, plain
 from support.ranks import on_ranks
 from thinwire import DataLoader, ThinwireError, ThinwireWarning
-from thinwire.basics.peers import gather
+from thinwire.comm.control import gather
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

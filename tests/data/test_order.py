@@ -15,7 +15,7 @@ from torch.utils import data
 from support.datasets import Augmented, ByTokens, Numbers, Stream, complaint, indices, on_all, plain
 from support.ranks import on_ranks
 from thinwire import DataLoader, UsageError
-from thinwire.basics.peers import gather
+from thinwire.comm.control import gather
 from thinwire.data.dealing import Share, deal
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

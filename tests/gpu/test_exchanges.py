@@ -97,8 +97,7 @@ class Launches(TorchDispatchMode):
 
     @contextlib.contextmanager
     def of(self, run):
-        driver = type(run.wire._driver())
-        exchange = run.wire._exchange
+        engine = run.wire.engine
 
         def counted(owner, name):
             method = getattr(owner, name)
@@ -111,9 +110,9 @@ class Launches(TorchDispatchMode):
 
         with contextlib.ExitStack() as stack:
             for name in ("begin", "add", "drain"):
-                stack.enter_context(counted(driver, name))
-            if hasattr(exchange, "after_step"):
-                stack.enter_context(counted(exchange, "after_step"))
+                stack.enter_context(counted(engine, name))
+            for rule in engine.strategy.rules:
+                stack.enter_context(counted(rule, "after_step"))
             launch = stack.enter_context(mock.patch.object(Kernel, "launch"))
             yield
         self.counts["triton"] = launch.call_count

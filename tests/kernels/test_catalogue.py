@@ -8,9 +8,9 @@ from hypothesis import given, settings
 
 from support.gradients import decode, encode, gradient, gradients, round_trip
 from support.models import BASELINES, METHODS
-from thinwire.codecs import Occasion
+from thinwire.codecs import CodecCall
 from thinwire.kernels import cpu, layout, reference
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 from thinwire.testing import check_codec
 
 VARIANTS = [
@@ -23,7 +23,7 @@ a_few = settings(max_examples=15)
 
 
 def codec_of(spec, step=0, rank=0):
-    return parse_method(spec)._codec().on(Occasion("weight", step, rank))
+    return parse_method(spec)._codec().on(CodecCall("weight", step, rank))
 
 
 def sent_of(spec, grad, step=0):
@@ -211,8 +211,8 @@ def test_randomk_gives_each_entry_the_same_chance(numel, density):
 
 @pytest.mark.parametrize("name", ["randomk", "qsgd", "terngrad", "natural"])
 def test_random_choices_vary_by_step_seed_and_but_for_randomk_by_rank(name):
-    def payload(spec, **occasion):
-        return encode(codec_of(spec, **occasion), cpu, gradient(500), torch.zeros(500))
+    def payload(spec, **codec_call):
+        return encode(codec_of(spec, **codec_call), cpu, gradient(500), torch.zeros(500))
 
     assert not torch.equal(payload(name), payload(name, step=1))
     assert not torch.equal(payload(name), payload(f"{name}:seed=1"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.back_ends import fused
-from thinwire.codecs import Occasion, TileCosines, TileLargest
+from thinwire.codecs import CodecCall, TileCosines, TileLargest
 from thinwire.kernels import Drift, Feed, layout, reference
 
 each_back_end = pytest.mark.parametrize("kernels", [fused, reference], ids=lambda each: each.NAME)
@@ -74,7 +74,7 @@ def test_an_overflow_shows_where_it_was(kernels, poison):
 def test_tiles_of_any_shape_send_or_keep_every_entry(codec, shape):
     for fill in FILLS[:4]:
         grad = fill(noise(*shape))
-        here = codec.on(Occasion(shape=grad.shape, strides=grad.stride()))
+        here = codec.on(CodecCall(shape=grad.shape, strides=grad.stride()))
         payload = torch.zeros(here.size(grad.numel()), dtype=torch.uint8)
         residual, sent = torch.zeros(2, grad.numel())
         here.encode(fused, Feed(grad=grad.flatten().clone(), residual=residual), payload)

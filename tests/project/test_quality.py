@@ -8,7 +8,7 @@ from quality import results
 from quality.jobs import JOBS
 from quality.results import Outcome, Trial
 from quality.verdicts import Verdict
-from thinwire.sync.auto import ladder
+from thinwire.sync.auto import candidates
 
 
 def outcomes(*losses):
@@ -32,7 +32,7 @@ def test_a_method_passes_within_one_percent_or_the_controls_spread(control, meth
 
 
 def test_every_family_that_auto_compresses_has_jobs():
-    assert {job.family for job in JOBS.values()} == ladder._PASSING.keys()
+    assert {job.family for job in JOBS.values()} == candidates._PASSING.keys()
 
 
 def test_a_result_counts_only_for_the_code_that_made_it(tmp_path, monkeypatch):

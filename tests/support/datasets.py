@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from thinwire import UsageError
-from thinwire.basics.peers import gather
+from thinwire.comm.control import gather
 
 
 class Numbers(Dataset):

@@ -17,8 +17,10 @@ class Network:
         self.seconds, self.hop, self.free = seconds, hop, free
 
     def __enter__(self):
-        def measured(site):
-            return Link(sum(slot.param.nbytes for slot in site.slots) / self.seconds, self.hop), 0.0
+        def measured(context):
+            return Link(
+                sum(param.tensor.nbytes for param in context.params) / self.seconds, self.hop
+            ), 0.0
 
         def laps(_, waiting):
             # Ranks never read quite the same.
@@ -27,7 +29,7 @@ class Network:
         self._stack = contextlib.ExitStack()
         for patch in (
             mock.patch.object(chooser, "probe", measured),
-            mock.patch.object(chooser.Laps, "take", laps),
+            mock.patch.object(chooser, "typical_seconds", laps),
             mock.patch.object(chooser, "free_memory", return_value=self.free),
         ):
             self._stack.enter_context(patch)

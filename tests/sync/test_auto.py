@@ -23,10 +23,10 @@ from support.models import (
 )
 from support.network import Network
 from support.ranks import on_ranks
-from thinwire.sync.auto import chooser, forecast, ladder
+from thinwire.sync.auto import candidates, chooser, forecast
 from thinwire.sync.auto.link import probe
-from thinwire.sync.exchange import Training
-from thinwire.sync.setup import attach_alone
+from thinwire.sync.compress import attach_alone
+from thinwire.sync.context import Training
 
 WIDTH = 256
 DENSE_BYTES = 4 * 3 * WIDTH * (WIDTH + 1)
@@ -71,8 +71,8 @@ def test_it_goes_as_far_as_is_known_to_be_safe_for_the_optimizer(kind, family, p
         for step in range(6):
             run.step(step, wide_loss)
             assert_ranks_agree(run.weights)
-    assert ladder.family_of(run.optimizer) == family
-    assert wire.stats().chosen == [ladder.DENSE, *ladder.for_families({family})][-1].spec
+    assert candidates.family_of(run.optimizer) == family
+    assert wire.stats().chosen == [candidates.DENSE, *candidates.for_families({family})][-1].spec
     if family == "Rprop":
         assert wire.stats().chosen == "dense"
         assert "not known to be safe with Rprop" in network.lines[0]
@@ -233,7 +233,7 @@ def test_backlogs_that_only_some_ranks_hold_are_shared_out():
             is_used = dist.get_rank() == 0 or step < 8
             run.exchange([noise((768, WIDTH), step), noise((768, 4), step) if is_used else None])
     dist.all_gather_object(states := [None, None], run.wire.state_dict())
-    merged = run.wire._resharded(iter(states), 2)["tensors"]
+    merged = run.wire.resharded(iter(states), 2)["tensors"]
     assert torch.equal(merged["backlog/weights.1"], states[1]["tensors"]["backlog/weights.1"] / 2)
 
 
@@ -255,7 +255,7 @@ def test_a_refused_state_leaves_the_choice_as_it_was():
 @on_ranks(3)
 def test_the_real_measurements_give_all_ranks_one_choice():
     run = wide(adamw).train(12, wide_loss)
-    link, seconds = probe(run.wire._site)
+    link, seconds = probe(run.wire.engine.context)
     assert min(link.rate, link.hop, seconds) > 0
     assert_ranks_agree(torch.tensor([link.rate, link.hop]))
     assert_ranks_agree(run.weights)

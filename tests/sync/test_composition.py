@@ -21,7 +21,7 @@ from support.models import (
 )
 from support.ranks import on_ranks
 from thinwire import methods
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 
 SIZE = (40, 50)
 

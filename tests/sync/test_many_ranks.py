@@ -26,9 +26,9 @@ from support.models import (
     noise,
 )
 from support.ranks import on_ranks
-from thinwire.basics.peers import timeout_of
-from thinwire.sync.slices import cut
-from thinwire.sync.slots import Slot
+from thinwire.comm.torch_internals import timeout_of
+from thinwire.sync.params import ParamState
+from thinwire.sync.reducers.slices import cut
 
 SIZES = [(400, 330), (330,), (9, 7)]
 IN_TWO_STAGES = ["int8", "int4", "sign", "topk:density=0.1", "dgc:density=0.1"]
@@ -82,7 +82,7 @@ def test_large_shares_go_in_pairs_with_the_same_bits_and_past_the_scripts_messag
     with mock.patch.object(dist, "isend", wraps=dist.isend) as sends:
         in_pairs = exchanged()
     assert sends.called == (names.index(names[rank]) == rank)
-    with mock.patch("thinwire.sync.channel._ONE_MESSAGE", math.inf):
+    with mock.patch("thinwire.comm.channel._ONE_MESSAGE", math.inf):
         assert_same_bits(in_pairs, exchanged())
     dist.send(torch.ones(1), (rank + 1) % 4, group_for(names))
     awaited.wait()
@@ -118,16 +118,18 @@ def test_an_overflow_passes_both_stages_and_stays_out_of_the_state(spec):
 @pytest.mark.parametrize("ranks", [3, 16, 256])
 def test_slices_cover_the_model_evenly_and_stay_few(ranks):
     shapes = [(50257, 768), *[(768, 3072), (3072,), (768, 768), (768,)] * 12]
-    slots = [Slot(str(n), torch.empty(shape, device="meta")) for n, shape in enumerate(shapes)]
-    slices, loads = cut(slots, ranks), [0] * ranks
-    for slot, pieces in slices.items():
+    params = [
+        ParamState(str(n), torch.empty(shape, device="meta")) for n, shape in enumerate(shapes)
+    ]
+    slices, loads = cut(params, ranks), [0] * ranks
+    for param, pieces in slices.items():
         edges = [0, *(piece.entries.stop for piece in pieces)]
         assert [piece.entries.start for piece in pieces] == edges[:-1]
-        assert edges[-1] == slot.numel
+        assert edges[-1] == param.numel
         for piece in pieces:
             loads[piece.owner] += piece.numel
     assert max(loads) < 1.15 * sum(loads) / ranks
-    assert sum(map(len, slices.values())) < 10 * max(ranks, len(slots))
+    assert sum(map(len, slices.values())) < 10 * max(ranks, len(params))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_an_edit_on_any_of_a_machines_ranks_reaches_all(spec):
 
 @on_ranks(4)
 def test_the_groups_that_thinwire_makes_keep_the_jobs_timeout():
-    channel = on_machines("aabb", mlp(), "int8").wire._site.channel
+    channel = on_machines("aabb", mlp(), "int8").wire.engine.context.channel
     assert timeout_of(channel._within.group) == timeout_of(channel.group) != dist.default_pg_timeout
 
 

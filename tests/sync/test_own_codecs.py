@@ -17,7 +17,7 @@ from support.own_codecs import CoinFlips, Peaks
 from support.ranks import on_ranks
 from thinwire.codecs.messages import from_bytes, to_bytes
 from thinwire.methods import Custom
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 from thinwire.testing import check_codec
 
 

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire
 from support.models import NAMES, Run, assert_ranks_agree, mlp
 from support.ranks import on_ranks, shorten_timeout
-from thinwire.sync import agreement
-from thinwire.sync.limits import require_supported_parameters
-from thinwire.sync.spec import parse_method
+from thinwire.comm import agreement
+from thinwire.sync.frontends.limits import require_supported_parameters
+from thinwire.sync.methods.spec import parse_method
 
 CHOICES = "choose from: " + ", ".join(NAMES)
 

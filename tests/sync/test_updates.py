@@ -30,7 +30,7 @@ from support.models import (
     noise,
 )
 from support.ranks import on_ranks, shorten_timeout
-from thinwire.sync.slots import Bucket
+from thinwire.sync.frontends import ddp as ddp_frontend
 
 every_method = pytest.mark.parametrize("spec", ON_UPDATES)
 training_apart = pytest.mark.parametrize("spec", APART)
@@ -201,7 +201,7 @@ def test_going_around_the_reducer_changes_nothing(spec):
             return SimpleNamespace(float=super().forward(x).float)
 
     direct, compiled = start(spec), start(spec)
-    with mock.patch.object(Bucket, "of", wraps=Bucket.of) as reduced:
+    with mock.patch.object(ddp_frontend, "split_among", wraps=ddp_frontend.split_among) as reduced:
         runs = [
             start(spec, kind(*mlp())).train(7) for kind in (nn.Sequential, Checkpointed, Opaque)
         ]
@@ -366,12 +366,12 @@ def test_without_decay_thin_loses_nothing_on_the_way_through_a_flush_or_to_other
 
     states = [None] * 3
     dist.all_gather_object(states, run.wire.state_dict())
-    tensors = run.wire._resharded(iter(states), 3)["tensors"]
+    tensors = run.wire.resharded(iter(states), 3)["tensors"]
     names = [name for name, _ in run.net.named_parameters()]
     merged = flat(tensors[f"local/{name}"] for name in names)
     torch.testing.assert_close(merged, expected, atol=1e-4, rtol=0)
 
-    run.wire._exchange.flush(exactly=True)
+    run.wire.engine.strategy.rules[0].flush(exactly=True)
     torch.testing.assert_close(run.weights, expected, atol=1e-4, rtol=0)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import thinwire
 from support.models import SMALL_BUCKETS, Probe, Run, assert_same_bits, flat, loss_of, mlp, noise
 from support.ranks import on_ranks
-from thinwire.sync import channel
+from thinwire.comm import channel
 from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, require_ddp, wrap
 from thinwire.errors import UsageError
-from thinwire.sync.spec import Spec
+from thinwire.sync.methods.spec import Spec
 from thinwire.sync.wire import Wire
 
 __all__ = ["compress"]
@@ -75,9 +75,9 @@ def _with_shared_weights(
 ) -> Any:
     """Accelerate writes what it gets later on, so the shared weights go in as copies."""
     state, alive = get(*args, **kwargs), wire()
-    if alive and alive._exchange.keeps_weights_apart:
+    if alive and alive.traits.keeps_weights_apart:
         with alive.synced():
-            params = (slot.param.detach() for slot in alive._site.slots)
+            params = (each.tensor.detach() for each in alive.params)
             shared = {param.data_ptr(): param.clone() for param in params}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.data_ptr() in shared:

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.errors import UsageError, WarnOnce
-from thinwire.sync.setup import compress
-from thinwire.sync.spec import Spec, families, parse_method
+from thinwire.sync.compress import compress
+from thinwire.sync.methods.spec import Spec, families, parse_method
 from thinwire.sync.torch_internals import without_compile_wrapper
 from thinwire.sync.wire import Wire
 from thinwire.worker.schedulers import whole_number
@@ -41,13 +41,13 @@ class Attachment:
             self._go_on_alone(model)
             return None
         if self.wire and self._ddp and self._ddp() is ddp:
-            self.wire._site.training.optimizers = real
+            self.wire.training.optimizers = real
             return self.wire
         wire = compress(ddp, self._method, optimizer=real, scaler=scaler)
         if self.wire:
             if inherit and self._module and self._module() is ddp.module:
-                wire._inherit(self.wire)
-            self.wire._close()
+                wire.inherit(self.wire)
+            self.wire.close()
         self.wire, self._ddp, self._module = wire, weakref.ref(ddp), weakref.ref(ddp.module)
         return wire
 
@@ -67,7 +67,7 @@ class Attachment:
             self.wire.flush()
 
     def _go_on_alone(self, model: nn.Module) -> None:
-        if (ranks := max(peers.place()[1], whole_number("WORLD_SIZE", 1))) > 1:
+        if (ranks := max(membership.current().size, whole_number("WORLD_SIZE", 1))) > 1:
             raise UsageError(
                 f"this job has {ranks} ranks, but {type(model).__name__} is not wrapped in "
                 f"DistributedDataParallel, so there is nothing to compress. {self._for_ddp}"

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, not_ddp, wrap
-from thinwire.adapters.collection import RollCall, collect
-from thinwire.basics import peers
+from thinwire.adapters.gathering import RollCall, collect
+from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
-from thinwire.sync.spec import Spec
-from thinwire.sync.state import COMMON
+from thinwire.sync.methods.spec import Spec
+from thinwire.sync.state.resharding import is_replicated
 from thinwire.sync.wire import Wire
 from thinwire.terminal import say
 
@@ -75,7 +75,7 @@ class Compression(_Callback):
         self._attachment.refuse_clipping("gradient_clip_val", trainer.gradient_clip_val)
         loaded, self._loaded = self._loaded, None
         if wire:
-            peers.cpu_group()  # Making it takes every rank, which a save cannot count on.
+            membership.current().cpu_group()  # A save cannot count on every rank to make it.
             if self._resumes:
                 _restore(wire, loaded, trainer.ckpt_path)
             self._use_shared_weights(trainer)
@@ -109,8 +109,8 @@ class Compression(_Callback):
 
 def _entry(wire: Wire, *, from_all: bool) -> dict[str, Any]:
     state = wire.state_dict()
-    if peers.place()[0] != 0:
-        state["tensors"] = {k: v for k, v in state["tensors"].items() if not k.startswith(COMMON)}
+    if membership.current().rank != 0:
+        state["tensors"] = {k: v for k, v in state["tensors"].items() if not is_replicated(k)}
     return {"format": residuals.FORMAT, "ranks": collect(state, from_all=from_all)}
 
 
@@ -165,7 +165,7 @@ def _restore(wire: Wire, stored: Any, where: object) -> None:
         states = stored["ranks"]
 
     def read(rank: int) -> dict[str, Any]:
-        alike = {k: v for k, v in states[0]["tensors"].items() if k.startswith(COMMON)}
+        alike = {k: v for k, v in states[0]["tensors"].items() if is_replicated(k)}
         return states[rank] | {"tensors": alike | states[rank]["tensors"]}
 
     residuals.restore(wire, range(len(states)), read, where)

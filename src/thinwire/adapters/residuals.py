@@ -12,8 +12,8 @@ from thinwire.basics.files import replacing
 from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor, write_tensors
 from thinwire.basics.trees import flatten, rebuild
 from thinwire.errors import ThinwireError, UsageError, warn
-from thinwire.sync.spec import families, family
-from thinwire.sync.state import stand_in
+from thinwire.sync.methods.spec import families, family
+from thinwire.sync.state.resharding import stand_in
 from thinwire.sync.wire import Wire
 
 FORMAT = 1
@@ -81,7 +81,7 @@ def restore(wire: Wire, saved: Sequence[int], read: Callable[[int], State], wher
         elif ranks != own["world_size"]:
             if missing := [old for old in range(ranks) if old not in saved]:
                 _warn_of_loss(missing, where)
-            wire.load_state_dict(wire._resharded(map(read, saved), ranks))
+            wire.load_state_dict(wire.resharded(map(read, saved), ranks))
         elif rank in saved:
             wire.load_state_dict(first)
         else:

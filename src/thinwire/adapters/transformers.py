@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, require_ddp, wrap
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync.spec import Spec
+from thinwire.sync.methods.spec import Spec
 from thinwire.sync.wire import Wire
 
 __all__ = ["compress"]

@@ -12,7 +12,7 @@ from thinwire.bench.compare.workloads import Recipe
 from thinwire.bench.links import Host
 from thinwire.errors import ThinwireError
 from thinwire.recipes.options import Training
-from thinwire.sync.spec import families
+from thinwire.sync.methods.spec import families
 from thinwire.terminal import plain
 
 

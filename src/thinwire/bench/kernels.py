@@ -9,18 +9,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec, Largest, Occasion
+from thinwire.codecs import Codec, CodecCall, Largest
+from thinwire.comm.timing import now, seconds_between
 from thinwire.errors import UsageError
 from thinwire.kernels import Drift, Kernels, Momentum, layout, reference
-from thinwire.sync.exchange import Step
-from thinwire.sync.memory import Memory
 from thinwire.sync.methods import METHODS
 from thinwire.sync.methods.coded import Coded
 from thinwire.sync.methods.core import DGC
+from thinwire.sync.methods.spec import parse_method
 from thinwire.sync.methods.updates import Thin
-from thinwire.sync.slots import Slot
-from thinwire.sync.spec import parse_method
-from thinwire.sync.stopwatch import now, seconds_between
+from thinwire.sync.params import ParamState
+from thinwire.sync.reducers.feedback import ErrorFeedback
+from thinwire.sync.strategy import Step
 
 COPY = "memory copy"
 WITH_KERNELS = tuple(name for name, kind in METHODS.items() if issubclass(kind, Coded | DGC | Thin))
@@ -79,26 +79,35 @@ def time_kernels(
 
 
 def _round_trip(kernels: Kernels, spec: str, grad: Tensor) -> Callable[[], Tensor]:
-    method, slot, momentum = parse_method(spec), Slot("", grad), None
-    if isinstance(method, Thin):
-        return _one_exchange(kernels, method, grad)
-    codec: Codec
-    if isinstance(method, DGC):
-        codec, memory, velocity = Largest(method.density), Memory(), torch.zeros_like(grad)
-        momentum = Momentum(
-            velocity=velocity, decay=0.9, carry=0.9, boost=1.0, masking=method.masking
-        )
-    elif isinstance(method, Coded):
-        codec, memory = method._codec(), method._memory()
-    else:
+    method = parse_method(spec)
+    if encoding := method._encoding():
+        return _coding(kernels, encoding.codec, encoding.feedback, grad)
+    if method.name not in _OTHER_KERNELS:
         raise UsageError(f"{method.name} has no kernel of its own; time it with `thinwire bench`")
-    memory.keep_for(slot)
+    return _OTHER_KERNELS[method.name](kernels, method, grad)
+
+
+def _with_momentum(kernels: Kernels, method: DGC, grad: Tensor) -> Callable[[], Tensor]:
+    velocity = torch.zeros_like(grad)
+    momentum = Momentum(velocity=velocity, decay=0.9, carry=0.9, boost=1.0, masking=method.masking)
+    return _coding(kernels, Largest(method.density), ErrorFeedback(), grad, momentum)
+
+
+def _coding(
+    kernels: Kernels,
+    codec: Codec,
+    feedback: ErrorFeedback,
+    grad: Tensor,
+    momentum: Momentum | None = None,
+) -> Callable[[], Tensor]:
+    param = ParamState("", grad)
+    feedback.keep_for(param)
     room, steps = grad.new_zeros(codec.size(len(grad)), dtype=torch.uint8), itertools.count()
 
     def run() -> Tensor:
         step = Step(next(steps), 1.0)
-        current = codec.on(Occasion(step=step.index))
-        with memory.feed(slot, grad, step, momentum) as feed:
+        current = codec.on(CodecCall(step=step.index))
+        with feedback.feed(param, grad, step, momentum) as feed:
             used = current.encode(kernels, feed, room)
         payload = room if used is None else used
         current.decode(kernels, payload[None], grad, 1.0)
@@ -118,3 +127,9 @@ def _one_exchange(kernels: Kernels, method: Thin, weights: Tensor) -> Callable[[
         return rows
 
     return run
+
+
+_OTHER_KERNELS: dict[str, Callable[..., Callable[[], Tensor]]] = {
+    DGC.name: _with_momentum,
+    Thin.name: _one_exchange,
+}

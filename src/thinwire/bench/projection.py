@@ -8,17 +8,15 @@ import torch
 import torch.distributed as dist
 
 from thinwire.bench.workload import Encoder
+from thinwire.comm.channel import Channel
+from thinwire.comm.costs import Traffic
+from thinwire.comm.membership import Membership
 from thinwire.errors import UsageError
 from thinwire.kernels import reference
 from thinwire.sync.auto.link import Link
-from thinwire.sync.channel import Channel
-from thinwire.sync.costs import Traffic
-from thinwire.sync.exchange import Site, Training
-from thinwire.sync.methods.coded import Coded
-from thinwire.sync.methods.core import DGC, Dense
-from thinwire.sync.methods.updates import Thin
-from thinwire.sync.slots import Slot
-from thinwire.sync.spec import parse_method
+from thinwire.sync.context import Context, Training
+from thinwire.sync.methods.spec import parse_method
+from thinwire.sync.params import ParamState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +36,9 @@ def project(
         named = list(encoder.build().named_parameters())
     results = []
     for spec, ranks in itertools.product(specs, counts):
-        slots = [Slot(name, param) for name, param in named]
-        channel = Channel(dist.ProcessGroup(dist.HashStore(), 0, ranks))
-        traffic = _traffic(spec, Site(slots, channel, reference, Training(discovered=True)))
+        params = [ParamState(name, tensor) for name, tensor in named]
+        channel = Channel(Membership(dist.ProcessGroup(dist.HashStore(), 0, ranks)))
+        traffic = _traffic(spec, Context(params, channel, reference, Training(discovered=True)))
         seconds = link.seconds_for(traffic)
         results.append(
             Projection(name=spec, ranks=ranks, bytes=round(traffic.bytes), seconds=seconds)
@@ -48,9 +46,7 @@ def project(
     return results
 
 
-def _traffic(spec: str, plan: Site) -> Traffic:
-    method = parse_method(spec)
-    is_coded = isinstance(method, Coded) and not method._codec().varies
-    if not (is_coded or isinstance(method, Dense | DGC | Thin)) or "scope=global" in str(method):
+def _traffic(spec: str, plan: Context) -> Traffic:
+    if not (traffic := parse_method(spec)._traffic(plan)):
         raise UsageError(f"the cost model does not cover {spec}; measure it with `thinwire bench`")
-    return method._traffic(plan)
+    return traffic

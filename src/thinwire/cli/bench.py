@@ -27,7 +27,7 @@ from thinwire.kernels import kernels_for
 from thinwire.recipes.image.folders import every_image
 from thinwire.recipes.options import require_positive
 from thinwire.sync.auto.link import Link
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 from thinwire.terminal import in_bytes, say, table
 
 _BYTES_A_PARAMETER = 24

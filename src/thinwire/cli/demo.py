@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     require_positive(demo, "steps")
     from thinwire.bench.compare.tables import ratio
     from thinwire.bench.demo import train_text
-    from thinwire.sync.spec import parse_method
+    from thinwire.sync.methods.spec import parse_method
 
     specs = list(dict.fromkeys(["dense", *demo.compress]))
     for spec in specs:

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
 def _list() -> None:
     from thinwire.sync.methods import METHODS
     from thinwire.sync.methods.coded import Coded
-    from thinwire.sync.options import options_of
+    from thinwire.sync.methods.options import options_of
 
     shared = options_of(Coded)
     for name, method in METHODS.items():
@@ -53,7 +53,7 @@ def _list() -> None:
 
 
 def _show(options: list[Field[Any]]) -> None:
-    from thinwire.sync.options import spell
+    from thinwire.sync.methods.options import spell
 
     for field in options:
         setting = field.name if field.default is None else f"{field.name}={spell(field.default)}"

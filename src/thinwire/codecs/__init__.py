@@ -1,6 +1,6 @@
 """Tensor to bytes and back. A codec holds settings; state and communication live elsewhere."""
 
-from thinwire.codecs.base import Codec, Occasion
+from thinwire.codecs.base import Codec, CodecCall
 from thinwire.codecs.quantisers import Blocks, Halves
 from thinwire.codecs.signs import NormSigns, ScaledSigns, SignMeans, Vote
 from thinwire.codecs.sparse import AtRandom, Largest, Reaching, TailMeans
@@ -12,12 +12,12 @@ __all__ = [
     "AtRandom",
     "Blocks",
     "Codec",
+    "CodecCall",
     "Decades",
     "Halves",
     "Largest",
     "NormLevels",
     "NormSigns",
-    "Occasion",
     "Powers",
     "Quantiles",
     "Reaching",

@@ -10,7 +10,7 @@ from thinwire.kernels import Feed, Kernels
 from thinwire.kernels.interface import Factor
 
 
-class Occasion(NamedTuple):
+class CodecCall(NamedTuple):
     """Which gradient is being sent. Random choices follow from it, so a resume repeats them."""
 
     name: str = ""
@@ -53,7 +53,7 @@ class Codec(ABC):
         """If it is right on average: the most mean squared error, over the input's squared norm."""
         return None
 
-    def on(self, occasion: Occasion) -> Self:
+    def on(self, codec_call: CodecCall) -> Self:
         """The codec for one gradient in one step."""
         return self
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thinwire.basics.randomness import derive_seed
-from thinwire.codecs.base import Codec, Occasion
+from thinwire.codecs.base import Codec, CodecCall
 from thinwire.kernels import Feed, Kernels
 from thinwire.kernels.interface import Factor
 
@@ -23,7 +23,7 @@ class Composed(Codec):
     """Subclasses see only finite values, and one rank's message at a time."""
 
     seed: int = 0
-    occasion: Occasion = dataclasses.field(default=Occasion(), compare=False)
+    codec_call: CodecCall = dataclasses.field(default=CodecCall(), compare=False)
 
     takes: ClassVar[bool] = False
     """Whether `write` itself removes from the values what it sends."""
@@ -42,14 +42,14 @@ class Composed(Codec):
 
     @property
     def shared_seed(self) -> int:
-        return derive_seed(self.seed, self.occasion.name, self.occasion.step)
+        return derive_seed(self.seed, self.codec_call.name, self.codec_call.step)
 
     @property
     def own_seed(self) -> int:
-        return derive_seed(self.shared_seed, self.occasion.rank)
+        return derive_seed(self.shared_seed, self.codec_call.rank)
 
-    def on(self, occasion: Occasion) -> Self:
-        return dataclasses.replace(self, occasion=occasion)
+    def on(self, codec_call: CodecCall) -> Self:
+        return dataclasses.replace(self, codec_call=codec_call)
 
     def size(self, numel: int) -> int:
         return ALARM + self.room(numel)

@@ -51,14 +51,14 @@ class Plugged(Composed):
         return 4
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
-        message.view(torch.int32).fill_(self.occasion.rank)
+        message.view(torch.int32).fill_(self.codec_call.rank)
         return len(message)
 
     def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> Tensor:
         """The room holds only a header, since the size of the rest cannot be foreseen."""
         super().encode(kernels, feed, payload)
         values = self._shaped(feed.residual)
-        with self._random_numbers_of(self.occasion.rank, values.device):
+        with self._random_numbers_of(self.codec_call.rank, values.device):
             tensors = self.codec.encode(values.clone(memory_format=torch.contiguous_format))
         body = messages.to_bytes(tensors, values.device, f"{type(self.codec).__name__}.encode()")
         payload = torch.cat([payload, body])
@@ -80,12 +80,12 @@ class Plugged(Composed):
             found = f"shape {[*grad.shape]}" if isinstance(grad, Tensor) else repr(grad)[:80]
             raise UsageError(
                 f"{type(self.codec).__name__}.decode() must return a tensor of shape "
-                f"{[*like.shape]} for {self.occasion.name}, and it returned {found}"
+                f"{[*like.shape]} for {self.codec_call.name}, and it returned {found}"
             )
         return grad.to(like)
 
     def _shaped(self, flat: Tensor) -> Tensor:
-        shape, strides = self.occasion.shape, self.occasion.strides
+        shape, strides = self.codec_call.shape, self.codec_call.strides
         return flat if shape is None else flat.as_strided(shape, strides)
 
     @contextmanager

@@ -66,12 +66,12 @@ class Vote(_Signs):
     votes = True
 
     def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
-        ballot = values.new_full((), 0 if self.occasion.absent else 1)
+        ballot = values.new_full((), 0 if self.codec_call.absent else 1)
         return torch.stack([ballot, -ballot])
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
         # Votes count twice, so this decides only a tie.
-        out.fill_(-1 if self.alternates and self.occasion.step % 2 else 1)
+        out.fill_(-1 if self.alternates and self.codec_call.step % 2 else 1)
         for message in messages:
             self.add(kernels, message, out, 2.0)
         out.clamp_(-1, 1)

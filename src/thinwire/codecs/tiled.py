@@ -82,7 +82,7 @@ class TileLargest(Composed):
         tiles.add_to(out, sent.scatter_(1, codes >> 2, (means * weight)[codes & 3]))
 
     def _layout(self, numel: int) -> tuple[_Tiles, int]:
-        tiles = _Tiles(numel, self.occasion.rows, _SIDE**2)
+        tiles = _Tiles(numel, self.codec_call.rows, _SIDE**2)
         return tiles, share_of(tiles.area, self.density)
 
 
@@ -121,7 +121,7 @@ class TileCosines(Composed):
         tiles.add_to(out.zero_(), values.float().mul_(weight * len(messages)))
 
     def _layout(self, numel: int) -> tuple[_Tiles, int]:
-        tiles = _Tiles(numel, self.occasion.rows, _SIDE)
+        tiles = _Tiles(numel, self.codec_call.rows, _SIDE)
         return tiles, min(self.count, tiles.area)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch.distributed import DistError
 from torch.utils.data import Subset
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data import presence
 from thinwire.data.digest import digest
 from thinwire.data.position import Position, Step
@@ -56,7 +56,7 @@ def require_one_length(offers: list[dict[str, Any]]) -> None:
 def require_one_order(key: str, mark: str) -> None:
     if odd := _differs(f"order/{key}", mark):
         raise UsageError(
-            f"ranks {odd[0]} and {peers.place()[0]} put the samples in different orders, "
+            f"ranks {odd[0]} and {membership.current().rank} put the samples in different orders, "
             f"{_ORDER_ADVICE}"
         )
 
@@ -88,7 +88,7 @@ class OneStream:
 
 
 def note_cut(key: str, steps: int) -> None:
-    presence.write(f"cut/{key}", [peers.place()[0], steps])
+    presence.write(f"cut/{key}", [membership.current().rank, steps])
 
 
 def attended(
@@ -113,7 +113,7 @@ class _Roll:
     def __init__(self, key: str, start: Position, is_dealt: bool) -> None:
         self._key, self._start, self._is_dealt = key, start, is_dealt
         self._has_attended = False
-        self._absent = set(range(peers.place()[1])) - {peers.place()[0]}
+        self._absent = set(range(membership.current().size)) - {membership.current().rank}
 
     def attend(self) -> None:
         if self._has_attended or not self._is_dealt:
@@ -121,11 +121,11 @@ class _Roll:
         self._has_attended, place = True, f"item {sum(self._start.done.values())}"
         if odd := _differs(f"start/{self._key}", place):
             raise UsageError(
-                f"rank {peers.place()[0]} began epoch {self._start.epoch} at {place}, but rank "
-                f"{odd[0]} at {odd[1]}. Restore the loader on every rank, from the same step"
+                f"rank {membership.current().rank} began epoch {self._start.epoch} at {place}, but "
+                f"rank {odd[0]} at {odd[1]}. Restore the loader on every rank, from the same step"
             )
         presence.serve(self._key)
-        presence.write(f"present/{self._key}/{peers.place()[0]}", True)
+        presence.write(f"present/{self._key}/{membership.current().rank}", True)
 
     def require_all(self) -> None:
         def absent() -> set[int]:
@@ -137,9 +137,10 @@ class _Roll:
         with contextlib.suppress(DistError):
             if self._is_dealt and (missing := presence.wait_for(self._key, absent)):
                 raise UsageError(
-                    f"rank {peers.place()[0]} has had only its share of epoch {self._start.epoch}, "
-                    f"and {name_ranks(missing)} did not loop over this loader for the rest. For a "
-                    "loop on one rank, build another loader, with shard=False and even=False"
+                    f"rank {membership.current().rank} has had only its share of epoch "
+                    f"{self._start.epoch}, and {name_ranks(missing)} did not loop over this loader "
+                    "for the rest. For a loop on one rank, build another loader, with shard=False "
+                    "and even=False"
                 )
 
     def require_no_cut(self, count: int) -> None:
@@ -147,15 +148,15 @@ class _Roll:
             if (cut := presence.read(f"cut/{self._key}")) and cut[1] < count:
                 raise UsageError(
                     f"rank {cut[0]} left epoch {self._start.epoch} after {cut[1]} step(s) and "
-                    f"began the next, but rank {peers.place()[0]} went on, so their shares would "
-                    "overlap. Leave a loop on all ranks at once. On one rank, look at a batch with "
-                    "next(iter(loader)), or build another loader"
+                    f"began the next, but rank {membership.current().rank} went on, so their "
+                    "shares would overlap. Leave a loop on all ranks at once. On one rank, look "
+                    "at a batch with next(iter(loader)), or build another loader"
                 )
 
 
 def _differs(key: str, value: Any) -> tuple[int, Any] | None:
     """The first rank to ask and its value, if that is another."""
     with contextlib.suppress(DistError):
-        first, theirs = presence.first(key, [peers.place()[0], value])
+        first, theirs = presence.first(key, [membership.current().rank, value])
         return None if theirs == value else (first, theirs)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data.agreement import require_one_order
 from thinwire.data.collating import Loaded
 from thinwire.data.dealing import deal
@@ -49,7 +49,7 @@ class Indexed:
         position, epoch, share = plan.start, plan.start.epoch, self.order.share(plan.is_own)
         opening = list(itertools.islice(items, _OPENING))
         mark = digest(opening)
-        private_to = peers.place()[1] if plan.is_own else 0
+        private_to = membership.current().size if plan.is_own else 0
         if plan.key and not plan.is_own:
             require_one_order(plan.key, mark)
         if position.private_to != private_to:

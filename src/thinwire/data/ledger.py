@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data import presence
 from thinwire.data.faults import Fault
 from thinwire.diagnose.explain import BAD_SAMPLES, RUN_FOLDER_VARIABLE
@@ -80,7 +80,7 @@ class Ledger:
 
     def _exchange(self, fault: Fault) -> None:
         """Ranks tell each other only when one meets a new fault, so good data costs nothing."""
-        if peers.place()[1] == 1:
+        if membership.current().size == 1:
             return
         own = dataclasses.asdict(fault)
         with contextlib.suppress(DistError):  # The store goes with rank 0, which may be done.

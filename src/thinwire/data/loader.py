@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from thinwire.basics import peers
 from thinwire.basics.randomness import derive_seed
+from thinwire.comm import membership
 from thinwire.data import agreement
 from thinwire.data.default_seed import Seed
 from thinwire.data.fetching import Fetching
@@ -203,7 +203,9 @@ class DataLoader(data.DataLoader[T_co]):
 
     @property
     def _is_unmet(self) -> bool:
-        return peers.place()[1] > 1 and (self._shard or self.even) and not self._team.offers
+        return (
+            membership.current().size > 1 and (self._shard or self.even) and not self._team.offers
+        )
 
     def _settle_length(self, order: Order, items: int, *, for_a_bar: bool) -> None:
         """What the other ranks hold decides it, and a schedule may be built on the answer."""
@@ -237,8 +239,9 @@ class DataLoader(data.DataLoader[T_co]):
                 if loops.steps == self._guessed_length and loops.steps < len(self):
                     raise UsageError(
                         f"len(loader) was {loops.steps} before it was known that rank "
-                        f"{peers.place()[0]} reads all of this dataset, and is {len(self)}. Pass "
-                        "shard=False, and for a loader that one rank uses, even=False"
+                        f"{membership.current().rank} reads all of this dataset, and is "
+                        f"{len(self)}. Pass shard=False, and for a loader that one rank uses, "
+                        "even=False"
                     )
                 yield step.batch
         finally:
@@ -360,7 +363,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _key(self) -> str | None:
         team, epoch = self._team, self._loops.position.epoch
-        is_joint = team.offers and peers.place()[1] > 1
+        is_joint = team.offers and membership.current().size > 1
         return f"{team.name}/{self._restores}/{epoch}" if is_joint else None
 
     def _pinned(self, steps: Iterator[Step]) -> Iterator[Step]:
@@ -374,7 +377,7 @@ class DataLoader(data.DataLoader[T_co]):
         collates_lists = self.batch_sampler is not None
         common = (self.dataset, self.collate_fn, self.worker_init_fn, collates_lists, self.seed)
         work = (
-            Fetching(*common, self.epoch, peers.place()[0], replaces=self.even)
+            Fetching(*common, self.epoch, membership.current().rank, replaces=self.even)
             if isinstance(self._source, Indexed)
             else Reading(*common, self.epoch, None, max_bad=self.max_bad)
         )

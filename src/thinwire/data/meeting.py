@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data import presence
 from thinwire.errors import ThinwireError, UsageError
 
@@ -24,7 +24,7 @@ class Meeting:
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If one rank fails, all raise, and so none is left waiting."""
-        key, (rank, ranks) = f"{self.key}/round-{next(self._rounds)}", peers.place()
+        key, (rank, ranks) = f"{self.key}/round-{next(self._rounds)}", membership.current().place
         try:
             presence.write(f"{key}/{rank}", {"result": action()})
         except BaseException as error:
@@ -64,7 +64,7 @@ def meet(site: str, offer: dict[str, Any], priority: int) -> Meeting | None:
 
 
 def _attend(site: str, offer: dict[str, Any], priority: int) -> Meeting | None:
-    meeting, (rank, ranks) = Meeting(f"meeting/{site}/{_held_at[site]}"), peers.place()
+    meeting, (rank, ranks) = Meeting(f"meeting/{site}/{_held_at[site]}"), membership.current().place
     key = meeting.key
 
     def change(edit: Callable[[set[int]], set[int]]) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from thinwire.basics import peers, randomness
+from thinwire.basics import randomness
+from thinwire.comm import membership
 from thinwire.data.dealing import Share
 from thinwire.data.digest import digest
 from thinwire.data.position import Plan
@@ -65,7 +66,7 @@ class Order:
         self._after_look: Snapshot | None = None
 
     def share(self, is_own: bool) -> Share:
-        rank, ranks = (0, 1) if is_own else peers.place()
+        rank, ranks = (0, 1) if is_own else membership.current().place
         if self.is_distributed:
             rank, ranks = self._sampler.rank, self._sampler.num_replicas
         return Share(rank, ranks, self._size, self._even, self._drop_last)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from torch.distributed import DistError
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data import presence
 from thinwire.data.position import Position, Step
 from thinwire.errors import UsageError
@@ -37,8 +37,8 @@ def _repeated(again: Callable[[], Iterator[Step]]) -> Iterator[Step]:
         steps = again()
         if (first := next(steps, None)) is None:
             raise UsageError(
-                f"rank {peers.place()[0]} has run out of batches while others go on, and has none "
-                "that it could repeat. Split the data evenly, or pass even=False"
+                f"rank {membership.current().rank} has run out of batches while others go on, and "
+                "has none that it could repeat. Split the data evenly, or pass even=False"
             )
         yield first
         yield from steps
@@ -48,7 +48,7 @@ class _Lengths:
     """Each rank says how many steps it has at least. Only one that has run out waits to hear."""
 
     def __init__(self, key: str) -> None:
-        self._key, (self._rank, ranks) = f"length/{key}", peers.place()
+        self._key, (self._rank, ranks) = f"length/{key}", membership.current().place
         self._own = self._longest = 0
         self._going = set(range(ranks)) - {self._rank}
         presence.serve(self._key)

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data.torch_internals import collectives_begun
 from thinwire.diagnose.finding import name_ranks
 from thinwire.terminal import say
@@ -44,7 +44,7 @@ _served: deque[str] = deque(maxlen=256)
 def report() -> None:
     """From here on, other ranks can tell where this one is. Calling it again does nothing."""
     global _reporter
-    if peers.place()[1] == 1 or (_reporter and _reporter.is_current()):
+    if membership.current().size == 1 or (_reporter and _reporter.is_current()):
         return
     with _starting:
         if _reporter and not _reporter.is_current():
@@ -86,7 +86,7 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
     Of ranks that wait for each other under different keys, the one with the least `priority` gives
     up, or else the first. With None, the others are known to be on their way.
     """
-    rank, started = peers.place()[0], time.monotonic()
+    rank, started = membership.current().rank, time.monotonic()
     is_announced = is_noted = False
     turn, unsure_at = 0, 0.0
     own = functools.lru_cache(1)(lambda _: collectives_begun(is_exact=True))
@@ -127,7 +127,7 @@ def _is_elsewhere(other: int, key: str, priority: int, own: dict[str, int]) -> b
         return True
     theirs, their_priority = read(f"waiting/{other}") or (key, priority)
     is_another = theirs != key and theirs not in _served
-    return is_another and (priority, peers.place()[0]) < (their_priority, other)
+    return is_another and (priority, membership.current().rank) < (their_priority, other)
 
 
 @contextlib.contextmanager
@@ -142,7 +142,7 @@ def _store() -> Iterator[dist.Store]:
 class _Reporter:
     def __init__(self) -> None:
         self._world = weakref.ref(dist.group.WORLD)  # Destroying the group must free it.
-        self._store, self._pid = peers.store(), os.getpid()
+        self._store, self._pid = membership.current().store(), os.getpid()
         self._key = f"collectives/{dist.get_rank()}"
         self._stopping, self._stopped = threading.Event(), threading.Event()
         self._tell(None)  # The store may have served an earlier process group.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data.agreement import OneStream
 from thinwire.data.dealing import Share
 from thinwire.data.digest import digest
@@ -45,7 +45,7 @@ class Streamed:
     """What comparing has opened, so that the first pass need not open it again."""
 
     def share(self, is_own: bool) -> Share:
-        rank, ranks = (0, 1) if is_own else peers.place()
+        rank, ranks = (0, 1) if is_own else membership.current().place
         return Share(rank, ranks, self.size, self.even, self.drop_last)
 
     def differs_by_rank(
@@ -62,7 +62,7 @@ class Streamed:
         copies, self._opened, position = self._opened, None, plan.start
         if not copies or copies.opening != _opening(plan, _COMPARED):
             copies = _open(pool, plan, OPENING if pool.size > 1 or plan.follows_format_1 else 1)
-        workers, private_to = copies.workers, peers.place()[1] if plan.is_own else 0
+        workers, private_to = copies.workers, membership.current().size if plan.is_own else 0
         # Format 1 has no entry for a copy that begins like another, and so has yet to be read.
         needed = copies.marks if plan.follows_format_1 else workers.keys()
         is_known = needed <= position.done.keys() <= workers.keys()

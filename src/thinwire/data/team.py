@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.data import agreement, presence, probing
 from thinwire.data.indexed import Indexed
 from thinwire.data.meeting import Meeting, meet
@@ -75,10 +75,11 @@ class Team:
         if not self.is_noted and not self.is_own:
             self.is_noted = True
             say(
-                f"rank {peers.place()[0]} is alone with the loader from {self.site.split()[0]}, so "
-                "it reads every sample. shard=False and even=False say so outright"
+                f"rank {membership.current().rank} is alone with the loader from "
+                f"{self.site.split()[0]}, so it reads every sample. shard=False and even=False say "
+                "so outright"
             )
 
     def _note_own(self, finding: str) -> None:
-        if self.is_own and peers.place()[0] == 0:
+        if self.is_own and membership.current().rank == 0:
             say(f"{finding}, so each reads all of its own. shard=False says so outright")

@@ -13,29 +13,26 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from thinwire.adapters import imposed
 from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
-from thinwire.sync.exchange import Training
+from thinwire.sync.compress import attach_alone
+from thinwire.sync.context import Training
+from thinwire.sync.events import Arguments, Listener
+from thinwire.sync.frontends.scalers import follow_scalers
 from thinwire.sync.methods import METHODS
-from thinwire.sync.scalers import follow_scalers
-from thinwire.sync.setup import attach_alone
-from thinwire.sync.sgd import is_sgd
-from thinwire.sync.spec import families
+from thinwire.sync.methods.spec import families
+from thinwire.sync.optimizers import run_closure
 from thinwire.sync.stats import Stats
-from thinwire.sync.stepping import Arguments, run_closure
+from thinwire.sync.updates.dgc import is_sgd
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
 
 
-class Discovery:
+class Discovery(Listener):
     """A model is compressed as it first trains, which leaves the script time to add a hook."""
 
     def __init__(self, spec: str, receipt: Path) -> None:
@@ -48,7 +45,10 @@ class Discovery:
         self._compressed: WeakSet[DistributedDataParallel] = WeakSet()
         self._wires: WeakKeyDictionary[nn.Module, tuple[int, Wire]] = WeakKeyDictionary()
         self._totals: list[tuple[str, Stats]] = []
+        self._places: WeakKeyDictionary[Wire, int] = WeakKeyDictionary()
+        """In `_totals`, which only rank 0 keeps."""
         self._has_spoken = False
+        self._takes_steps_over = bool(families(spec) & {"dgc", "demo", "onebit-adam"})
 
     def install(self, started_in: Path) -> None:
         show_warnings_as_messages()
@@ -59,10 +59,7 @@ class Discovery:
         follow_scalers()
         # A rank with no batches joins the others' exchanges without ever running forward.
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
-        torch_internals.before_every_forward(self._before_forward)
-        register_optimizer_step_post_hook(self._warn_if_training_without_ddp)
-        if families(self._spec) & {"dgc", "demo", "onebit-adam"}:
-            register_optimizer_step_pre_hook(_run_closure_early)
+        self.listen()
         self._refuse_later_hooks()
         imposed.compression = imposed.Compression(self._spec, self._note_optimizer)
         atexit.register(self._summarise)
@@ -79,7 +76,7 @@ class Discovery:
 
         DistributedDataParallel.register_comm_hook = checked  # type: ignore[method-assign,assignment]
 
-    def _before_forward(self, ddp: DistributedDataParallel) -> None:
+    def before_forward(self, ddp: DistributedDataParallel) -> None:
         if torch.is_grad_enabled():
             self._compress(ddp)
 
@@ -103,7 +100,7 @@ class Discovery:
         self._compressed.add(ddp)
         if ddp.module in self._wires:  # Wrapped again, as after unfreezing layers.
             place, earlier = self._wires[ddp.module]
-            wire._inherit(earlier)
+            wire.inherit(earlier)
         else:
             place = len(self._totals)
             if leads:
@@ -114,12 +111,12 @@ class Discovery:
                 _announce(name, wire, keep=keep)
         self._wires[ddp.module] = place, wire
         if leads:
-            wire._on_step = functools.partial(self._note_totals, place, name)
+            self._places[wire] = place
 
     def _note_optimizer(self, name: str, wire: Wire, is_scripts_choice: bool) -> None:
         """A front end has wrapped an optimizer."""
         self._acknowledge()
-        if torch.distributed.get_rank() != 0:
+        if wire.frontend.members.rank:
             return
         if is_scripts_choice:
             say(
@@ -129,7 +126,7 @@ class Discovery:
             )
         else:
             _announce(name, wire, keep="save optimizer.wire.state_dict() on each rank")
-        wire._on_step = functools.partial(self._note_totals, len(self._totals), name)
+        self._places[wire] = len(self._totals)
         self._totals.append((name, wire.stats()))
 
     def _acknowledge(self) -> None:
@@ -137,10 +134,16 @@ class Discovery:
         with contextlib.suppress(OSError):
             self._receipt.touch()
 
-    def _note_totals(self, place: int, name: str, stats: Stats) -> None:
-        self._totals[place] = name, stats
+    def after_exchange(self, wire: Wire) -> None:
+        if (place := self._places.get(wire)) is not None:
+            self._totals[place] = self._totals[place][0], wire.stats()
 
-    def _warn_if_training_without_ddp(self, *_: object) -> None:
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        """A first forward pass inside a closure would otherwise hook the optimizer a step late."""
+        is_taken = self._takes_steps_over and (is_sgd(optimizer) or isinstance(optimizer, Adam))
+        return run_closure(*arguments) if is_taken else arguments
+
+    def step_ended(self, optimizer: Optimizer) -> None:
         if not self._has_spoken and os.environ.get("LOCAL_RANK", "0") == "0":
             say(
                 "an optimizer is stepping, but no DistributedDataParallel model has run, so "
@@ -162,7 +165,7 @@ class Discovery:
 def _announce(name: str, wire: Wire, *, keep: str) -> None:
     stats = wire.stats()
     say(f"compressing {name} with {stats.spec}, on {stats.kernels} kernels")
-    if wire._exchange.keeps_weights_apart:
+    if wire.traits.keeps_weights_apart:
         say(
             f"under {stats.method}, ranks hold different weights between exchanges, so this script "
             "will evaluate and SAVE one rank's own weights, and not the shared ones. For those, "
@@ -170,20 +173,13 @@ def _announce(name: str, wire: Wire, *, keep: str) -> None:
             "warning",
         )
     # A quantiser's residual is one step's rounding error, and so is all that `auto` holds.
-    holds_backlog = wire.state_dict()["tensors"] and not wire._exchange.sends_every_entry
-    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and holds_backlog and not wire._is_restored:
+    holds_backlog = wire.traits.holds_backlog or wire.traits.keeps_weights_apart
+    if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and holds_backlog and not wire.is_restored:
         say(
             f"the restart DROPPED the residuals of {name}: gradients that had not been sent yet. "
             f"To keep them, {keep}.",
             "warning",
         )
-
-
-def _run_closure_early(
-    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments | None:
-    """A first forward pass inside a closure would otherwise hook the optimizer one step late."""
-    return run_closure(args, kwargs) if is_sgd(optimizer) or isinstance(optimizer, Adam) else None
 
 
 def _call_after(owner: type, name: str, callback: Callable[[Any, Any], object]) -> None:

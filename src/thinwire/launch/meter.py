@@ -18,25 +18,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
+from torch.optim import Optimizer
 
 from thinwire.data.cache.watching import note_opened
 from thinwire.errors import UsageError
 from thinwire.launch import tracing
 from thinwire.sync import torch_internals
+from thinwire.sync.events import Listener
 from thinwire.sync.wire import Wire
 from thinwire.terminal import report
 
 
-class Meter:
+class Meter(Listener):
     """A step is an optimizer step, taken or skipped, that follows a DDP model's forward pass."""
 
     def __init__(self, path: Path, interface: str | None, *, must_compress: bool = False) -> None:
         """`must_compress` refuses a model with a hook of its own, which would hide the method."""
         self._path, self._interface, self._must_compress = path, interface, must_compress
         self._wires: dict[int, Wire] = {}
-        self._hook: RemovableHandle | None = None
         self._step, self._is_under_way = 0, False
         self._bytes_before: int | None = None
         self._started: float | None = None
@@ -47,8 +46,6 @@ class Meter:
 
     def install(self) -> None:
         _around(DistributedDataParallel, "__init__", self._wrap_model)
-        _around(Wire, "_install", self._add_wire)
-        _around(Wire, "flush", self._flush)
         _around(torch.autograd, "backward", self._backward)
         _around(torch.amp.GradScaler, "scale", self._scale)
         _around(torch.amp.GradScaler, "update", self._update_scale)
@@ -56,7 +53,7 @@ class Meter:
         _around(torch, "save", self._save)
         _around(safetensors.torch, "save_file", self._save)
         _around(safetensors.torch, "load_file", _load)
-        torch_internals.before_every_forward(self._before_forward)
+        self.listen()
 
     def _wrap_model(self, wrap: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
         wrap(ddp, *args, **kwargs)
@@ -65,11 +62,11 @@ class Meter:
             # Until the others have the first weights, some are still queued at this interface.
             dist.barrier(ddp.process_group)
 
-    def _add_wire(self, install: Callable[..., None], wire: Wire, ddp: Any, *args: Any) -> None:
-        install(wire, ddp, *args)
-        self._wires[id(ddp.module)] = wire  # A model that is wrapped again keeps its counters.
+    def after_attach(self, wire: Wire) -> None:
+        if ddp := wire.frontend.ddp:
+            self._wires[id(ddp.module)] = wire  # A model that is wrapped again keeps its counters.
 
-    def _before_forward(self, ddp: DistributedDataParallel) -> None:
+    def before_forward(self, ddp: DistributedDataParallel) -> None:
         if not torch.is_grad_enabled():
             return
         if self._started is None:
@@ -88,10 +85,6 @@ class Meter:
         backward(tensors, *args, **more)
         if self._is_under_way and isinstance(root, Tensor) and root.numel() == 1:
             self._losses.append(root.detach().clone())  # A script may all-reduce it, for a log.
-        # Always the last hook, so that a step includes a method's exchange after the optimizer.
-        if self._hook:
-            self._hook.remove()
-        self._hook = register_optimizer_step_post_hook(self._after_step)
 
     def _scale(self, scale: Callable[..., Any], scaler: object, outputs: Any) -> Any:
         self._scaled = (scale(scaler, outputs), outputs)
@@ -100,18 +93,18 @@ class Meter:
     def _update_scale(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
         if self._losses:  # The scaler skipped the step, as it does all of a run that has diverged.
-            self._after_step()
+            self.step_ended()
 
-    def _after_step(self, *_: object) -> None:
+    def step_ended(self, optimizer: Optimizer | None = None) -> None:
         if self._is_under_way:
             self._step, self._is_under_way = self._step + 1, False
             self._loss = sum(loss.item() for loss in self._losses) if self._losses else None
             self._losses.clear()
         self._write()
 
-    def _flush(self, flush: Callable[[Wire], None], wire: Wire) -> None:
-        flush(wire)
-        self._write()
+    def after_exchange(self, wire: Wire) -> None:
+        if not self._is_under_way:  # It is a flush, which belongs to the last step.
+            self._write()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))

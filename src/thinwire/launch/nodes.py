@@ -13,7 +13,7 @@ from thinwire import __version__
 from thinwire.diagnose.finding import Finding, name_ranks
 from thinwire.launch import network
 from thinwire.launch.options import Launch
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 
 _MUST_MATCH = ("--compress", "thinwire")
 

@@ -30,7 +30,7 @@ def run_script(launch: Launch, command: Sequence[str], name: str, *, compat: boo
     # Torch takes seconds to import, so wrong flags are refused first.
     with watched_import(launch, folder):
         from thinwire.launch.agent import local_ranks, run_ranks
-        from thinwire.sync.spec import parse_method
+        from thinwire.sync.methods.spec import parse_method
 
         local_ranks(launch)
     if launch.compress is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import thinwire
-from thinwire.basics import peers
+from thinwire.comm import control
 from thinwire.recipes.fingerprint import Fingerprint, fingerprint_of
 from thinwire.recipes.run_folder import AFRESH, move_models_aside, on_rank_0
 from thinwire.worker import metrics
@@ -59,7 +59,7 @@ class DataRecord:
 
     def begin(self, *, is_over: bool) -> None:
         """Call it on every rank, after the restore and before anything is written."""
-        self.has_changed = any(peers.gather(self.has_changed))
+        self.has_changed = any(control.gather(self.has_changed))
         if self.has_changed and is_over:
             raise self.refusal()
         if self.has_changed:
@@ -87,6 +87,6 @@ def check_unrecorded_data(
     with suppress(OSError, ValueError):
         lines = metrics.read_records(folder)
         recorded = {line["step"]: line[name] for line in lines if name in line}.get(step)
-    recorded = peers.gather(recorded)[0]
+    recorded = control.gather(recorded)[0]
     if recorded is not None and not math.isclose(loss(), recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
         data.note_change()

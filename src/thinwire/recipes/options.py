@@ -10,7 +10,7 @@ from tyro.conf import arg
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
 from thinwire.recipes.run_folder import MODEL
-from thinwire.sync.spec import families, family, rules_in
+from thinwire.sync.methods.spec import families, family, rules_in
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 import thinwire
-from thinwire.basics import peers
+from thinwire.comm import control
 from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import Launch
 from thinwire.recipes import run_folder
 from thinwire.recipes.data_record import DataRecord
 from thinwire.recipes.options import Training
 from thinwire.recipes.task import Task
-from thinwire.worker.checkpoints.shelf import Shelf
+from thinwire.worker.checkpoints.directory import CheckpointDirectory
 
 _RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compress"} | {
@@ -75,11 +75,16 @@ class Run:
 def clear_if_asked(folder: Path, *, fresh: bool, also: Sequence[str] = ()) -> None:
     """After a restart, what lies in the folder is this very run."""
     is_first = all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
-    if peers.least(fresh and is_first):  # A machine that joins late counts from 0.
-        shelf = Shelf(folder)
+    if control.least(fresh and is_first):  # A machine that joins late counts from 0.
+        directory = CheckpointDirectory(folder)
         unfinished = sorted(path.name for path in folder.glob(".closing-*"))
-        names = [*unfinished, *(entry.name for entry in shelf.entries()), "between-saves", *also]
-        shelf.as_keeper(lambda: run_folder.move_aside(folder, names), "move the run aside")
+        names = [
+            *unfinished,
+            *(entry.name for entry in directory.entries()),
+            "between-saves",
+            *also,
+        ]
+        directory.as_keeper(lambda: run_folder.move_aside(folder, names), "move the run aside")
 
 
 def restore(saved: thinwire.Checkpoints, data: DataRecord) -> int:

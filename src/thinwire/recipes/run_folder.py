@@ -12,7 +12,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from thinwire.basics import peers
+from thinwire.comm import control, membership
 from thinwire.diagnose.explain import BAD_SAMPLES
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
@@ -31,10 +31,10 @@ def on_rank_0(action: Callable[[], object]) -> None:
     """If it fails, as on a full disk, every rank raises its error, and none is left waiting."""
 
     def attempt() -> None:
-        if peers.place()[0] == 0:
+        if membership.current().rank == 0:
             action()
 
-    peers.together(attempt)
+    control.together(attempt)
 
 
 def move_aside(folder: Path, checkpoints: Sequence[str] = ()) -> None:

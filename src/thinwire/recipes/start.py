@@ -11,7 +11,7 @@ from thinwire.launch.options import Launch, inside_a_job
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.options import Training
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.spec import parse_method
 from thinwire.terminal import plain, say
 
 _FOR_RANKS = ("compress", "run_dir")

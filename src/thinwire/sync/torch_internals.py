@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
-
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 BUFFER_SYNC_ARGUMENT = (
     "forward_sync_buffers"
@@ -60,6 +57,10 @@ def before_every_forward(callback: Callable[[DistributedDataParallel], None]) ->
         return original(ddp, *args, **kwargs)
 
     setattr(DistributedDataParallel, name, uncompiled(method))
+
+
+def replace_process_group(ddp: DistributedDataParallel, group: object) -> None:
+    ddp._update_process_group(group)
 
 
 def uses_python_reducer(ddp: DistributedDataParallel) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from thinwire.adapters.corrected import Corrected
 from thinwire.adapters.dgc.memory import DGCSGDMemory, Memory
-from thinwire.adapters.following import Followed
+from thinwire.adapters.live_settings import LiveMethod
+from thinwire.adapters.momentum_correction import MomentumCorrection
 from thinwire.errors import UsageError
-from thinwire.sync.options import Method
+from thinwire.sync.methods.options import Method
 
 _LEFT_OUT = ("compress", "decompress", "communicate", "_sparsify", "compensate", "update")
 
@@ -74,7 +74,7 @@ class DGCCompressor:
                 "call the DGCCompressor's initialize(named_parameters), with the parameters to "
                 "sparsify, before DistributedOptimizer"
             )
-        return Followed(current=self._current, stores=getattr(self.memory, "_stores", dict))
+        return LiveMethod(current=self._current, stores=getattr(self.memory, "_stores", dict))
 
     def _current(self) -> Method:
         settings: dict[str, Any] = {"momentum": 0, "remembers": False}
@@ -86,6 +86,6 @@ class DGCCompressor:
                 "clip": memory._clip if memory.gradient_clipping else None,
             }
         sparse = self._sparse if self.compress_ratio < 1 else frozenset()
-        return Corrected(
+        return MomentumCorrection(
             density=self.compress_ratio, sparse=sparse, halved=self.fp16_values, **settings
         )

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.adapters.following import Stores
-from thinwire.adapters.horovod.buckets import shaped
+from thinwire.adapters.live_settings import Stores
+from thinwire.comm.channel import Channel
+from thinwire.comm.pipeline import Stages
 from thinwire.errors import UsageError
-from thinwire.sync.channel import Channel
-from thinwire.sync.exchange import Step
-from thinwire.sync.pipeline import Stages
-from thinwire.sync.slots import Bucket
+from thinwire.sync.params import Tensors
+from thinwire.sync.strategy import Step
 
 
 class Memory:
@@ -52,9 +51,9 @@ class DGCSGDMemory:
         self.velocities: dict[str, Tensor] = {}
 
     def initialize(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
-        for name, param in named_parameters:
-            self.momentums[name] = torch.zeros_like(param, dtype=torch.float32)
-            self.velocities[name] = torch.zeros_like(param, dtype=torch.float32)
+        for name, tensor in named_parameters:
+            self.momentums[name] = torch.zeros_like(tensor, dtype=torch.float32)
+            self.velocities[name] = torch.zeros_like(tensor, dtype=torch.float32)
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         momentums = {name: each * self._stored_scale for name, each in self.momentums.items()}
@@ -75,14 +74,14 @@ class DGCSGDMemory:
     def _stores(self) -> Stores:
         return {"velocity": self.momentums, "residual": self.velocities}
 
-    def _clip(self, bucket: Bucket, step: Step, channel: Channel) -> Stages:
+    def _clip(self, bucket: Tensors, step: Step, channel: Channel) -> Stages:
         assert self.gradient_clipping
-        for slot, flat in bucket.grads.items():
-            grad = shaped(slot, flat) / step.loss_scale
+        for param, flat in bucket.items():
+            grad = param.shaped(flat) / step.loss_scale
             clipped = self.gradient_clipping(grad)
             # Clipping by value would hide an overflow from a GradScaler.
             alarm = flat.sum(dtype=torch.float32) * 0
-            shaped(slot, flat).copy_(
+            param.shaped(flat).copy_(
                 (grad if clipped is None else clipped) * step.loss_scale + alarm
             )
         yield from ()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from thinwire.errors import UsageError
-from thinwire.sync.sgd import descend
+from thinwire.sync.updates.dgc import descend
 
 
 class DGCSGD(torch.optim.SGD):

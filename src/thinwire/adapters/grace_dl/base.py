@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from thinwire.adapters.grace_dl.foreign import OwnCommunicator
+from thinwire.adapters.grace_dl.own_classes import OwnCommunicator
 from thinwire.errors import UsageError
-from thinwire.sync.options import Method
+from thinwire.sync.methods.options import Method
 
 
 class Compressor(ABC):

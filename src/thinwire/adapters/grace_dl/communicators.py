@@ -7,20 +7,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from thinwire.adapters.following import Followed
 from thinwire.adapters.grace_dl import compressors, memories
 from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory, overrides
-from thinwire.adapters.grace_dl.foreign import OwnParts, carry, world
+from thinwire.adapters.grace_dl.own_classes import OwnParts, carry, world
 from thinwire.adapters.horovod import named
+from thinwire.adapters.live_settings import LiveMethod
+from thinwire.comm.channel import Channel
+from thinwire.comm.costs import Collective
+from thinwire.comm.pipeline import Pipeline, Stages
 from thinwire.errors import UsageError
 from thinwire.kernels import kernels_for
-from thinwire.sync.channel import Channel
-from thinwire.sync.costs import Collective
-from thinwire.sync.exchange import Exchange, Site, Step, Training
+from thinwire.sync.context import Context, Training
 from thinwire.sync.methods.coded import COLLECTIVES
-from thinwire.sync.options import Method
-from thinwire.sync.pipeline import Pipeline, Stages
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.methods.options import Method
+from thinwire.sync.params import ParamState
+from thinwire.sync.strategy import Step, Strategy
 
 _TRANSPORT = ("send_receive", "async_send", "wait_receive")
 
@@ -29,13 +30,16 @@ _TRANSPORT = ("send_receive", "async_send", "wait_receive")
 class _Stream:
     """The gradients that a script gives under one name."""
 
-    slot: Slot
+    param: ParamState
     steps: int = 0
-    exchange: Exchange | None = None
+    strategy: Strategy | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Scripts save communicators whole, and an exchange holds a process group."""
-        return vars(self) | {"exchange": None}
+        """Scripts save communicators whole, and a strategy holds a process group."""
+        return vars(self) | {"strategy": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.param, self.steps = state.get("param") or state["slot"], state["steps"]
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class _Builtin(Communicator):
         return self._with_our_collectives()
 
     def _refuse_wrong_combination(self) -> None:
-        if isinstance(method := self._with_our_collectives(), Followed):
+        if isinstance(method := self._with_our_collectives(), LiveMethod):
             method.current()
 
     def _with_our_collectives(self) -> Method:
@@ -120,7 +124,7 @@ class _Builtin(Communicator):
             if _is_unchanged(memory, "compensate", "update") and isinstance(
                 memory, memories.Builtin
             ):
-                return Followed(
+                return LiveMethod(
                     current=lambda: memory._method(compressor, self._exchange),
                     stores=memory._stores,
                 )
@@ -140,21 +144,21 @@ class _Builtin(Communicator):
         if not grad.numel():
             return
         if name not in self._streams:
-            self._streams[name] = _Stream(Slot.like(name, grad))
+            self._streams[name] = _Stream(ParamState.like(name, grad))
         stream = self._streams[name]
-        slot = stream.slot
-        if stream.exchange is None:
-            site = Site([slot], self._channel(), kernels_for(grad.device), Training())
-            stream.exchange = self._with_our_collectives()._exchange(site)
-        if slot.param.shape != grad.shape:
+        param = stream.param
+        if stream.strategy is None:
+            context = Context([param], self._channel(), kernels_for(grad.device), Training())
+            stream.strategy = self._with_our_collectives()._strategy(context)
+        if param.tensor.shape != grad.shape:
             raise UsageError(
-                f"{name!r} had shape {list(slot.param.shape)}, and now has {list(grad.shape)}; "
+                f"{name!r} had shape {list(param.tensor.shape)}, and now has {list(grad.shape)}; "
                 "give each tensor a name of its own"
             )
         step, flat = Step(stream.steps, 1.0), grad.view(-1)
         stream.steps += 1
-        stream.exchange.begin(step)
-        yield from stream.exchange.run(Bucket(flat, {slot: flat}), step)
+        stream.strategy.begin(step)
+        yield from stream.strategy.reduce({param: flat}, step)
 
     def _channel(self) -> Channel:
         channel = world()

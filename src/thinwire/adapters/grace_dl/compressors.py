@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from thinwire import methods
+from thinwire.adapters.grace_dl import format_1
 from thinwire.adapters.grace_dl.base import Compressor
-from thinwire.basics import peers
-from thinwire.codecs import Occasion
+from thinwire.codecs import CodecCall
 from thinwire.codecs.sparse import share_of
+from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
 from thinwire.kernels import kernels_for, layout
 from thinwire.kernels.reference.fused import read_positions
-from thinwire.sync.exchange import Step
-from thinwire.sync.methods.coded import Coded
-from thinwire.sync.options import Method
-from thinwire.sync.slots import Slot
+from thinwire.sync.methods.options import Method
+from thinwire.sync.params import ParamState
+from thinwire.sync.strategy import Step
+
+format_1.register()
 
 
 class Builtin(Compressor):
@@ -30,32 +32,34 @@ class Builtin(Compressor):
     def _method(self, **options: Any) -> Method: ...
 
     @cached_property
-    def _slots(self) -> dict[tuple[str, torch.Size], Slot]:
+    def _params(self) -> dict[tuple[str, torch.Size], ParamState]:
         return {}
 
     @cached_property
     def _steps(self) -> Counter[str]:
         return Counter()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_params" if key == "_slots" else key: v for key, v in state.items()})
+
     def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
-        method = self._method(memory="none")
-        if not isinstance(method, Coded):
+        if not (encoding := self._method(memory="none")._encoding()):
             raise UsageError(
                 f"{type(self).__name__} communicates as it compresses, so it works only with "
                 "GRACE's own memories and communicators"
             )
-        step, memory = Step(self._steps[name], 1.0), method._memory()
+        step, memory = Step(self._steps[name], 1.0), encoding.feedback
         self._steps[name] += 1
-        slot = self._slots.setdefault((name, tensor.shape), Slot.like(name, tensor))
-        memory.keep_for(slot)
-        codec = method._codec().on(Occasion(name, step.index, peers.place()[0]))
-        payload = tensor.new_zeros(codec.size(slot.numel), dtype=torch.uint8)
+        param = self._params.setdefault((name, tensor.shape), ParamState.like(name, tensor))
+        memory.keep_for(param)
+        codec = encoding.codec.on(CodecCall(name, step.index, membership.current().rank))
+        payload = tensor.new_zeros(codec.size(param.numel), dtype=torch.uint8)
         with memory.feed(
-            slot, tensor.detach().flatten().to(torch.float32, copy=True), step
+            param, tensor.detach().flatten().to(torch.float32, copy=True), step
         ) as feed:
             used = codec.encode(kernels_for(tensor.device), feed, payload)
         payload = payload if used is None else used
-        return [payload.view(codec.summable_as or torch.uint8)], (codec, slot.param)
+        return [payload.view(codec.summable_as or torch.uint8)], (codec, param.tensor)
 
     def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
         codec, like = ctx

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.adapters.corrected import Corrected
-from thinwire.adapters.following import Stores
 from thinwire.adapters.grace_dl import compressors
 from thinwire.adapters.grace_dl.base import Compressor, Memory
-from thinwire.adapters.grace_dl.foreign import world
+from thinwire.adapters.grace_dl.own_classes import world
+from thinwire.adapters.live_settings import Stores
+from thinwire.adapters.momentum_correction import MomentumCorrection
+from thinwire.comm.channel import Channel
+from thinwire.comm.pipeline import Pipeline, Stages, Until
 from thinwire.errors import UsageError
-from thinwire.sync.channel import Channel
-from thinwire.sync.exchange import Step
 from thinwire.sync.methods.coded import COLLECTIVES
-from thinwire.sync.options import Method
-from thinwire.sync.pipeline import Pipeline, Stages, Until
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.methods.options import Method
+from thinwire.sync.params import ParamState, Tensors
+from thinwire.sync.strategy import Step
 
 
 class Builtin(Memory):
@@ -118,7 +118,7 @@ class DgcMemory(Builtin):
         if not isinstance(compressor, compressors.TopKCompressor):
             raise _mismatch(self, compressor, "it clears the entries that top-k has sent")
         compressor._method(exchange=exchange)  # Refuses a collective that does not suit top-k.
-        return Corrected(
+        return MomentumCorrection(
             density=compressor.compress_ratio,
             momentum=self.momentum,
             clip=_clip_at_mean_norm if self.gradient_clipping else None,
@@ -131,8 +131,8 @@ class DgcMemory(Builtin):
     def compensate(self, tensor: Tensor, name: str) -> Tensor:
         if self.gradient_clipping:
             tensor = tensor.clone()
-            bucket = Bucket(tensor, {Slot.like(name, tensor): tensor})
-            Pipeline.finish(_clip_at_mean_norm(bucket, Step(0, 1.0), world()))
+            bucket = {ParamState.like(name, tensor): tensor}
+            Pipeline.finish(_clip_at_mean_norm(bucket, Step(), world()))
         self.residuals[name] = self.momentum * self.residuals.get(name, 0) + tensor
         return self.residuals[name] + self.gradients.get(name, 0)
 
@@ -144,10 +144,10 @@ class DgcMemory(Builtin):
         self.gradients[name] = (tensor - sent).nan_to_num_(0, 0, 0)
 
 
-def _clip_at_mean_norm(bucket: Bucket, step: Step, channel: Channel) -> Stages:
-    squares = torch.stack([grad.double().square().sum() for grad in bucket.grads.values()])
+def _clip_at_mean_norm(bucket: Tensors, step: Step, channel: Channel) -> Stages:
+    squares = torch.stack([grad.double().square().sum() for grad in bucket.values()])
     yield from channel.average(squares, Until.NEXT_BUCKET)
-    for grad, limit in zip(bucket.grads.values(), squares.sqrt(), strict=True):
+    for grad, limit in zip(bucket.values(), squares.sqrt(), strict=True):
         grad.clamp_(-limit, limit)
 
 

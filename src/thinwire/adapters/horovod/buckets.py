@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.errors import UsageError
-from thinwire.sync.limits import require_supported_parameters
-from thinwire.sync.slots import Bucket, Slot
+from thinwire.sync.frontends.limits import require_supported_parameters
+from thinwire.sync.params import ParamState, Tensors, split_among
 
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
 """As in DDP: a small one to start the link early, then large ones to use it well."""
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def name_parameters(
@@ -27,10 +27,10 @@ def name_parameters(
     listed = named.items() if isinstance(named, Mapping) else () if named is None else named
     pairs = list(listed) if isinstance(listed, Iterable) else [listed]
     if not pairs:
-        return {f"parameter.{number}": param for number, param in enumerate(own)}
+        return {f"parameter.{number}": tensor for number, tensor in enumerate(own)}
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise UsageError("named_parameters takes pairs, as from model.named_parameters()")
-    names = {param: str(name) for name, param in pairs if param in own}
+    names = {tensor: str(name) for name, tensor in pairs if tensor in own}
     if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise UsageError(
             f"named_parameters has {repeated[0]!r} twice; give each model's names a prefix, as "
@@ -41,40 +41,33 @@ def name_parameters(
             f"named_parameters lacks {len(own) - len(names)} of the optimizer's {len(own)} "
             "parameters; name all of them, or leave the argument out"
         )
-    return {name: param for param, name in names.items()}
+    return {name: tensor for tensor, name in names.items()}
 
 
-def slots_for(named: Mapping[str, Tensor]) -> list[Slot]:
-    if lazy := [name for name, param in named.items() if nn.parameter.is_lazy(param)]:
+def params_for(named: Mapping[str, Tensor]) -> list[ParamState]:
+    if lazy := [name for name, tensor in named.items() if nn.parameter.is_lazy(tensor)]:
         raise UsageError(f"{lazy[0]} has no shape yet; run the model once before wrapping")
     require_supported_parameters(_Named(named))
-    return [Slot(name, p) for name, p in named.items() if p.requires_grad and p.numel()]
+    return [ParamState(name, p) for name, p in named.items() if p.requires_grad and p.numel()]
 
 
-def pack(slots: list[Slot]) -> list[Bucket]:
+def pack(params: list[ParamState]) -> list[Tensors]:
     """In the order of launch: the last parameters first, as a backward pass tends to reach them."""
-    full: list[list[Slot]] = []
-    filling: dict[torch.dtype, list[Slot]] = {}
+    full: list[list[ParamState]] = []
+    filling: dict[torch.dtype, list[ParamState]] = {}
     sizes: Counter[torch.dtype] = Counter()
-    for slot in reversed(slots):
-        dtype = slot.param.dtype
-        filling.setdefault(dtype, []).append(slot)
-        sizes[dtype] += slot.param.nbytes
+    for param in reversed(params):
+        dtype = param.tensor.dtype
+        filling.setdefault(dtype, []).append(param)
+        sizes[dtype] += param.tensor.nbytes
         if sizes[dtype] >= (BUCKET_BYTES if full else FIRST_BUCKET_BYTES):
             full.append(filling.pop(dtype))
             del sizes[dtype]
     return [_bucket_of(members) for members in (*full, *filling.values())]
 
 
-def shaped(slot: Slot, flat: Tensor) -> Tensor:
-    """A slot's part of a bucket, viewed as its parameter."""
-    return flat.as_strided(slot.param.shape, slot.strides)
-
-
-def _bucket_of(members: list[Slot]) -> Bucket:
-    sizes = [slot.numel for slot in members]
-    buffer = members[0].param.new_zeros(sum(sizes))
-    return Bucket(buffer, dict(zip(members, buffer.split(sizes), strict=True)))
+def _bucket_of(members: list[ParamState]) -> Tensors:
+    return split_among(members[0].tensor.new_zeros(sum(each.numel for each in members)), members)
 
 
 class _Named(nn.Module):

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch.distributed as dist
 
 from thinwire.adapters.horovod.coordinator import Coordinator
-from thinwire.adapters.horovod.lane import Lane
+from thinwire.adapters.horovod.exchange_thread import ExchangeThread
 from thinwire.adapters.horovod.transfers import gather_json
 from thinwire.errors import UsageError
 from thinwire.worker import job
@@ -51,18 +51,18 @@ class Session:
         self.coordinator = Coordinator(self._group, self._stand_in)
         self._optimizers: WeakValueDictionary[str, Stepper] = WeakValueDictionary()
         self.optimizer_numbers = itertools.count(1)
-        self._lanes: list[Lane] = []
+        self._threads: list[ExchangeThread] = []
 
-    def free_lanes(self) -> list[int]:
-        return [number for number, lane in enumerate(self._lanes) if lane.is_free]
+    def free_threads(self) -> list[int]:
+        return [number for number, thread in enumerate(self._threads) if thread.is_free]
 
-    def take_lane(self, free_everywhere: set[int]) -> Lane:
+    def take_thread(self, free_everywhere: set[int]) -> ExchangeThread:
         """Call it on every rank. Reuse keeps a sweep over many models from piling up sockets."""
         if not free_everywhere:
-            self._lanes.append(Lane(dist.new_group(timeout=_TIMEOUT)))
-        lane = self._lanes[min(free_everywhere, default=-1)]
-        lane.is_free = False
-        return lane
+            self._threads.append(ExchangeThread(dist.new_group(timeout=_TIMEOUT)))
+        thread = self._threads[min(free_everywhere, default=-1)]
+        thread.is_free = False
+        return thread
 
     def add_optimizer(self, name: str, optimizer: Stepper) -> None:
         self._optimizers[name] = optimizer
@@ -86,7 +86,7 @@ class Session:
         if os.getpid() != self._pid:
             return
         ended = [self._group] if self.coordinator.stop(_SECONDS_TO_STOP) else []
-        ended += [lane.group for lane in self._lanes if lane.stop(_SECONDS_TO_STOP)]
+        ended += [thread.group for thread in self._threads if thread.stop(_SECONDS_TO_STOP)]
         for group in ended if job.may_destroy_groups() else ():
             dist.destroy_process_group(group)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.adapters.horovod.requests import Match, Request
-from thinwire.sync.torch_internals import all_gather_single
+from thinwire.comm.torch_internals import all_gather_single
 
 _REDUCTIONS = {
     "Average": dist.ReduceOp.SUM,

@@ -12,18 +12,17 @@ from torch.optim import Optimizer
 
 from thinwire.adapters import imposed
 from thinwire.adapters.horovod import session
-from thinwire.adapters.horovod.buckets import name_parameters, slots_for
-from thinwire.adapters.horovod.lane import Lane
+from thinwire.adapters.horovod.buckets import name_parameters, params_for
+from thinwire.adapters.horovod.collector import GradientCollector
+from thinwire.adapters.horovod.exchange_thread import ExchangeThread
 from thinwire.adapters.horovod.named import ReduceOp, gather_objects, require_op
-from thinwire.adapters.horovod.reducer import Reducer
 from thinwire.adapters.horovod.requests import by_rank
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.sync import registry
-from thinwire.sync.exchange import Training
-from thinwire.sync.host import Host
-from thinwire.sync.options import Method
-from thinwire.sync.slots import Slot
-from thinwire.sync.spec import parse_method
+from thinwire.sync.context import Training
+from thinwire.sync.frontends.base import Frontend
+from thinwire.sync.methods.options import Method
+from thinwire.sync.methods.spec import parse_method
+from thinwire.sync.params import ParamState
 from thinwire.sync.wire import Wire
 
 
@@ -52,7 +51,7 @@ def require_passes(passes: object) -> None:
         raise UsageError(f"backward_passes_per_step must be 1 or more; got {passes!r}")
 
 
-def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Reducer:
+def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> GradientCollector:
     """Call it on every rank. A wrong call on one raises on all, so that none is left waiting."""
     job, launcher = session.current(), imposed.compression
     try:
@@ -62,48 +61,48 @@ def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Reduc
         settings = read_settings()
         method = settings.method or parse_method(launcher.spec if launcher else "dense")
         named = name_parameters(optimizer, settings.named_parameters)
-        slots = {slot.name: slot for slot in slots_for(named)}
+        params = {param.name: param for param in params_for(named)}
     except ThinwireError as error:
         gather_objects({"error": str(error)}, "DistributedOptimizer")
         raise
     terms = {
         "the compression": str(method),
         "op": f"{settings.op.name}, predivided by {settings.predivide:g}",
-        **{f"parameter {name}": _describe(slot) for name, slot in slots.items()},
+        **{f"parameter {name}": _describe(param) for name, param in params.items()},
     }
-    own = {"terms": terms, "order": list(slots), "free": job.free_lanes()}
+    own = {"terms": terms, "order": list(params), "free": job.free_threads()}
     everyone = gather_objects(own, "DistributedOptimizer")
     _require_agreement(everyone)
 
-    lane = job.take_lane(set.intersection(*(set(each["free"]) for each in everyone)))
-    ordered = [slots[name] for name in everyone[0]["order"]]
-    frozen = {name: param for name, param in named.items() if not param.requires_grad}
-    device = ordered[0].param.device if ordered else torch.device("cpu")
+    thread = job.take_thread(set.intersection(*(set(each["free"]) for each in everyone)))
+    ordered = [params[name] for name in everyone[0]["order"]]
+    frozen = {name: tensor for name, tensor in named.items() if not tensor.requires_grad}
+    device = ordered[0].tensor.device if ordered else torch.device("cpu")
     # Held weakly, so that dropping the optimizer frees its buckets and hooks.
     training = Training(weakref.WeakSet([optimizer]))
-    wire = Wire(Host(ordered, frozen, lane.group, device), method, training)
+    wire = Wire(Frontend(ordered, frozen, thread.group, device), method, training)
     name = f"optimizer {next(job.optimizer_numbers)}"
-    reducer = Reducer(
+    collector = GradientCollector(
         name,
         wire,
-        lane,
+        thread,
         job.coordinator,
         passes=settings.passes,
         sparse_as_dense=settings.sparse_as_dense,
         prescale=1 / settings.predivide,
         postscale=job.size if settings.op is ReduceOp.Sum else settings.predivide,
     )
-    job.add_optimizer(name, reducer)
-    weakref.finalize(reducer, _release, wire, lane).atexit = False
-    registry.register(wire)
+    job.add_optimizer(name, collector)
+    weakref.finalize(collector, _release, wire, thread).atexit = False
+    wire.attach()
     if launcher:
         launcher.report(type(optimizer).__name__, wire, settings.method is not None)
-    return reducer
+    return collector
 
 
-def _describe(slot: Slot) -> str:
-    layout = "" if slot.param.is_contiguous() else f" with strides {slot.strides}"
-    return f"{slot.param.dtype} {list(slot.param.shape)}{layout}"
+def _describe(param: ParamState) -> str:
+    layout = "" if param.tensor.is_contiguous() else f" with strides {param.strides}"
+    return f"{param.tensor.dtype} {list(param.tensor.shape)}{layout}"
 
 
 def _require_agreement(everyone: list[Any]) -> None:
@@ -122,6 +121,6 @@ def _require_agreement(everyone: list[Any]) -> None:
             )
 
 
-def _release(wire: Wire, lane: Lane) -> None:
-    wire._close()
-    lane.is_free = not lane.is_mid_step
+def _release(wire: Wire, thread: ExchangeThread) -> None:
+    wire.close()
+    thread.is_free = not thread.is_mid_step

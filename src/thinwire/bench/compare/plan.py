@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from thinwire.errors import UsageError
 from thinwire.recipes.options import require_seed
-from thinwire.sync.spec import family
+from thinwire.sync.methods.spec import family
 
 Rate = float | None
 """A learning rate. None leaves it to the recipe or the script."""

@@ -18,8 +18,7 @@ from thinwire.bench.compare.outcome import Outcome, Point
 from thinwire.bench.compare.plan import Trial
 from thinwire.diagnose.secrets import redact
 from thinwire.errors import UsageError
-from thinwire.sync.methods.custom import Custom
-from thinwire.sync.spec import parse_method, rules_in
+from thinwire.sync.methods.spec import parse_method
 from thinwire.terminal import say
 
 FORMAT = 1
@@ -28,11 +27,11 @@ RUNS, RESULT = "runs", "result.json"
 
 def describe_method(spec: str) -> list[str]:
     """Its options with their defaults, and a digest of the file of each codec of the user's."""
-    facts = [str(parse_method(spec))]
-    for _, each in rules_in(spec):
-        if isinstance(method := parse_method(each), Custom):
-            with suppress(OSError, TypeError):  # Compiled modules have no source.
-                facts.append(checksum(Path(inspect.getfile(type(method.codec)))))
+    method = parse_method(spec)
+    facts = [str(method)]
+    for kind in method._users_classes():
+        with suppress(OSError, TypeError):  # Compiled modules have no source.
+            facts.append(checksum(Path(inspect.getfile(kind))))
     return facts
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
-from thinwire.basics import peers
+from thinwire.comm import control
 from thinwire.recipes.image.evaluate import held_out, score
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
@@ -211,4 +211,4 @@ def _as_in_the_run(view: View, options: ImageTraining) -> View:
             saved = load_model(options.run_dir, "image")
             with saved.reading_details() as details:
                 style = "whole" if details["view"]["style"] == "whole" else "cifar"
-    return dataclasses.replace(view, style=peers.gather(style)[0])
+    return dataclasses.replace(view, style=control.gather(style)[0])

@@ -46,7 +46,7 @@ def run_trainer(given: Learning, arguments: Sequence[str]) -> int:
     from thinwire.recipes.robot.intake import SET_ASIDE
     from thinwire.recipes.robot.supply import REPLAY
     from thinwire.recipes.robot.trainer import Trainer
-    from thinwire.sync.spec import families, parse_method
+    from thinwire.sync.methods.spec import families, parse_method
 
     parse_method(spec := options.compress or "dense")
     if "dgc" in families(spec):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import thinwire
-from thinwire.basics import peers
+from thinwire.comm import control
 from thinwire.diagnose.secrets import redact
 from thinwire.errors import UsageError
 from thinwire.recipes.robot.episodes import Episode
@@ -45,10 +45,10 @@ class Supply:
     def __init__(self, job: thinwire.Job, options: Learning, environment: Environment) -> None:
         self._task, self._run_dir = str(environment), options.folder
         self._store, self._keeps = open_store(options), job.local_rank == 0
-        keepers = peers.gather(self._keeps)
+        keepers = control.gather(self._keeps)
         self._machine, self._machines = sum(keepers[: job.rank + 1]) - 1, sum(keepers)
         self._folder = options.folder / REPLAY / str(self._machine)
-        earlier: list[Any] = [each for each in peers.together(self._earlier_run) if each]
+        earlier: list[Any] = [each for each in control.together(self._earlier_run) if each]
         self._run: str = earlier[0][0] if earlier else _new_name()
         self._known_spaces: Any = earlier[0][1] if earlier else None
         self.herald = None
@@ -71,7 +71,7 @@ class Supply:
             waiting.mention(f"a sampler to make {self._task} and join it on {self._store}")
             return None
 
-        while not (known := self._known_spaces or peers.together(look)[0]):
+        while not (known := self._known_spaces or control.together(look)[0]):
             time.sleep(PAUSE_SECONDS)
         waiting.end()
         return Spaces.of(known)
@@ -86,7 +86,7 @@ class Supply:
             index = Index(run=self._run, task=self._task, spaces=spaces, capacity=capacity)
             Replay.create(self._folder, index)
 
-        peers.together(create)
+        control.together(create)
         index = read_index(self._folder)
         assert index
         if self._keeps and index.capacity != capacity:
@@ -116,7 +116,7 @@ class Supply:
             outcomes = [(e.total_reward, len(e), e.success, e.noise) for e in arrived]
             return [index.transitions, index.episodes, self._replay.is_empty, outcomes, lead]
 
-        transitions, episodes, empty, outcomes, leads = zip(*peers.together(take), strict=True)
+        transitions, episodes, empty, outcomes, leads = zip(*control.together(take), strict=True)
         new = [Outcome(*each) for listed in outcomes for each in listed]
         if new and not self._intake:
             self._replay.refresh()
@@ -152,4 +152,4 @@ class Supply:
 
 
 def _new_name() -> str:
-    return peers.gather(os.urandom(8).hex())[0]
+    return control.gather(os.urandom(8).hex())[0]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import thinwire
-from thinwire.basics import peers
 from thinwire.basics.randomness import derive_seed
+from thinwire.comm import control
 from thinwire.diagnose.secrets import redact
 from thinwire.recipes import resuming
 from thinwire.recipes.data_record import DataRecord
@@ -27,7 +27,7 @@ from thinwire.recipes.robot.supply import Stock, Supply
 from thinwire.recipes.robot.td3 import TD3, split_into
 from thinwire.recipes.robot.waiting import PAUSE_SECONDS, Waiting
 from thinwire.recipes.run_folder import MODEL, move_aside, on_rank_0, save_model
-from thinwire.sync.spec import family
+from thinwire.sync.methods.spec import family
 from thinwire.terminal import plain, say
 
 _ROUND_SECONDS = 0.25
@@ -197,7 +197,7 @@ class Trainer:
     def _record(self, stock: Stock, report: Report | None, *, is_last: bool) -> None:
         own = {name: torch.stack(each).mean().item() for name, each in self._losses.items()}
         self._losses.clear()
-        everyone = peers.gather(own)
+        everyone = control.gather(own)
         values = {name: sum(each[name] for each in everyone) / len(everyone) for name in own}
         if report:
             values |= {"replay/episodes": stock.episodes, "replay/transitions": stock.transitions}
@@ -205,7 +205,7 @@ class Trainer:
             report.record(self._progress.updates, values, is_last=is_last)
 
     def _require_finite(self) -> None:
-        if not peers.least(self._td3.is_finite()):
+        if not control.least(self._td3.is_finite()):
             raise thinwire.ThinwireError(
                 f"the weights are not finite at update {self._progress.updates:,}; lower "
                 "--critic-lr and --actor-lr, or scale the task's rewards down"

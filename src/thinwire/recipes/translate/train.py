@@ -24,7 +24,7 @@ from thinwire.recipes.translate.options import TranslationTraining
 from thinwire.recipes.translate.schedule import Shrinking
 from thinwire.recipes.translate.sentences import Sentences
 from thinwire.worker import metrics
-from thinwire.worker.checkpoints.shelf import Shelf
+from thinwire.worker.checkpoints.directory import CheckpointDirectory
 
 
 class _Batched(NamedTuple):
@@ -78,7 +78,7 @@ def prepare(options: TranslationTraining) -> Prepared:
 def _require_resumable(folder: Path, corpus: Corpus) -> None:
     last = folder / saved.LAST
     # Ours leave metrics, so a run that was killed in its first save just starts again.
-    if not Shelf(folder).entries() and not (folder / metrics.LINES).exists():
+    if not CheckpointDirectory(folder).entries() and not (folder / metrics.LINES).exists():
         raise thinwire.UsageError(
             f"{last} has no checkpoint of thinwire's beside it to resume from. To start from its "
             "weights, give it as --restore-file with another --save-dir; or --fresh moves it aside"

@@ -1,17 +1,20 @@
 """When to measure, and what to make of it. Every rank comes to the same choice on the same step."""
 
+import itertools
 import math
 
-import torch
 from torch.optim import Optimizer
 
-from thinwire.sync.auto import forecast, ladder
-from thinwire.sync.auto.ladder import DENSE, LADDER, Rung
+from thinwire.comm.channel import Channel
+from thinwire.comm.costs import Traffic
+from thinwire.comm.timing import HostCopy, Lap
+from thinwire.sync.auto import candidates, forecast
+from thinwire.sync.auto.candidates import CANDIDATES, DENSE, Candidate
 from thinwire.sync.auto.link import Link, highest, in_ms, probe
-from thinwire.sync.auto.pace import Laps, copy_seconds, free_memory
-from thinwire.sync.costs import Traffic
-from thinwire.sync.exchange import Site
-from thinwire.sync.stopwatch import Readout
+from thinwire.sync.auto.pace import copy_seconds, free_memory, typical_seconds
+from thinwire.sync.context import Context
+from thinwire.sync.events import Listener
+from thinwire.sync.optimizers import groups_in
 from thinwire.sync.torch_internals import exchanges_weights, has_joinable_ranks
 
 _FIRST_REVIEW = 3
@@ -29,19 +32,20 @@ _SECONDS_A_TENSOR = 50e-6
 """Python's share of encoding and decoding."""
 
 
-class Chooser:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._device = site.device if site.slots else torch.device("cpu")
-        self._numel = sum(slot.numel for slot in site.slots)
+class Chooser(Listener):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._device = context.device
+        self._numel = sum(param.numel for param in context.params)
         self._traffic: dict[str, Traffic] = {}
         self._copy = 0.0
-        self._is_alone = not site.slots or site.channel.size == 1
-        self._laps = Laps(site.channel.waiting, self._device)
+        self._is_alone = not context.params or context.channel.size == 1
+        self._laps: list[Lap] = []
         self._last_bucket = self._numel
         self._families: set[str] = set()
         """Of the optimizers that have stepped the model."""
         self.start_over(has_chosen=False)
+        self.listen()
 
     def start_over(self, *, has_chosen: bool) -> None:
         """As after a resume, which may be on another network."""
@@ -49,14 +53,13 @@ class Chooser:
         self._link: Link | None = None
         self._steps, self._next_review, self._next_probe = 0, _FIRST_REVIEW, 0
         self._usual_wait: float | None = None
-        self._figures: Readout | None = None
+        self._figures: HostCopy | None = None
 
-    def step(self, current: Rung) -> tuple[Rung, str] | None:
+    def step(self, current: Candidate) -> tuple[Candidate, str] | None:
         """Call as each step begins. Returns any new choice, with a sentence on why."""
         if self._is_alone:
-            self._site.channel.waiting.take()
             return None if current is DENSE else (DENSE, "there is nothing to exchange.")
-        if current not in LADDER:
+        if current not in CANDIDATES:
             self.has_chosen = False
             return (
                 DENSE,
@@ -64,41 +67,43 @@ class Chooser:
             )
         # A resumed job has yet to see its optimizer. A rank that has joined never will, and so
         # must wait for the next review to agree.
-        may_disagree = self._site.ddp is not None and has_joinable_ranks(self._site.ddp)
+        may_disagree = self._context.ddp is not None and has_joinable_ranks(self._context.ddp)
         if self._families and not self._is_safe(current) and not may_disagree:
             return DENSE, f"{self._unproven(current)}."
-        self._laps.stop()
         # The first review probes the link, which waits for the device anyway.
         lag = _LAG.get(self._device.type, 0) if self._link else 0
         if self._steps == self._next_review - lag:
             self._figures = self._ask_for_figures()
         news = self._review(current) if self._steps == self._next_review else None
         self._steps += 1
-        self._laps.start()
         return news
 
-    def note_bucket(self, numel: int) -> None:
-        self._laps.note_bucket()
-        self._last_bucket = numel
+    def after_lap(self, channel: Channel, lap: Lap) -> None:
+        if channel is self._context.channel and not self._is_alone:
+            self._laps.append(lap)
+            self._last_bucket = lap.last_bucket_numel
 
-    def note_optimizer(self, optimizer: Optimizer) -> None:
-        if not exchanges_weights(optimizer):  # Such a one wraps another, which steps too.
-            self._families.add(ladder.family_of(optimizer))
+    def after_step(self, optimizer: Optimizer) -> None:
+        # One that exchanges weights wraps another, which steps too.
+        if groups_in(optimizer, self._context.params) and not exchanges_weights(optimizer):
+            self._families.add(candidates.family_of(optimizer))
 
-    def _ask_for_figures(self) -> Readout:
-        work, window, waited = self._laps.take(waiting=not self._link)
+    def _ask_for_figures(self) -> HostCopy:
+        work, window, waited = typical_seconds(self._laps, waiting=not self._link)
         self._copy = self._copy or copy_seconds(self._numel, self._device)
-        kernels = [self._kernel_seconds(rung) for rung in LADDER]
-        unsafe = [not self._is_safe(rung) for rung in LADDER]
+        kernels = [self._kernel_seconds(candidate) for candidate in CANDIDATES]
+        unsafe = [not self._is_safe(candidate) for candidate in CANDIDATES]
         # The rank that waits least is the slowest, and so waits only for the link.
         own = [work, window, -waited, -free_memory(self._device), *kernels, *unsafe]
-        return highest(self._site, own)
+        return highest(self._context, own)
 
-    def _review(self, current: Rung) -> tuple[Rung, str] | None:
+    def _review(self, current: Candidate) -> tuple[Candidate, str] | None:
         assert self._figures
-        work, window, waited, free, *by_rung = self._figures.wait().tolist()
-        costs = {rung.spec: seconds for rung, seconds in zip(LADDER, by_rung, strict=False)}
-        unsafe = [rung for rung, flag in zip(LADDER, by_rung[len(LADDER) :], strict=True) if flag]
+        work, window, waited, free, *by_candidate = self._figures.wait().tolist()
+        costs = {
+            each.spec: seconds for each, seconds in zip(CANDIDATES, by_candidate, strict=False)
+        }
+        unsafe = itertools.compress(CANDIDATES, by_candidate[len(CANDIDATES) :])
         job = forecast.Job(
             compute=max(work - costs[current.spec], work / 2),
             window=window,
@@ -108,17 +113,21 @@ class Chooser:
         pause = math.ceil(_PATIENCE * 2 * link.hop / job.compute)
         self._next_review += min(max(pause, _FEWEST_STEPS), _MOST_STEPS)
 
-        steps = {r.spec: job.compute + costs[r.spec] + self._waiting(r, job, link) for r in LADDER}
-        obstacles = {
-            r.spec: why for r in LADDER if (why := self._lack_of_memory(r, current, -free))
+        steps = {
+            c.spec: job.compute + costs[c.spec] + self._waiting(c, job, link) for c in CANDIDATES
         }
-        obstacles |= {rung.spec: self._unproven(rung) for rung in unsafe}
+        obstacles = {
+            c.spec: why for c in CANDIDATES if (why := self._lack_of_memory(c, current, -free))
+        }
+        obstacles |= {candidate.spec: self._unproven(candidate) for candidate in unsafe}
         allowed = {spec: seconds for spec, seconds in steps.items() if spec not in obstacles}
-        choice = ladder.RUNGS[forecast.choose(allowed, current.spec if self.has_chosen else None)]
+        choice = candidates.BY_SPEC[
+            forecast.choose(allowed, current.spec if self.has_chosen else None)
+        ]
         if self.has_chosen and choice is current:
             return None
         self.has_chosen, self._usual_wait = True, None
-        self._laps.forget()
+        self._laps.clear()  # Those under one method say little about the next.
         ideal = forecast.choose(steps, choice.spec)
         if ideal in obstacles and steps[ideal] < steps[choice.spec]:
             return choice, (
@@ -135,7 +144,7 @@ class Chooser:
             )
         return choice, reason
 
-    def _current_link(self, current: Rung, job: forecast.Job, waited: float) -> Link:
+    def _current_link(self, current: Candidate, job: forecast.Job, waited: float) -> Link:
         """A link that slows down shows in the waiting. One that speeds up may not, so look."""
         usual = self._usual_wait
         if usual is None and self._link:
@@ -144,39 +153,40 @@ class Chooser:
         is_slower = usual is not None and waited > 1.5 * usual + margin
         may_be_faster = self._steps >= self._next_probe or waited < (usual or 0) / 2 - margin
         if not self._link or is_slower or (may_be_faster and current is not DENSE):
-            self._link, spent = probe(self._site)
+            self._link, spent = probe(self._context)
             self._next_probe = self._steps + math.ceil(_PATIENCE * spent / job.compute)
             self._usual_wait = waited
         return self._link
 
-    def _waiting(self, rung: Rung, job: forecast.Job, link: Link) -> float:
-        if rung.spec not in self._traffic:
-            self._traffic[rung.spec] = ladder.planned_traffic(rung.method, self._site)
-        return forecast.waiting(job, link, self._traffic[rung.spec])
+    def _waiting(self, candidate: Candidate, job: forecast.Job, link: Link) -> float:
+        if candidate.spec not in self._traffic:
+            self._traffic[candidate.spec] = candidates.planned_traffic(
+                candidate.method, self._context
+            )
+        return forecast.waiting(job, link, self._traffic[candidate.spec])
 
-    def _kernel_seconds(self, rung: Rung) -> float:
-        slowness = _SLOWER_WITHOUT_FUSION if self._site.kernels.NAME == "reference" else 1
-        tensors = len(self._site.slots) * bool(rung.copies)
-        return slowness * (rung.copies * self._copy + tensors * _SECONDS_A_TENSOR)
+    def _kernel_seconds(self, candidate: Candidate) -> float:
+        slowness = _SLOWER_WITHOUT_FUSION if self._context.kernels.NAME == "reference" else 1
+        tensors = len(self._context.params) * bool(candidate.copies)
+        return slowness * (candidate.copies * self._copy + tensors * _SECONDS_A_TENSOR)
 
-    def _is_safe(self, rung: Rung) -> bool:
-        return rung is DENSE or rung in ladder.for_families(self._families)
+    def _is_safe(self, candidate: Candidate) -> bool:
+        return candidate is DENSE or candidate in candidates.for_families(self._families)
 
-    def _unproven(self, rung: Rung) -> str:
-        doubtful = [name for name in self._families if rung not in ladder.for_families({name})]
-        return (
-            f"{rung.spec} is not known to be safe with {min(doubtful, default='this optimizer')}, "
-            "so it is used only if you name it"
-        )
+    def _unproven(self, candidate: Candidate) -> str:
+        doubtful = [f for f in self._families if candidate not in candidates.for_families({f})]
+        name = min(doubtful, default="this optimizer")
+        problem = f"{candidate.spec} is not known to be safe with {name}"
+        return f"{problem}, so it is used only if you name it"
 
-    def _lack_of_memory(self, rung: Rung, current: Rung, free: float) -> str | None:
-        needed = rung.memory * self._numel
-        if rung is not current and needed and needed > free / 2:
+    def _lack_of_memory(self, candidate: Candidate, current: Candidate, free: float) -> str | None:
+        needed = candidate.memory * self._numel
+        if candidate is not current and needed and needed > free / 2:
             return f"its state needs {needed / 1e6:,.0f} MB, which is over half of the free memory"
         return None
 
 
-def _forecast(choice: Rung, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
+def _forecast(choice: Candidate, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
     facts = f"a step computes for {in_ms(job.compute)}, and at {link}"
     dense = in_ms(steps[DENSE.spec])
     if choice is DENSE:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from thinwire.comm.costs import Traffic
 from thinwire.sync.auto.link import Link
-from thinwire.sync.costs import Traffic
 
 _GOOD_ENOUGH = 0.05
 """A gentler method wins unless a harsher one saves this share of the step."""

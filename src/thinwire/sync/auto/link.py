@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from thinwire.sync.costs import Traffic
-from thinwire.sync.exchange import Site
-from thinwire.sync.pipeline import Pipeline
-from thinwire.sync.stopwatch import Readout
+from thinwire.comm.costs import Traffic
+from thinwire.comm.pipeline import Pipeline
+from thinwire.comm.timing import HostCopy
+from thinwire.sync.context import Context
 
 _SMALLEST, _LARGEST = 2**16, 2**25
 _GROWTH = 4
@@ -38,19 +38,19 @@ def in_ms(seconds: float) -> str:
     return f"{1000 * seconds:,.{1 if seconds < 0.01 else 0}f} ms"
 
 
-def highest(site: Site, values: Sequence[float]) -> Readout:
+def highest(context: Context, values: Sequence[float]) -> HostCopy:
     """Over all ranks. Every choice follows from such numbers alone, so ranks choose alike."""
-    is_gpu = site.device.type == "cuda"
+    is_gpu = context.device.type == "cuda"
     staged = torch.tensor(values, dtype=torch.float64, device="cpu", pin_memory=is_gpu)
-    agreed = staged.to(site.device, non_blocking=True)
-    for group in filter(None, (site.channel.group, site.beside)):
+    agreed = staged.to(context.device, non_blocking=True)
+    for group in filter(None, (context.channel.members.group, context.shard_group)):
         dist.all_reduce(agreed, dist.ReduceOp.MAX, group)
-    return Readout(agreed)
+    return HostCopy(agreed)
 
 
-def probe(site: Site) -> tuple[Link, float]:
+def probe(context: Context) -> tuple[Link, float]:
     """The link, and the seconds that measuring it took. It never sends more than the model."""
-    channel, device = site.channel, site.device
+    channel, device = context.channel, context.device
 
     def timed(nbytes: int, tries: int) -> float:
         zeros = torch.zeros(max(nbytes // 4, channel.size), dtype=torch.float32, device=device)
@@ -60,10 +60,10 @@ def probe(site: Site) -> tuple[Link, float]:
             Pipeline.finish(channel.average(zeros))
             zeros[0].item()
             times.append(time.perf_counter() - started)
-        return highest(site, [min(times)]).wait().item()
+        return highest(context, [min(times)]).wait().item()
 
     latency = timed(0, tries=3)
-    largest = min(sum(slot.param.nbytes for slot in site.slots), _LARGEST)
+    largest = min(context.nbytes, _LARGEST)
     nbytes, spent = min(_SMALLEST, largest), 4 * latency
     while True:
         seconds = timed(nbytes, tries=1)
@@ -73,5 +73,6 @@ def probe(site: Site) -> tuple[Link, float]:
         nbytes = min(nbytes * _GROWTH, largest)
     # TCP has opened its window by now, and a hiccup would not come twice.
     seconds = min(seconds, timed(nbytes, tries=1))
+    channel.waiting.take()  # It is no part of a step.
     rate = float(channel.average_cost(nbytes)) / max(seconds - latency, seconds / 10)
     return Link(rate, latency / 2), spent + seconds + latency

@@ -1,7 +1,7 @@
-"""The named methods. Each is a short preset over a codec, a memory and an exchange."""
+"""The named methods. Each is a short preset over a reducer, update rules, or both."""
 
 from thinwire.sync.methods import automatic, baselines, core, updates
-from thinwire.sync.options import Method
+from thinwire.sync.methods.options import Method
 
 METHODS: dict[str, type[Method]] = {
     method.name: method

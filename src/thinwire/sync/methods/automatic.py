@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from thinwire.sync.exchange import Exchange, Site
-from thinwire.sync.options import Method
+from thinwire.sync.context import Context
+from thinwire.sync.methods.options import Method
+from thinwire.sync.strategy import Strategy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +14,7 @@ class Auto(Method):
     name = "auto"
     takes_whole_model = True
 
-    def _exchange(self, site: Site) -> Exchange:
-        from thinwire.sync.auto.switching import Switching  # It builds on the other methods.
+    def _strategy(self, context: Context) -> Strategy:
+        from thinwire.sync.auto.strategy import AutoStrategy  # It builds on the other methods.
 
-        return Switching(site)
+        return AutoStrategy(context)

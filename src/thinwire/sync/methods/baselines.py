@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from thinwire import codecs
 from thinwire.codecs import Codec
 from thinwire.kernels.layout import GROUP
-from thinwire.sync.memory import Memory, RunningMean
 from thinwire.sync.methods.coded import Coded
-from thinwire.sync.options import COUNT, FRACTION, SWITCH, Range, between, one_of, option
+from thinwire.sync.methods.options import COUNT, FRACTION, SWITCH, Range, between, one_of, option
+from thinwire.sync.reducers.feedback import ErrorFeedback, RunningMean
 
 _MAGNITUDE = between(1e-25, 1e25)
 _MOMENTUM = Range(float, "a number in [0, 1)", lambda value: 0 <= value < 1)
@@ -64,7 +64,7 @@ class Signum(SignSGD):
     name = "signum"
     momentum: float = option(0.9, _MOMENTUM, "the running mean's decay in each step")
 
-    def _memory(self) -> Memory:
+    def _feedback(self) -> ErrorFeedback:
         return RunningMean(decay=self.momentum)
 
 
@@ -78,9 +78,9 @@ class EFSignSGD(Coded):
     def _codec(self) -> Codec:
         return codecs.ScaledSigns()
 
-    def _memory(self) -> Memory:
-        memory = super()._memory()
-        return dataclasses.replace(memory, rate=self.lr) if self._feeds_back() else memory
+    def _feedback(self) -> ErrorFeedback:
+        feedback = super()._feedback()
+        return dataclasses.replace(feedback, rate=self.lr) if self._feeds_back() else feedback
 
 
 @dataclass(frozen=True, kw_only=True)

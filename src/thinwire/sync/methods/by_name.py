@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from thinwire.errors import UsageError, warn
-from thinwire.sync.exchange import Exchange, Site
-from thinwire.sync.options import Method
-from thinwire.sync.routed import Routed
-from thinwire.sync.slots import Slot
+from thinwire.sync.context import Context
+from thinwire.sync.methods.options import Method
+from thinwire.sync.params import ParamState
+from thinwire.sync.reducers.routed import RoutedReducer
+from thinwire.sync.strategy import Strategy
 from thinwire.sync.torch_internals import uncompiled_name
 
 OTHERWISE = "*"
@@ -38,28 +39,32 @@ class ByName(Method):
     def __str__(self) -> str:
         return ";".join(f"{pattern}={method}" for pattern, method in self.rules)
 
-    def _exchange(self, site: Site) -> Exchange:
-        left, routes = site.slots, []
+    def _users_classes(self) -> list[type]:
+        return [kind for _, method in self.rules for kind in method._users_classes()]
+
+    def _strategy(self, context: Context) -> Strategy:
+        left, parts = context.params, []
         for pattern, method in self.rules:
-            taken = [slot for slot in left if _matches(slot, pattern)]
+            taken = [param for param in left if _matches(param, pattern)]
             if taken:
-                routes.append(method._exchange(dataclasses.replace(site, slots=taken)))
+                parts.append(method._strategy(dataclasses.replace(context, params=taken)))
             elif pattern != OTHERWISE:
                 # Under --compress it may be meant for another of the script's models.
-                warn(f"no trainable parameter is left for {pattern!r}; {_examples(site.slots)}")
-            left = [slot for slot in left if not _matches(slot, pattern)]
+                warn(f"no trainable parameter is left for {pattern!r}; {_examples(context.params)}")
+            left = [param for param in left if not _matches(param, pattern)]
         if left:
             raise UsageError(
                 f"no pattern matches {left[0].name}; add a method for all other parameters, as "
                 "in 'int4;*.bias=dense'"
             )
-        return Routed(site, routes)
+        routed = RoutedReducer(context, [part.reducer for part in parts if part.reducer])
+        return Strategy(routed, *(rule for part in parts for rule in part.rules))
 
 
-def _matches(slot: Slot, pattern: str) -> bool:
-    return fnmatchcase(uncompiled_name(slot.name), pattern)
+def _matches(param: ParamState, pattern: str) -> bool:
+    return fnmatchcase(uncompiled_name(param.name), pattern)
 
 
-def _examples(slots: list[Slot]) -> str:
-    names = dict.fromkeys(uncompiled_name(slot.name) for slot in slots[:2] + slots[-1:])
+def _examples(params: list[ParamState]) -> str:
+    names = dict.fromkeys(uncompiled_name(param.name) for param in params[:2] + params[-1:])
     return f"names look like {', '.join(names)}"

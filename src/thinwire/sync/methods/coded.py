@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from thinwire.codecs import Codec
+from thinwire.comm.costs import Collective
 from thinwire.errors import UsageError
-from thinwire.sync.costs import Collective
-from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Exchange, Site
-from thinwire.sync.memory import Memory, NoMemory
-from thinwire.sync.options import POSITIVE, Method, between, one_of, option
-from thinwire.sync.sliced import Sliced
+from thinwire.sync.context import Context
+from thinwire.sync.methods.options import POSITIVE, Encoding, Method, between, one_of, option
+from thinwire.sync.reducers.codec import CodecReducer
+from thinwire.sync.reducers.feedback import ErrorFeedback, NoFeedback
+from thinwire.sync.reducers.two_stage import TwoStageReducer
+from thinwire.sync.strategy import Reducer, Strategy
 
 COLLECTIVES: dict[str | None, Collective | None] = {
     None: None,
@@ -73,29 +74,35 @@ class Coded(Method):
     def _feeds_back(self) -> bool:
         return self.memory == "residual" if self.memory else self._needs_feedback()
 
-    def _memory(self) -> Memory:
+    def _feedback(self) -> ErrorFeedback:
         if not self._feeds_back():
-            return NoMemory()
-        return Memory(decay=1.0 if self.beta is None else self.beta, gain=self.gamma or 1.0)
+            return NoFeedback()
+        return ErrorFeedback(decay=1.0 if self.beta is None else self.beta, gain=self.gamma or 1.0)
 
-    def _exchange(self, site: Site) -> Exchange:
-        codec, memory, collective = self._codec(), self._memory(), COLLECTIVES[self.exchange]
-        for slot in site.slots if self._feeds_back() else ():
-            if (variance := codec.variance(slot.numel) or 0) * memory.decay**2 >= 1:
+    def _encoding(self) -> Encoding:
+        return Encoding(self._codec(), self._feedback(), self._feeds_back(), self._needs_feedback())
+
+    def _strategy(self, context: Context) -> Strategy:
+        return Strategy(self._reducer(context))
+
+    def _reducer(self, context: Context) -> Reducer:
+        codec, feedback, collective = self._codec(), self._feedback(), COLLECTIVES[self.exchange]
+        for param in context.params if self._feeds_back() else ():
+            if (variance := codec.variance(param.numel) or 0) * feedback.decay**2 >= 1:
                 self._refuse(
-                    f"on {slot.name} its squared error can be {variance:.2g} times the input's, so "
-                    "a residual could grow without bound. It is right on average, and needs none"
+                    f"on {param.name} its squared error can be {variance:.2g} times the input's, "
+                    "so a residual could grow without bound. It is right on average, and needs none"
                 )
         # A vote comes out the same either way, and from three ranks up this sends less.
-        if not collective and codec.votes and site.channel.size > 2:
+        if not collective and codec.votes and context.channel.size > 2:
             collective = "all-to-all"
         if collective == "all-to-all" and not self._feeds_back():
-            return Sliced(site, codec, memory=memory)
-        return Encoded(
-            site,
+            return TwoStageReducer(context, codec, feedback=feedback)
+        return CodecReducer(
+            context,
             codec,
             vectors=self._vectors(),
-            memory=memory,
+            feedback=feedback,
             collective=collective,
             may_encode_twice=self._may_encode_twice() and self._feeds_back(),
         )

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from thinwire.codecs import Blocks, Codec, Halves, Largest
-from thinwire.sync.dgc import MomentumCorrected
-from thinwire.sync.exchange import Exchange, Site, Uncompressed
-from thinwire.sync.lowrank import LowRank
-from thinwire.sync.memory import Memory, NoMemory
+from thinwire.errors import UsageError
+from thinwire.sync.context import Context
 from thinwire.sync.methods.coded import COLLECTIVES, MEMORIES, Coded
-from thinwire.sync.options import (
+from thinwire.sync.methods.options import (
     AT_LEAST_ONE,
     COUNT,
     FRACTION,
@@ -20,8 +18,13 @@ from thinwire.sync.options import (
     one_of,
     option,
 )
-from thinwire.sync.pooled import Pooled
-from thinwire.sync.sgd import require_sgd
+from thinwire.sync.reducers.dense import DenseReducer
+from thinwire.sync.reducers.dgc import DgcReducer
+from thinwire.sync.reducers.feedback import ErrorFeedback, NoFeedback
+from thinwire.sync.reducers.low_rank import LowRankReducer
+from thinwire.sync.reducers.whole_model import WholeModelReducer
+from thinwire.sync.strategy import Reducer, Strategy
+from thinwire.sync.updates.dgc import DgcRule, require_sgd
 
 _VECTORS = Blocks(8)
 """Biases and norms are few and sensitive, so the harsher methods send them at 8 bits."""
@@ -42,8 +45,8 @@ class Dense(Method):
 
     name = "dense"
 
-    def _exchange(self, site: Site) -> Exchange:
-        return Uncompressed(site)
+    def _strategy(self, context: Context) -> Strategy:
+        return Strategy(DenseReducer(context))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,12 +127,17 @@ class TopK(Coded):
     def _vectors(self) -> Codec | None:
         return _VECTORS if self.scope in (None, "matrix") else None
 
-    def _exchange(self, site: Site) -> Exchange:
+    def _reducer(self, context: Context) -> Reducer:
+        if self.scope == "global" and context.shard_group:
+            raise UsageError(
+                "topk:scope=global does not work on a sharded model, since no rank has the whole "
+                "gradient to choose from; use scope=matrix or scope=tensor"
+            )
         if self.density == 1 and self.gamma is None:
-            return Uncompressed(site)
-        if self.scope == "global" and site.slots:
-            return Pooled(site, super()._exchange)
-        return super()._exchange(site)
+            return DenseReducer(context)
+        if self.scope == "global" and context.params:
+            return WholeModelReducer(context, super()._reducer)
+        return super()._reducer(context)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,19 +151,26 @@ class DGC(Method):
     masking: bool = option(True, SWITCH, "clear an entry's momentum when it is sent")
     exchange: str | None = option(None, _EXCHANGES, _EXCHANGES.wording)
 
-    def _exchange(self, site: Site) -> Exchange:
-        require_sgd(site)
+    def _strategy(self, context: Context) -> Strategy:
+        if context.shard_group:
+            raise UsageError(
+                "dgc does not work on a sharded model, since it steps and clips whole parameters "
+                "in the optimizer's place; use 'int4', or 'topk' with SGD"
+            )
+        require_sgd(context)
         if self.density == 1:
-            return Uncompressed(site, clip=self.clip)
-        return MomentumCorrected(
-            site,
-            Largest(self.density),
+            return Strategy(DenseReducer(context, clip=self.clip))
+        rule = DgcRule(context, masking=self.masking)
+        reducer = DgcReducer(
+            context,
+            self.density,
+            rule.momentum,
             vectors=_VECTORS,
             warmup_steps=self.warmup_steps,
             clip=self.clip,
-            masking=self.masking,
             collective=COLLECTIVES[self.exchange],
         )
+        return Strategy(reducer, rule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +182,10 @@ class PowerSGD(Method):
     warmup_steps: int = option(0, COUNT, "steps to send dense first")
     memory: str | None = option(None, MEMORIES, "residual (error feedback) or none")
 
-    def _exchange(self, site: Site) -> Exchange:
-        memory = NoMemory() if self.memory == "none" else Memory()
-        return LowRank(site, rank=self.rank, warmup_steps=self.warmup_steps, memory=memory)
+    def _strategy(self, context: Context) -> Strategy:
+        feedback = NoFeedback() if self.memory == "none" else ErrorFeedback()
+        return Strategy(
+            LowRankReducer(
+                context, rank=self.rank, warmup_steps=self.warmup_steps, feedback=feedback
+            )
+        )

@@ -11,7 +11,7 @@ from thinwire.basics.factories import import_named
 from thinwire.codecs.custom import Codec, Plugged
 from thinwire.errors import UsageError
 from thinwire.sync.methods.coded import Coded
-from thinwire.sync.options import spell
+from thinwire.sync.methods.options import spell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,9 @@ class Custom(Coded):
 
     def _codec(self) -> codecs.Codec:
         return Plugged(codec=self.codec)
+
+    def _users_classes(self) -> list[type]:
+        return [type(self.codec)]
 
     def _needs_feedback(self) -> bool:
         return not self.codec.unbiased

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from thinwire.codecs import Blocks, Codec, Halves, NormSigns, TileCosines, TileLargest
+from thinwire.comm.costs import Traffic
 from thinwire.errors import UsageError
-from thinwire.sync.costs import Traffic
-from thinwire.sync.encoded import Encoded
-from thinwire.sync.exchange import Exchange, Site, Uncompressed
-from thinwire.sync.memory import Memory, NoMemory
+from thinwire.sync.context import Context
 from thinwire.sync.methods.coded import COLLECTIVES
-from thinwire.sync.options import (
+from thinwire.sync.methods.options import (
     AT_LEAST_ONE,
     COUNT,
     FRACTION,
@@ -23,8 +21,12 @@ from thinwire.sync.options import (
     one_of,
     option,
 )
+from thinwire.sync.reducers.codec import CodecReducer
+from thinwire.sync.reducers.dense import DenseReducer
+from thinwire.sync.reducers.feedback import ErrorFeedback, NoFeedback
+from thinwire.sync.strategy import Strategy
 from thinwire.sync.updates import thin
-from thinwire.sync.updates.outer import Outer
+from thinwire.sync.updates.outer import OuterOptimizer
 from thinwire.sync.updates.takeover import DecoupledMomentum, OneBitMomentum
 
 _SHARE = between(0.0, 1.0)
@@ -58,17 +60,18 @@ class Thin(_OnUpdates):
     def _ways(self) -> int:
         return 2 ** round(-math.log2(self.density))
 
-    def _exchange(self, site: Site) -> Exchange:
-        return thin.Picked(
-            site,
+    def _strategy(self, context: Context) -> Strategy:
+        rule = thin.ThinSync(
+            context,
             ways=self._ways,
             interval=self.interval,
             rate=self.outer_lr,
             kept=self.beta,
             collective=COLLECTIVES[self.exchange],
         )
+        return Strategy(None, rule)
 
-    def _traffic(self, plan: Site) -> Traffic:
+    def _traffic(self, plan: Context) -> Traffic:
         return thin.plan(plan, self._ways, self.interval, COLLECTIVES[self.exchange])[1]
 
 
@@ -93,10 +96,10 @@ class DiLoCo(_OnUpdates):
             if value > self.interval:
                 raise UsageError(f"diloco: {key} must be at most the interval, {self.interval}")
 
-    def _exchange(self, site: Site) -> Exchange:
+    def _strategy(self, context: Context) -> Strategy:
         codec = _ROUNDED.get(self.bits)
-        return Outer(
-            Encoded(site, codec, memory=NoMemory()) if codec else Uncompressed(site),
+        rule = OuterOptimizer(
+            CodecReducer(context, codec, feedback=NoFeedback()) if codec else DenseReducer(context),
             self.name,
             interval=self.interval,
             rate=self.outer_lr,
@@ -105,6 +108,7 @@ class DiLoCo(_OnUpdates):
             overlap=self.overlap,
             mix=self.mix,
         )
+        return Strategy(None, rule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,10 +122,13 @@ class SparseLoCo(_OnUpdates):
     outer_lr: float = option(1.0, POSITIVE, "the rate at which the mean is applied")
     exchange: str = option("allgather", _EXCHANGES, _EXCHANGES.wording)
 
-    def _exchange(self, site: Site) -> Exchange:
+    def _strategy(self, context: Context) -> Strategy:
         codec, collective = TileLargest(density=self.density), COLLECTIVES[self.exchange]
-        averaging = Encoded(site, codec, memory=Memory(decay=self.beta), collective=collective)
-        return Outer(averaging, self.name, interval=self.interval, rate=self.outer_lr)
+        averaging = CodecReducer(
+            context, codec, feedback=ErrorFeedback(decay=self.beta), collective=collective
+        )
+        rule = OuterOptimizer(averaging, self.name, interval=self.interval, rate=self.outer_lr)
+        return Strategy(None, rule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,10 +139,10 @@ class DeMo(_OnUpdates):
     k: int = option(32, AT_LEAST_ONE, "coefficients to send from each 64×64 tile")
     beta: float = option(0.999, _SHARE, "the momentum's decay in each step")
 
-    def _exchange(self, site: Site) -> Exchange:
-        codec, memory = TileCosines(count=self.k), Memory(decay=self.beta)
-        gathering = Encoded(site, codec, memory=memory, collective="all-gather")
-        return DecoupledMomentum(gathering, self.name)
+    def _strategy(self, context: Context) -> Strategy:
+        codec, feedback = TileCosines(count=self.k), ErrorFeedback(decay=self.beta)
+        gathering = CodecReducer(context, codec, feedback=feedback, collective="all-gather")
+        return Strategy(None, DecoupledMomentum(gathering, self.name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +152,7 @@ class OneBitAdam(_OnUpdates):
     name = "onebit-adam"
     freeze_step: int = option(1000, AT_LEAST_ONE, "dense steps, in which Adam finds its variance")
 
-    def _exchange(self, site: Site) -> Exchange:
-        signs = Encoded(site, NormSigns(), collective="all-to-all")
-        return OneBitMomentum(signs, self.name, freeze_step=self.freeze_step)
+    def _strategy(self, context: Context) -> Strategy:
+        signs = CodecReducer(context, NormSigns(), collective="all-to-all")
+        rule = OneBitMomentum(signs, self.name, freeze_step=self.freeze_step)
+        return Strategy(DenseReducer(context), rule)

@@ -1,22 +1,23 @@
 """DiLoCo and SparseLoCo: the mean of the ranks' changes is an outer optimizer's gradient."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from thinwire.sync.costs import Traffic
-from thinwire.sync.exchange import Exchange
-from thinwire.sync.pipeline import Stages, Until
-from thinwire.sync.slots import SHARED, Slot
-from thinwire.sync.updates.apart import Apart
-from thinwire.sync.updates.local import through
-from thinwire.sync.updates.weights import editing, matches_shared
+from thinwire.comm.costs import Traffic
+from thinwire.comm.pipeline import Stages, Until
+from thinwire.sync.params import Key, ParamState
+from thinwire.sync.strategy import Reducer, Step
+from thinwire.sync.updates.periodic import PeriodicSync
+from thinwire.sync.updates.shared_weights import editing, matches_shared
 
 
-class Outer(Apart):
+class OuterOptimizer(PeriodicSync):
     """The outer optimizer is SGD with Nesterov's momentum."""
 
     def __init__(
         self,
-        averaging: Exchange,
+        averaging: Reducer,
         name: str,
         *,
         interval: int,
@@ -27,54 +28,56 @@ class Outer(Apart):
         mix: float = 0.0,
     ) -> None:
         """`mix` is the share of its own weights that a rank keeps after an overlapped round."""
-        site = averaging.site
-        super().__init__(site, name, interval=interval, fragments=fragments, overlap=overlap)
-        self.collective = averaging.collective
+        context = averaging.context
+        super().__init__(context, name, interval=interval, fragments=fragments, overlap=overlap)
+        self.traits = replace(self.traits, collective=averaging.traits.collective)
         self._averaging = averaging
         self._rate, self._momentum, self._mix = rate, momentum, mix
-        for slot in site.slots:
+        for param in context.params:
             if momentum:
-                slot.keep("outer")
+                param.keep(Key.OUTER)
             if overlap:
-                slot.keep("sending")
+                param.keep(Key.SENDING)
 
-    def traffic(self) -> Traffic:
-        payload, messages, trips, _ = self._averaging.traffic()
-        return Traffic(payload / self.interval, messages / self.interval, trips)
+    def traffic(self) -> Traffic | None:
+        each = self._averaging.traffic()
+        return each and Traffic(
+            each.payload / self.interval, each.messages / self.interval, each.trips
+        )
 
-    def _prepare(self, slots: list[Slot]) -> None:
+    def _prepare(self, params: list[ParamState]) -> None:
         self._settle_edits()
-        for slot in slots if self._overlap else ():
-            slot.flat("sending").copy_(self._unsent(slot))
+        for param in params if self._overlap else ():
+            param.flat(Key.SENDING).copy_(self._unsent(param))
 
-    def _unsent(self, slot: Slot) -> Tensor:
+    def _unsent(self, param: ParamState) -> Tensor:
         """A 16-bit parameter that has not moved still differs from the shared one by a rounding."""
-        unsent = super()._unsent(slot)
-        return unsent.zero_() if matches_shared(slot) else unsent
+        unsent = super()._unsent(param)
+        return unsent.zero_() if matches_shared(param) else unsent
 
-    def _round(self, slots: list[Slot]) -> Stages:
+    def _round(self, params: list[ParamState]) -> Stages:
         changes = {
-            slot: slot.flat("sending").clone() if self._overlap else self._unsent(slot)
-            for slot in slots
+            param: param.flat(Key.SENDING).clone() if self._overlap else self._unsent(param)
+            for param in params
         }
         # A layer that no rank has trained since the last round stays put, whatever momentum and
         # residuals hold. Those wait until it trains again.
-        for slot, change in changes.items():
-            slot.idle = "residual" in slot.state and not change.any()
-        yield from through(self._averaging, changes)
+        for param, change in changes.items():
+            param.idle = Key.RESIDUAL in param.state and not change.any()
+        yield from self._averaging.reduce(changes, Step())
         yield Until.LAST_BUCKET if self._overlap else Until.NEXT_BUCKET
-        for slot, change in changes.items():
-            slot.idle = False
+        for param, change in changes.items():
+            param.idle = False
             if change.any():
-                self._descend(slot, change)
+                self._descend(param, change)
 
-    def _descend(self, slot: Slot, change: Tensor) -> None:
+    def _descend(self, param: ParamState, change: Tensor) -> None:
         if self._momentum:
-            velocity = slot.flat("outer").mul_(self._momentum).add_(change)
+            velocity = param.flat(Key.OUTER).mul_(self._momentum).add_(change)
             change.add_(velocity * self._momentum)
         # Not `alpha=`, which rounds once on some processors and twice on others.
-        shared = slot.flat(SHARED).add_(change.mul_(self._rate))
-        with editing(slot) as own:
+        shared = param.flat(Key.SHARED).add_(change.mul_(self._rate))
+        with editing(param) as own:
             if self._overlap and self._mix:
                 own.lerp_(shared, 1 - self._mix)
             else:

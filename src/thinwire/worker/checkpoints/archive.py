@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from thinwire.basics import peers
+from thinwire.comm import control
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.worker.checkpoints import saving
 from thinwire.worker.checkpoints.choosing import Candidate, Survey
 from thinwire.worker.checkpoints.closing import ClosingSave
 from thinwire.worker.checkpoints.contents import Contents
+from thinwire.worker.checkpoints.directory import CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.gathering import gather_files
 from thinwire.worker.checkpoints.manifest import Manifest
 from thinwire.worker.checkpoints.objects import Objects
@@ -19,21 +20,24 @@ from thinwire.worker.checkpoints.part import Part
 from thinwire.worker.checkpoints.progress import Progress
 from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction, Retention, Scored, best_of
 from thinwire.worker.checkpoints.scores import BetweenSaves, scores_in
-from thinwire.worker.checkpoints.shelf import Entry, Shelf
 
 
 class Archive:
     """Every rank must make each call, except `note_step` and `save_on_close`."""
 
     def __init__(
-        self, shelf: Shelf, objects: Objects, keep: int | None, best: Direction | None
+        self,
+        directory: CheckpointDirectory,
+        objects: Objects,
+        keep: int | None,
+        best: Direction | None,
     ) -> None:
-        self.shelf, self._objects, self._keep, self._best = shelf, objects, keep, best
-        self._between, self._progress = BetweenSaves(shelf, objects), Progress(objects)
+        self.directory, self._objects, self._keep, self._best = directory, objects, keep, best
+        self._between, self._progress = BetweenSaves(directory, objects), Progress(objects)
         self.serial = 0
         self._omitted: list[str] = []
         self._newest, self._retention = -1, Retention()
-        self._take_over(next(iter(Survey(shelf).completed), None))
+        self._take_over(next(iter(Survey(directory).completed), None))
         self.earliest = self._newest + 1
         """A save before this step would put a second run's checkpoints among the first's."""
 
@@ -42,14 +46,14 @@ class Archive:
         if step > self._newest:
             self._progress.note(step, score)
             self._objects.wires.note_step()
-        if score is not None and self.shelf.rank == 0:
+        if score is not None and self.directory.rank == 0:
             self._between.offer(Scored(step, score), self._retention)
 
     def save(
         self, step: int, score: float | None, loaders: Mapping[str, Any] | None = None
     ) -> None:
         """`loaders` has states to store in place of their present ones."""
-        shelf, doing, parts = self.shelf, f"save step {step}", []
+        directory, doing, parts = self.directory, f"save step {step}", []
         if step > self._newest:
             self._objects.wires.note_step()
 
@@ -60,30 +64,30 @@ class Archive:
         self._warn_of_omissions()
         self.serial += 1
         with self._objects.shared_weights():
-            is_finite = all(shelf.on_all(take_stock, doing))
+            is_finite = all(directory.on_all(take_stock, doing))
             if objection := self._retention.objection_to(step, score, is_finite=is_finite):
                 self._warn(f"step {step} is not saved again, since {objection}.")
                 return
             draft = self._draft(step, score, is_finite=is_finite)
-            saving.save(shelf, parts.pop(), draft)
+            saving.save(directory, parts.pop(), draft)
         self._retention, self._progress.unsaved = draft.retention, None
         self.earliest = self._newest = step
-        shelf.as_keeper(lambda: self._prune(draft), "delete old steps")
-        shelf.on_all(self._write_scored_weights, doing)
+        directory.as_keeper(lambda: self._prune(draft), "delete old steps")
+        directory.on_all(self._write_scored_weights, doing)
         self._warn_if_not_finite(draft)
 
     def save_on_close(self, *, lingers: bool) -> None:
         """The last step, if that is unsaved. It never communicates."""
-        shelf, unsaved = self.shelf, self._progress.unsaved
+        directory, unsaved = self.directory, self._progress.unsaved
         self._progress.unsaved = None
         # A temporary folder may be gone, and another `Checkpoints` may have carried the run on.
-        if not shelf.folder.is_dir() or max(shelf.steps(), default=-1) > self._newest:
+        if not directory.folder.is_dir() or max(directory.steps(), default=-1) > self._newest:
             return
         is_edited = unsaved and self._progress.were_weights_edited(unsaved)
         if unsaved and not is_edited:
             self.serial += 1
-            closing = ClosingSave(shelf, unsaved.step)
-            with shelf.explaining(f"save step {unsaved.step}"), self._objects.shared_weights():
+            closing = ClosingSave(directory, unsaved.step)
+            with directory.explaining(f"save step {unsaved.step}"), self._objects.shared_weights():
                 states = self._objects.state() | self._progress.loader_states(unsaved)
                 is_finite = self._objects.are_finite(states)
                 draft = self._draft(unsaved.step, unsaved.score, is_finite=is_finite)
@@ -95,21 +99,21 @@ class Archive:
             self._warn_if_not_finite(draft)
             if lingers:
                 closing.linger()
-        with shelf.explaining("save the best weights"):
+        with directory.explaining("save the best weights"):
             self._write_scored_weights()
         if unsaved and is_edited:
             warn(
-                f"step {unsaved.step} is not saved in {shelf.shown}, since the weights have "
+                f"step {unsaved.step} is not saved in {directory.shown}, since the weights have "
                 f"changed after step({unsaved.step}). To resume from the end of training, call "
                 "save() before changing them."
             )
 
     def restore_newest(self) -> int | None:
-        survey = Survey(self.shelf)
+        survey = Survey(self.directory)
         while chosen := survey.newest():
-            entry, contents, states = self._read(self.shelf, chosen)
+            entry, contents, states = self._read(self.directory, chosen)
             # Format 1 does not say whether its weights are finite.
-            if chosen.manifest.is_finite or peers.least(self._objects.are_finite(states)):
+            if chosen.manifest.is_finite or control.least(self._objects.are_finite(states)):
                 self._load(contents, states)
                 self._omitted = self._objects.left_out(contents)
                 self._go_on_from(chosen.manifest, entry)
@@ -119,65 +123,67 @@ class Archive:
         return None
 
     def restore_best(self, direction: Direction | None) -> int:
-        shelf, unsaved = self.shelf, self._progress.unsaved
+        directory, unsaved = self.directory, self._progress.unsaved
         # A close could no longer save the last step, whose weights are about to be replaced.
         is_intact = unsaved and not self._progress.were_weights_edited(unsaved)
-        if peers.least(bool(is_intact)) and unsaved:
-            score = peers.gather(unsaved.score)[0]
+        if control.least(bool(is_intact)) and unsaved:
+            score = control.gather(unsaved.score)[0]
             self.save(unsaved.step, score, self._progress.loader_states(unsaved))
-        shelf.on_all(self._write_scored_weights, "save the best weights")
+        directory.on_all(self._write_scored_weights, "save the best weights")
 
-        whole, between = Survey(shelf), Survey(self._between.shelf)
+        whole, between = Survey(directory), Survey(self._between.directory)
         noted = next((each.retention.scores for each in whole.completed), {})
         direction = direction or self._retention.best
         winners = {
             best_of(each, [noted.get(each), *scores_in(between)])
             for each in ([direction] if direction else DIRECTIONS)
         }
-        best = _only_one(sorted(filter(None, winners), key=lambda each: each.score), shelf)
+        best = _only_one(sorted(filter(None, winners), key=lambda each: each.score), directory)
         is_whole = best in noted.values()
-        source, survey = (shelf, whole) if is_whole else (self._between.shelf, between)
+        source, survey = (directory, whole) if is_whole else (self._between.directory, between)
         _, contents, states = self._read(source, survey.best_at(best.step))
         self._load(contents, states)
         return best.step
 
-    def _read(self, source: Shelf, chosen: Candidate) -> tuple[Entry, Contents, dict[str, Any]]:
+    def _read(
+        self, source: CheckpointDirectory, chosen: Candidate
+    ) -> tuple[Entry, Contents, dict[str, Any]]:
         entry, read = gather_files(source, chosen), []
 
         def read_own() -> None:
             contents = Contents(source.path(entry), chosen, source.rank, source.ranks)
-            states = self._objects.read(contents, is_for_resuming=source is self.shelf)
+            states = self._objects.read(contents, is_for_resuming=source is self.directory)
             read.append((entry, contents, states))
 
         source.on_all(read_own, f"restore step {entry.step}")
         return read[0]
 
     def _load(self, contents: Contents, states: Mapping[str, Any]) -> None:
-        shelf, self._progress.unsaved = self.shelf, None
+        directory, self._progress.unsaved = self.directory, None
         doing = f"restore step {contents.step}"
-        shelf.on_all(lambda: self._objects.load(states, contents, shelf.rank), doing)
+        directory.on_all(lambda: self._objects.load(states, contents, directory.rank), doing)
 
     def _go_on_from(self, manifest: Manifest, entry: Entry) -> None:
-        shelf = self.shelf
+        directory = self.directory
 
         def tidy() -> None:
-            if os.access(shelf.folder, os.W_OK):
-                for other in shelf.entries():
+            if os.access(directory.folder, os.W_OK):
+                for other in directory.entries():
                     if other != entry and other.suffix:
-                        shelf.discard(other)
+                        directory.discard(other)
                     elif other != entry and other.step >= entry.step:
-                        shelf.set_aside(other)
+                        directory.set_aside(other)
                 if entry.suffix:
-                    shelf.commit(entry)
+                    directory.commit(entry)
 
-        shelf.as_keeper(tidy, "tidy up")
+        directory.as_keeper(tidy, "tidy up")
         self._take_over(manifest)
         self._retention = replace(self._retention, last_finite=manifest.step)
         self.earliest = self._newest = manifest.step
         self.serial = max(self.serial, manifest.serial)
 
     def _take_over(self, manifest: Manifest | None) -> None:
-        listed = self.shelf.as_keeper(self.shelf.steps, "list checkpoints")
+        listed = self.directory.as_keeper(self.directory.steps, "list checkpoints")
         held = {step for steps in listed for step in steps or ()}
         earlier = manifest.retention if manifest else Retention()
         self._newest = max(held, default=-1)
@@ -187,8 +193,8 @@ class Archive:
         return Manifest(
             step=step,
             serial=self.serial,
-            identity=f"{self.shelf.job}-{step}-{self.serial}",
-            ranks=self.shelf.ranks,
+            identity=f"{self.directory.job}-{step}-{self.serial}",
+            ranks=self.directory.ranks,
             is_finite=is_finite,
             retention=self._retention.after(step, score, is_finite=is_finite),
             files={},
@@ -196,14 +202,14 @@ class Archive:
         )
 
     def _prune(self, newest: Manifest) -> None:
-        self.shelf.prune(newest.retention.wanted(self.shelf.steps()))
+        self.directory.prune(newest.retention.wanted(self.directory.steps()))
 
     def _write_scored_weights(self) -> None:
-        if self.shelf.rank == 0:
+        if self.directory.rank == 0:
             self._between.write(self._retention)
 
     def _warn(self, message: str) -> None:
-        if self.shelf.is_keeper:
+        if self.directory.is_keeper:
             warn(message)
 
     def _warn_of_omissions(self) -> None:
@@ -214,15 +220,15 @@ class Archive:
     def _warn_if_not_finite(self, saved: Manifest) -> None:
         if not saved.is_finite:
             self._warn(
-                f"the weights in {self.shelf.shown} are not finite any more. The last checkpoint "
-                "that is finite is kept, and restore() goes back to it."
+                f"the weights in {self.directory.shown} are not finite any more. The last "
+                "checkpoint that is finite is kept, and restore() goes back to it."
             )
 
     def _warn_of_losses(self, survey: Survey, chosen: Candidate) -> None:
         step = chosen.manifest.step
         if passed_over := [f"step {at}: {why}" for at, why in survey.problems.items() if at > step]:
             self._warn(
-                f"resuming from step {step}, since a newer checkpoint in {self.shelf.shown} "
+                f"resuming from step {step}, since a newer checkpoint in {self.directory.shown} "
                 f"cannot be used ({'; '.join(passed_over)}). It is renamed to unusable-*."
             )
         if chosen.lost:
@@ -232,15 +238,15 @@ class Archive:
             )
 
 
-def _only_one(winners: list[Scored], shelf: Shelf) -> Scored:
+def _only_one(winners: list[Scored], directory: CheckpointDirectory) -> Scored:
     if not winners:
         raise ThinwireError(
-            f"{shelf.shown} has no best checkpoint; `save(step, score=...)` makes one"
+            f"{directory.shown} has no best checkpoint; `save(step, score=...)` makes one"
         )
     if len(winners) > 1:
         lowest, highest = winners
         raise UsageError(
-            f"say which score is best in {shelf.shown}: restore(best='min') loads step "
+            f"say which score is best in {directory.shown}: restore(best='min') loads step "
             f"{lowest.step}, which scored {lowest.score:g}, and restore(best='max') loads step "
             f"{highest.step}, which scored {highest.score:g}. Or give Checkpoints that best="
         )

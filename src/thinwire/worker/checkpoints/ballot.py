@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.errors import UsageError
 
 _SLOW_STEP_SECONDS = 1
@@ -43,7 +43,7 @@ class Ballot:
 
     def highest(self, step: int, *numbers: int) -> list[int]:
         """The highest of each over all ranks, as of the last vote, or zeros between votes."""
-        if peers.place()[1] == 1:
+        if membership.current().size == 1:
             return list(numbers)
         self._calls += 1
         if self._calls < self._next_vote:
@@ -51,7 +51,9 @@ class Ballot:
         results = [[0] * len(numbers), *self._count()]
         micros = int(1e6 * (time.monotonic() - self._cast_at) / (self._calls - self._last_vote))
         vote = torch.tensor([step, -step, micros + 1, *numbers], dtype=torch.int64, device="cpu")
-        work = dist.all_reduce(vote, dist.ReduceOp.MAX, peers.cpu_group(), async_op=True)
+        work = dist.all_reduce(
+            vote, dist.ReduceOp.MAX, membership.current().cpu_group(), async_op=True
+        )
         self._uncounted.append((work, vote))
         _under_way[:] = [*(each for each in _under_way if not each.is_completed()), work]
         if self._pace > _SLOW_STEP_SECONDS:

@@ -12,14 +12,14 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from thinwire.basics import peers
+from thinwire.comm import control, membership
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.terminal import say
 from thinwire.worker.checkpoints.archive import Archive
 from thinwire.worker.checkpoints.ballot import Ballot
+from thinwire.worker.checkpoints.directory import CheckpointDirectory
 from thinwire.worker.checkpoints.objects import Objects
 from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction
-from thinwire.worker.checkpoints.shelf import Shelf
 from thinwire.worker.checkpoints.signals import Listener
 from thinwire.worker.checkpoints.weights import write_weights
 from thinwire.worker.schedulers import expected_ranks
@@ -62,24 +62,24 @@ class Checkpoints:
                 f"best is 'min' or 'max', for the score that save() takes; got {best!r}"
             )
         self._objects = Objects(objects)
-        if peers.place()[1] == 1 and expected_ranks() > 1:
+        if membership.current().size == 1 and expected_ranks() > 1:
             raise UsageError(
                 "call thinwire.init() before Checkpoints, since this job has several ranks"
             )
-        self._shelf = Shelf(_path(folder))
-        settings = peers.gather([self._every, keep, best, sorted(self._objects.named)])
+        self._directory = CheckpointDirectory(_path(folder))
+        settings = control.gather([self._every, keep, best, sorted(self._objects.named)])
         if odd := [rank for rank, each in enumerate(settings) if each != settings[0]]:
             raise UsageError(
                 f"ranks disagree on every, keep, best or the objects to save: rank 0 has "
                 f"{settings[0]}, but rank {odd[0]} has {settings[odd[0]]}"
             )
         for loader in self._objects.loaders.values():
-            loader._list_bad_samples_in(self._shelf.folder)
-        self._archive = Archive(self._shelf, self._objects, keep, best)
+            loader._list_bad_samples_in(self._directory.folder)
+        self._archive = Archive(self._directory, self._objects, keep, best)
         self._last_step: int | None = None
         self._saved_at, self._failures = time.monotonic(), 0
         self._ballot, self._listener = Ballot(), Listener()
-        self._place = self._shelf.folder.resolve()
+        self._place = self._directory.folder.resolve()
         _latest[self._place] = self._archive
         self._unclosed = weakref.finalize(
             self, _save_unclosed, self._archive, self._place, self._listener.pid
@@ -113,19 +113,21 @@ class Checkpoints:
         number, request = self._ballot.highest(step, self._listener.received, request)
         if number:
             self.save(step, score)
-            account = f"on {signal.Signals(number).name}, saved step {step} in {self._shelf.shown}"
-            if self._shelf.is_keeper:
+            account = (
+                f"on {signal.Signals(number).name}, saved step {step} in {self._directory.shown}"
+            )
+            if self._directory.is_keeper:
                 say(f"{account}; run the same command to resume")
             self._listener.leave(number, account)
         # A script may count in tokens, or call only now and then, and so miss every multiple.
         earlier, self._last_step = step - 1 if self._last_step is None else self._last_step, step
         if step // self._every > earlier // self._every if self._every else request > serial:
             self._save_as_scheduled(step, score)
-        self._archive.note_step(step, _number(score) if self._shelf.rank == 0 else None)
+        self._archive.note_step(step, _number(score) if self._directory.rank == 0 else None)
 
     def save(self, step: int, score: float | None = None) -> None:
         """Save now. The checkpoint with the best `score`, which is rank 0's, is always kept."""
-        calls: list[Any] = peers.together(lambda: [self._checked(step), _number(score)])
+        calls: list[Any] = control.together(lambda: [self._checked(step), _number(score)])
         (step, score), steps = calls[0], {each for each, _ in calls}
         if len(steps) > 1:
             raise UsageError(f"ranks are saving different steps: {sorted(steps)}")
@@ -140,7 +142,7 @@ class Checkpoints:
         if name not in (models := self._objects.models):
             raise UsageError(f"{name!r} is not a model here; choose from: {', '.join(models)}")
         with self._objects.shared_weights():
-            if self._shelf.rank == 0:
+            if self._directory.rank == 0:
                 write_weights(_path(path), models[name], {})
 
     def close(self) -> None:
@@ -161,7 +163,7 @@ class Checkpoints:
             if self._unclosed.detach() and is_clean and os.getpid() == self._listener.pid:
                 self._archive.save_on_close(lingers=True)
         finally:
-            self._shelf.release()
+            self._directory.release()
             self._listener.close()
 
     def _save_as_scheduled(self, step: int, score: float | None) -> None:
@@ -176,7 +178,7 @@ class Checkpoints:
                     f"{error}. That makes {self._failures} failed saves in a row, so training "
                     "stops. Earlier checkpoints are unharmed"
                 ) from None
-            if self._shelf.is_keeper:
+            if self._directory.is_keeper:
                 warn(
                     f"{error}. Training goes on, unless {_FAILURES_TO_STOP} saves in a row fail, "
                     "and earlier checkpoints are unharmed."
@@ -185,8 +187,8 @@ class Checkpoints:
     def _checked(self, step: int) -> int:
         if (step := _whole("the step", step, least=0)) < self._archive.earliest:
             raise UsageError(
-                f"this is step {step}, but {self._shelf.shown} already holds a checkpoint that is "
-                "as far or further. Count on from the newest, which restore() returns; or to "
+                f"this is step {step}, but {self._directory.shown} already holds a checkpoint that "
+                "is as far or further. Count on from the newest, which restore() returns; or to "
                 "start afresh or from the best, save to another folder"
             )
         return step

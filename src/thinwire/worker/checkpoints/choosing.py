@@ -7,8 +7,8 @@ from typing import Any
 
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import ThinwireError
+from thinwire.worker.checkpoints.directory import DISCARDED, PARTIAL, CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.manifest import SHARED, Damaged, Manifest, rank_file
-from thinwire.worker.checkpoints.shelf import DISCARDED, PARTIAL, Entry, Shelf
 
 _MOST_SHOWN = 6
 
@@ -33,12 +33,12 @@ class Candidate:
 class Survey:
     """Every rank comes to the same result."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._keepers = shelf, sorted(set(shelf.keepers))
+    def __init__(self, directory: CheckpointDirectory) -> None:
+        self._directory, self._keepers = directory, sorted(set(directory.keepers))
         self.problems: dict[int, str] = {}
         """Why each step that was once complete cannot be used."""
         found: dict[str, Candidate] = {}
-        for keeper, listing in enumerate(shelf.as_keeper(self._list, "list checkpoints")):
+        for keeper, listing in enumerate(directory.as_keeper(self._list, "list checkpoints")):
             for step, suffix, facts in listing or ():
                 if isinstance(facts, dict):
                     manifest = Manifest.from_json(facts)
@@ -87,7 +87,7 @@ class Survey:
                 return candidate
             if not candidate.was_completed:
                 continue  # A save that was cut short.
-            resized = candidate.manifest.ranks != self._shelf.ranks
+            resized = candidate.manifest.ranks != self._directory.ranks
             if is_readable and (resized or len(candidate.entries) == len(self._keepers)):
                 return candidate  # No machine that is here lacks it, so the rest is gone for good.
             lacking = f"no machine has the part that {name_ranks(candidate.lost)} saved"
@@ -98,10 +98,10 @@ class Survey:
 
     def _list(self) -> list[tuple[int, str, Any]]:
         listing: list[tuple[int, str, Any]] = []
-        for entry in self._shelf.entries():
+        for entry in self._directory.entries():
             try:
                 if entry.suffix != DISCARDED:
-                    manifest = Manifest.read(self._shelf.path(entry))
+                    manifest = Manifest.read(self._directory.path(entry))
                     if manifest.step != entry.step:
                         raise Damaged(f"it holds step {manifest.step}; give it back that name")
                     listing.append((*entry, dataclasses.asdict(manifest)))
@@ -110,9 +110,11 @@ class Survey:
         return listing
 
     def _damage_to(self, candidate: Candidate) -> str | None:
-        shelf, problems = self._shelf, []
-        verdicts = shelf.on_all(lambda: dict(self._check_own_share(candidate)), "read a checkpoint")
-        for keeper, checked in zip(shelf.keepers, verdicts, strict=True):
+        directory, problems = self._directory, []
+        verdicts = directory.on_all(
+            lambda: dict(self._check_own_share(candidate)), "read a checkpoint"
+        )
+        for keeper, checked in zip(directory.keepers, verdicts, strict=True):
             for name, problem in checked.items():
                 if problem:
                     problems.append(problem + self._on(keeper))
@@ -121,17 +123,19 @@ class Survey:
         return next(iter(problems), None)
 
     def _check_own_share(self, candidate: Candidate) -> Iterator[tuple[str, str | None]]:
-        shelf = self._shelf
-        if (entry := candidate.entries.get(shelf.keepers[shelf.rank])) is None:
+        directory = self._directory
+        if (entry := candidate.entries.get(directory.keepers[directory.rank])) is None:
             return
-        folder = shelf.path(entry)
+        folder = directory.path(entry)
         try:
             here = Manifest.read(folder).here
         except Damaged as damage:
             yield SHARED, str(damage)
             return
         manifest = candidate.manifest
-        for name in sorted(manifest.files)[shelf.mates.index(shelf.rank) :: len(shelf.mates)]:
+        for name in sorted(manifest.files)[
+            directory.mates.index(directory.rank) :: len(directory.mates)
+        ]:
             if name in here or (folder / name).exists():
                 yield name, manifest.damage_to(folder / name)
 
@@ -147,4 +151,4 @@ class Survey:
                 "place, and only its unsent gradients are lost."
             )
         lines = [f"  step {step}: {problem}" for step, problem in newest]
-        return "\n".join([f"{subject} in {self._shelf.shown} can be read:", *lines, advice])
+        return "\n".join([f"{subject} in {self._directory.shown} can be read:", *lines, advice])

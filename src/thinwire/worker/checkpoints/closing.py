@@ -12,31 +12,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from thinwire.basics import files
+from thinwire.worker.checkpoints.directory import CLOSING, PARTIAL, CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.manifest import Manifest
 from thinwire.worker.checkpoints.part import Part
-from thinwire.worker.checkpoints.shelf import CLOSING, PARTIAL, Entry, Shelf
 
 _QUIET_SECONDS = 5
 """A rank that comes later still completes the checkpoint, but the others have gone on by then."""
 
 
 class ClosingSave:
-    def __init__(self, shelf: Shelf, step: int) -> None:
-        self._shelf, self._step = shelf, step
-        self._folder = shelf.folder / f"{CLOSING}{shelf.job}-{step}"
+    def __init__(self, directory: CheckpointDirectory, step: int) -> None:
+        self._directory, self._step = directory, step
+        self._folder = directory.folder / f"{CLOSING}{directory.job}-{step}"
         self._notes = self._folder / "notes"
-        self.is_on_one_disk = len(shelf.mates) == shelf.ranks
+        self.is_on_one_disk = len(directory.mates) == directory.ranks
 
     def contribute(self, part: Part, draft: Manifest) -> Manifest | None:
         """Returns the manifest on the rank that has completed the checkpoint in its folder."""
-        shelf = self._shelf
-        shelf.clear_unfinished_closes()
+        directory = self._directory
+        directory.clear_unfinished_closes()
         try:
             self._notes.mkdir(parents=True, exist_ok=True)
             shared, writes_shared = self._divide(part)
-            written = part.write(self._folder, shelf.rank, shared, writes_shared=writes_shared)
+            written = part.write(self._folder, directory.rank, shared, writes_shared=writes_shared)
             note = dataclasses.replace(draft, files=written, here=list(written))
-            with files.replacing(self._note(shelf.rank)) as partial:
+            with files.replacing(self._note(directory.rank)) as partial:
                 partial.write_text(json.dumps(dataclasses.asdict(note)))
             return self._complete()
         except FileNotFoundError:
@@ -52,18 +52,20 @@ class ClosingSave:
             with suppress(FileNotFoundError):
                 if (now := [path.stat().st_size for path in self._folder.iterdir()]) != sizes:
                     sizes, changed_at = now, time.monotonic()
-            if not (self._folder.exists() or self._shelf.path(Entry(self._step, PARTIAL)).exists()):
+            if not (
+                self._folder.exists() or self._directory.path(Entry(self._step, PARTIAL)).exists()
+            ):
                 return
             time.sleep(0.02)
 
     def _divide(self, part: Part) -> tuple[list[str], bool]:
         """The tensors for the shared file, and whether this rank writes that."""
-        if self._shelf.ranks == 1:
+        if self._directory.ranks == 1:
             return list(part.tensors), True
         if not self.is_on_one_disk:  # The file must be the same on machines that cannot compare.
-            return [], self._shelf.is_keeper
+            return [], self._directory.is_keeper
         own, first = part.digests(), self._notes / "first"
-        offer = self._notes / f"offer-{self._shelf.rank}"
+        offer = self._notes / f"offer-{self._directory.rank}"
         offer.mkdir()
         (offer / "digests.json").write_text(json.dumps(own))
         try:
@@ -74,9 +76,9 @@ class ClosingSave:
         return list(own), True
 
     def _complete(self) -> Manifest | None:
-        shelf = self._shelf
+        directory = self._directory
         try:
-            notes = [json.loads(self._note(mate).read_text()) for mate in shelf.mates]
+            notes = [json.loads(self._note(mate).read_text()) for mate in directory.mates]
             (self._notes / "taken").mkdir()
         except (FileNotFoundError, FileExistsError):
             return None
@@ -85,10 +87,10 @@ class ClosingSave:
             manifest = manifest.joined_with(other)
         manifest = dataclasses.replace(manifest, here=list(manifest.files))
         manifest.write(self._folder)
-        shelf.discard(entry := Entry(self._step, PARTIAL))
-        self._folder.rename(shelf.path(entry))
-        shutil.rmtree(shelf.path(entry) / self._notes.name, ignore_errors=True)
-        shelf.commit(entry)
+        directory.discard(entry := Entry(self._step, PARTIAL))
+        self._folder.rename(directory.path(entry))
+        shutil.rmtree(directory.path(entry) / self._notes.name, ignore_errors=True)
+        directory.commit(entry)
         return manifest
 
     def _note(self, rank: int) -> Path:

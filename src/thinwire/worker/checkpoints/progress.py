@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thinwire.sync.slots import LOCAL, SHARED
+from thinwire.sync.params import Key
 from thinwire.sync.wire import Wire
 from thinwire.worker.checkpoints.fingerprints import Fingerprint, Sampler, are_alike
 from thinwire.worker.checkpoints.objects import Objects
@@ -68,8 +68,8 @@ class Progress:
 
 def _is_flushed(wire: Wire) -> bool:
     tensors = wire.state_dict()["tensors"]
-    own = {key: each for key, each in tensors.items() if key.startswith(LOCAL)}
+    own = {key: each for key, each in tensors.items() if key.startswith(Key.OWN)}
     return bool(own) and all(
-        torch.equal(each, tensors[key.replace(LOCAL, SHARED, 1)].to(each.dtype))
+        torch.equal(each, tensors[key.replace(Key.OWN, Key.SHARED, 1)].to(each.dtype))
         for key, each in own.items()
     )

@@ -7,19 +7,19 @@ writes them with the next checkpoint, since a save at each better score could be
 from dataclasses import replace
 
 from thinwire.worker.checkpoints.choosing import Survey
+from thinwire.worker.checkpoints.directory import PARTIAL, CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.manifest import Manifest
 from thinwire.worker.checkpoints.objects import Objects
 from thinwire.worker.checkpoints.part import Part
 from thinwire.worker.checkpoints.retention import Direction, Retention, Scored, best_of
-from thinwire.worker.checkpoints.shelf import PARTIAL, Entry, Shelf
 
 _FOLDER = "between-saves"
 
 
 class BetweenSaves:
-    def __init__(self, shelf: Shelf, objects: Objects) -> None:
-        self.shelf, self._objects = shelf.within(_FOLDER), objects
-        self._stored = scores_in(Survey(self.shelf))
+    def __init__(self, directory: CheckpointDirectory, objects: Objects) -> None:
+        self.directory, self._objects = directory.within(_FOLDER), objects
+        self._stored = scores_in(Survey(self.directory))
         self._copies: dict[Scored, Part] = {}
 
     def offer(self, new: Scored, retention: Retention) -> None:
@@ -46,7 +46,7 @@ class BetweenSaves:
             for each in self._stored
             if each in winners or each.step <= retention.protected_through
         ]
-        self.shelf.prune({each.step for each in self._stored})
+        self.directory.prune({each.step for each in self._stored})
 
     def _winners(self, retention: Retention, new: Scored | None = None) -> set[Scored | None]:
         def winner(direction: Direction) -> Scored | None:
@@ -57,11 +57,11 @@ class BetweenSaves:
 
     def _write(self, scored: Scored, part: Part) -> None:
         """As the checkpoint of a job of one rank."""
-        shelf, entry = self.shelf, Entry(scored.step, PARTIAL)
+        directory, entry = self.directory, Entry(scored.step, PARTIAL)
         draft = Manifest(
             step=scored.step,
             serial=0,
-            identity=f"{shelf.job}-{scored.step}-{scored.score}",
+            identity=f"{directory.job}-{scored.step}-{scored.score}",
             ranks=1,
             is_finite=True,
             retention=Retention().after(*scored, is_finite=True),
@@ -69,13 +69,13 @@ class BetweenSaves:
             here=[],
         )
         try:
-            shelf.begin(scored.step)
-            written = part.write(shelf.path(entry), 0, part.tensors, writes_shared=True)
-            replace(draft, files=written, here=list(written)).write(shelf.path(entry))
+            directory.begin(scored.step)
+            written = part.write(directory.path(entry), 0, part.tensors, writes_shared=True)
+            replace(draft, files=written, here=list(written)).write(directory.path(entry))
         except OSError:
-            shelf.discard(entry)
+            directory.discard(entry)
             raise
-        shelf.commit(entry)
+        directory.commit(entry)
 
 
 def scores_in(survey: Survey) -> list[Scored]:

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from thinwire.basics import peers
+from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
-from thinwire.sync import registry
-from thinwire.sync.slots import LOCAL
-from thinwire.sync.wire import Wire
+from thinwire.sync.events import Listener
+from thinwire.sync.params import Key
+from thinwire.sync.wire import Wire, wires_of
 from thinwire.worker.checkpoints.contents import Contents
 from thinwire.worker.checkpoints.fingerprints import are_alike, fingerprint
 from thinwire.worker.checkpoints.names import bare, matched
@@ -35,7 +35,7 @@ class _Stored:
 
     def state_for(self, wire: Wire) -> Any:
         states = (_named_as_in(wire, state) for state in self.states())
-        return wire._resharded(states, self.resized_from) if self.resized_from else next(states)
+        return wire.resharded(states, self.resized_from) if self.resized_from else next(states)
 
 
 _waiting: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -48,7 +48,7 @@ class Wires:
         self._left_waiting: list[_Stored] = []
 
     def live(self) -> list[Wire]:
-        found = (wire for model in self._models.values() for wire in registry.wires_of(model))
+        found = (wire for model in self._models.values() for wire in wires_of(model))
         return list(dict.fromkeys([*self._given.values(), *found]))
 
     def note_step(self) -> None:
@@ -139,7 +139,7 @@ def _waiting_for(params: Iterable[Tensor]) -> dict[_Stored, list[Tensor]]:
     for stored in changed:
         keys = next(stored.states())["tensors"]
         # A rank's own weights would undo the change, whereas unsent gradients outlast an edit.
-        if stored.has_missed_steps or any(key.startswith(LOCAL) for key in keys):
+        if stored.has_missed_steps or any(Key.of(key) is Key.OWN for key in keys):
             _warn_of_loss(stored, "the weights have changed since, with no wire to take them")
             _forget(stored, found.pop(stored))
     return found
@@ -155,7 +155,7 @@ def _deliver(wire: Wire) -> None:
 
 
 def _warn_of_loss(stored: _Stored, reason: str) -> None:
-    if peers.place()[0] == 0 and next(stored.states())["tensors"]:
+    if membership.current().rank == 0 and next(stored.states())["tensors"]:
         warn(f"training goes on without the unsent gradients that were restored: {reason}.")
 
 
@@ -166,7 +166,7 @@ def _forget(stored: _Stored, params: Iterable[Tensor]) -> None:
 
 
 def _parameters_of(wire: Wire) -> list[Tensor]:
-    return [slot.trained for slot in wire._site.slots]
+    return [each.trained for each in wire.params]
 
 
 def _labels(params: Mapping[str, Tensor], chosen: Iterable[Tensor]) -> list[str]:
@@ -179,10 +179,16 @@ def _named_as_in(wire: Wire, state: Any) -> Any:
     if not isinstance(state, Mapping) or not isinstance(state.get("tensors"), Mapping):
         return state
     keys = [key.partition("/") for key in state["tensors"]]
-    own = (slot.name for slot in wire._site.slots)
+    own = (each.name for each in wire.params)
     names = matched(dict.fromkeys(name for _, _, name in keys), own)
     renamed = (f"{kind}/{names.get(name, name)}" for kind, _, name in keys)
     return {**state, "tensors": dict(zip(renamed, state["tensors"].values(), strict=True))}
 
 
-registry.on_register(_deliver)
+class _Delivery(Listener):
+    def after_attach(self, wire: Wire) -> None:
+        _deliver(wire)
+
+
+_delivery = _Delivery()
+_delivery.listen()

@@ -9,8 +9,8 @@ from torch import Tensor
 from thinwire.adapters.horovod.own_compressor import OwnCompressor
 from thinwire.codecs.custom import Codec
 from thinwire.errors import UsageError
-from thinwire.sync.options import Method
-from thinwire.sync.spec import parse_method
+from thinwire.sync.methods.options import Method
+from thinwire.sync.methods.spec import parse_method
 
 
 class Compressor:

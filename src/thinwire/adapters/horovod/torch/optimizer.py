@@ -9,8 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from thinwire.adapters.horovod.buckets import parameters_of
+from thinwire.adapters.horovod.collector import GradientCollector
 from thinwire.adapters.horovod.named import ReduceOp
-from thinwire.adapters.horovod.reducer import Reducer
 from thinwire.adapters.horovod.torch.basics import global_process_set, require_all_ranks
 from thinwire.adapters.horovod.torch.compression import Compression, is_compression, method_for
 from thinwire.adapters.horovod.torch.mpi_ops import allreduce
@@ -25,14 +25,14 @@ def DistributedOptimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any
     The arguments are Horovod's, as `_settings` lists them. GRACE's order works too, in which the
     compression comes second, or as `grace=`.
     """
-    reducer = attach(optimizer, lambda: _settings_in_either_order(list(args), kwargs))
+    collector = attach(optimizer, lambda: _settings_in_either_order(list(args), kwargs))
     if isinstance(optimizer, _Distributed):  # Wrapped again, as after unfreezing layers.
-        if optimizer.wire.stats().method == reducer.wire.stats().method:
-            reducer.wire._inherit(optimizer.wire)
-        optimizer.wire._close()
+        if optimizer.wire.stats().method == collector.wire.stats().method:
+            collector.wire.inherit(optimizer.wire)
+        optimizer.wire.close()
     else:
         _make_distributed(optimizer)
-    vars(optimizer).update(_reducer=reducer, _known_groups=len(optimizer.param_groups))
+    vars(optimizer).update(_collector=collector, _known_groups=len(optimizer.param_groups))
     return optimizer
 
 
@@ -82,28 +82,28 @@ def _settings(
 class _Distributed(Optimizer):
     """What a wrapped optimizer gains. It goes ahead of the optimizer's own class."""
 
-    _reducer: Reducer
+    _collector: GradientCollector
     _known_groups: int
     _should_synchronize = True
 
     @property
     def wire(self) -> Wire:
         """For `stats()`, and for `thinwire.Checkpoints` to save the residuals."""
-        return self._reducer.wire
+        return self._collector.wire
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._reducer.passes
+        return self._collector.passes
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         require_passes(passes)
-        self._reducer.passes = passes
+        self._collector.passes = passes
 
     def synchronize(self) -> None:
         """Wait for the exchange, and put its result in `.grad`."""
         if len(self.param_groups) > self._known_groups:
             self._refuse_added_parameters()
-        self._reducer.synchronize()
+        self._collector.synchronize()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -113,16 +113,16 @@ class _Distributed(Optimizer):
             yield
         finally:
             self._should_synchronize = before
-            self._reducer.is_synchronized = False
+            self._collector.is_synchronized = False
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._reducer.is_pending:
+        if self._collector.is_pending:
             raise UsageError(
                 "optimizer.zero_grad() was called after backward() but before step() or "
                 "synchronize(), while gradients are being exchanged. To discard them, call "
                 "optimizer.synchronize() first"
             )
-        self._reducer.is_synchronized = False
+        self._collector.is_synchronized = False
         super().zero_grad(*args, **kwargs)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
@@ -136,7 +136,7 @@ class _Distributed(Optimizer):
             args = (self._synchronizing(args[0]), *args[1:])
         elif kwargs.get("closure"):
             kwargs["closure"] = self._synchronizing(kwargs["closure"])
-        elif self._reducer.is_synchronized:
+        elif self._collector.is_synchronized:
             warn(
                 "optimizer.step() follows optimizer.synchronize(), so it exchanges nothing more. "
                 "Step inside `with optimizer.skip_synchronize():` to say that this is meant."
@@ -149,9 +149,9 @@ class _Distributed(Optimizer):
     def _synchronizing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:
             loss = closure()
-            if not self._reducer.is_synchronized:
+            if not self._collector.is_synchronized:
                 self.synchronize()
-            self._reducer.is_synchronized = False
+            self._collector.is_synchronized = False
             if isinstance(self, torch.optim.LBFGS):  # It decides by the loss how often to call.
                 return allreduce(torch.as_tensor(loss).detach(), name="the loss for LBFGS")
             return loss
@@ -159,8 +159,8 @@ class _Distributed(Optimizer):
         return run
 
     def _refuse_added_parameters(self) -> None:
-        host = self.wire._host
-        known = {*(slot.param for slot in host.slots), *host.frozen.values()}
+        frontend = self.wire.frontend
+        known = {*(each.tensor for each in frontend.params), *frontend.frozen.values()}
         if any(param.numel() and param not in known for param in parameters_of(self)):
             raise UsageError(
                 "parameters were added to the optimizer after it was wrapped, so their gradients "

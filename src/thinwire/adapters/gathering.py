@@ -1,0 +1,79 @@
+"""Bring every rank's wire state to rank 0, for a library in which only that rank writes."""
+
+import time
+from collections.abc import Callable
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from thinwire.adapters.residuals import State, as_tensors, from_tensors
+from thinwire.comm import membership
+
+_LEAVING_SECONDS = 5
+"""Ranks leave a barrier at about the same time."""
+
+
+def collect(state: State, *, from_all: bool) -> list[State]:
+    """On rank 0, copies of all ranks' states, or else of its own without communicating."""
+    rank, ranks = membership.current().place
+    tensors = {name: each.cpu().contiguous().clone() for name, each in as_tensors(state).items()}
+    if rank == 0:
+        others = [_receive(other) for other in range(1, ranks) if from_all]
+        return [from_tensors(each.__getitem__) for each in (tensors, *others)]
+    if from_all:
+        data = torch.frombuffer(bytearray(safetensors.torch.save(tensors)), dtype=torch.uint8)
+        for message in (torch.tensor([len(data)], device="cpu"), data):
+            dist.send(message, 0, membership.current().cpu_group())
+    return []
+
+
+def _receive(rank: int) -> dict[str, torch.Tensor]:
+    length = torch.zeros(1, dtype=torch.int64, device="cpu")
+    dist.recv(length, rank, membership.current().cpu_group())
+    data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+    dist.recv(data, rank, membership.current().cpu_group())
+    return safetensors.torch.load(data.numpy().tobytes())
+
+
+class RollCall:
+    """Whether all ranks join a save. It goes through the store: a collective cannot be called off.
+
+    They may never come: after an exception on one rank, or where a script saves on rank 0 alone.
+    The last to arrive, or the first to give up, writes the one verdict that all follow. The
+    call's number is in the store too, so a rank that missed a call is in step for the next.
+    """
+
+    def __init__(self, patience: float) -> None:
+        store = membership.current().store()
+        assert store is not None
+        self._store, self._ranks = store, membership.current().size
+        self._number = self._current()
+        if store.check([self._key("verdict")]):
+            # This rank is late for that call, unless the others are only about to end it.
+            _wait_until(lambda: self._current() != self._number, _LEAVING_SECONDS)
+            self._number = self._current()
+        verdict = self._key("verdict")
+        is_last = store.add(self._key("present"), 1) == self._ranks
+        if not is_last:
+            _wait_until(lambda: store.check([verdict]), patience)
+        self.is_complete = store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
+        if self.is_complete:
+            self.end()
+
+    def end(self) -> bool:
+        """Whether all came, if only late. Unless it is complete, call this after a barrier."""
+        self._store.compare_set("roll-call", self._number, str(int(self._number) + 1))
+        return self._store.add(self._key("present"), 0) == self._ranks
+
+    def _current(self) -> str:
+        return self._store.compare_set("roll-call", "", "0").decode()
+
+    def _key(self, name: str) -> str:
+        return f"roll-call/{self._number}/{name}"
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)

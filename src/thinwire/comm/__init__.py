@@ -1,0 +1,1 @@
+"""Moves bytes between ranks, and knows who those are. It knows nothing of gradients."""

@@ -1,0 +1,131 @@
+"""Dense within a machine, and compressed between machines.
+
+A machine's ranks average their gradients, and then act as one party: each runs the same exchange
+on the same numbers, but only the first talks to other machines, and passes on what it receives. So
+every method works unchanged, and a machine's link carries one rank's traffic.
+"""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.comm import membership
+from thinwire.comm.agreement import ask_everyone
+from thinwire.comm.channel import Channel, Launch
+from thinwire.comm.membership import Membership
+from thinwire.comm.pipeline import Pipeline, Stages, Until
+from thinwire.errors import UsageError
+
+VARIABLE = "THINWIRE_HIERARCHY"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    machine: int
+    machines: list[list[int]]
+    """The ranks of each."""
+    within: dist.ProcessGroup
+    on_cpu: dist.ProcessGroup
+    """The same ranks, for flags that a GPU would have to be waited for to read."""
+    between: dist.ProcessGroup | None
+    """Of each machine's first rank, and None on the others."""
+
+
+def channel_for(members: Membership) -> Channel:
+    """Call it on every rank."""
+    is_flat = not members.is_whole_job or not _may_span_shared_machines(members.size)
+    return Channel(members) if is_flat or not _layout_of(members) else HierarchicalChannel(members)
+
+
+class HierarchicalChannel(Channel):
+    """Its parties are machines, and it counts the bytes that cross this one's link."""
+
+    @property
+    def rank(self) -> int:
+        return self._layout.machine
+
+    @property
+    def size(self) -> int:
+        return len(self._layout.machines)
+
+    @property
+    def weight(self) -> float:
+        return self._machine_weight * self.size / self.members.size
+
+    def pool(self, flat: Tensor, *, weighted: bool) -> None:
+        within = Channel(membership.of(self._layout.within))
+        if (share := self.members.weight * within.size / self._machine_weight) != 1:
+            flat.mul_(share)
+        Pipeline.finish(within.average(flat))  # At once, so that the slow link starts early.
+        super().pool(flat, weighted=weighted)
+
+    def any_in_party(self, flags: list[bool]) -> list[bool]:
+        on_any = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(on_any, dist.ReduceOp.MAX, self._layout.on_cpu)
+        return on_any.bool().tolist()
+
+    def run_in_background(self) -> None:
+        """Its groups are its own already."""
+        self._outlasts_steps = True
+
+    @property
+    def _layout(self) -> _Layout:
+        layout = _layout_of(self.members)
+        assert layout
+        return layout
+
+    @property
+    def _machine_weight(self) -> float:
+        return sum(self.members.weights[rank] for rank in self._layout.machines[self.rank])
+
+    def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
+        group, within = self._layout.between, self._layout.within
+        works = [launch(group=group, async_op=True) for launch in launches] if group else []
+        yield until
+        with self.waiting.running():
+            for work in works:
+                work.wait()
+            if within.size() > 1 and result.numel():
+                dist.broadcast(result, group=within, group_src=0)
+
+
+def _may_span_shared_machines(ranks: int) -> bool:
+    """From what the launcher has told every rank, so that most jobs need not ask each other."""
+    setting = os.environ.get(VARIABLE, "")
+    if setting not in ("", "0", "1"):
+        raise UsageError(f"{VARIABLE} is {setting!r}; 0 compresses between all ranks")
+    on_one = os.environ.get("LOCAL_WORLD_SIZE", str(ranks)) == str(ranks)
+    one_each = os.environ.get("GROUP_WORLD_SIZE") == str(ranks)
+    return setting != "0" and not on_one and not one_each
+
+
+def _layout_of(members: Membership) -> _Layout | None:
+    return members.derived("machines", lambda: _find_layout(members))
+
+
+def _find_layout(members: Membership) -> _Layout | None:
+    names = ask_everyone(
+        members.group,
+        os.environ.get("GROUP_RANK") or socket.gethostname(),
+        "which ranks share a machine",
+        remedy=f"Every rank must compress the model, with the same {VARIABLE}.",
+    )
+    machines = [
+        [rank for rank, name in enumerate(names) if name == machine]
+        for machine in dict.fromkeys(names)
+    ]
+    if len(machines) in (1, members.size):
+        return None
+    within = on_cpu = [members.subgroup(ranks) for ranks in machines]
+    if "cpu" not in dist.get_backend_config(members.group):
+        on_cpu = [members.subgroup(ranks, "gloo") for ranks in machines]
+    firsts = [ranks[0] for ranks in machines]
+    between = members.subgroup(firsts)
+    own = next(number for number, ranks in enumerate(machines) if members.rank in ranks)
+    leads = members.rank in firsts
+    return _Layout(own, machines, within[own], on_cpu[own], between if leads else None)

@@ -1,0 +1,121 @@
+"""Who is in the job now: its ranks, their weights and their process groups.
+
+Nothing else keeps a copy of these. Code that builds on them, such as a division of work among the
+ranks, either compares `generation` before each use or asks to be told of a change with `watch`.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from thinwire.comm.torch_internals import timeout_of
+from thinwire.errors import UsageError
+
+T = TypeVar("T")
+
+# Groups are held weakly throughout: gloo's threads can abort Python if one outlives its job.
+_memberships: weakref.WeakKeyDictionary[Any, "Membership"] = weakref.WeakKeyDictionary()
+_derived: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+class Membership:
+    """The ranks of one process group. Its numbers stay readable after that is destroyed."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.generation = 0
+        self._watchers: list[weakref.WeakMethod[Callable[[int], None]]] = []
+        self._bind(group, weights=())
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.rank, self.size
+
+    @property
+    def weight(self) -> float:
+        """What this rank's gradient counts for. The mean over ranks is 1."""
+        return self.weights[self.rank]
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        if (group := self._group()) is None:
+            raise UsageError("there is no process group; it was destroyed, or never started")
+        return group
+
+    @property
+    def is_whole_job(self) -> bool:
+        """Only then can it make further groups, since that takes every rank of the job."""
+        return dist.get_process_group_ranks(self.group) == [*range(dist.get_world_size())]
+
+    def store(self) -> dist.Store | None:
+        """For what ranks share without waiting for each other."""
+        group = self._group()
+        return dist.PrefixStore("thinwire", group.get_group_store()) if group else None
+
+    def cpu_group(self) -> dist.ProcessGroup:
+        """The group itself, unless that takes only GPU tensors. Every rank must ask."""
+        if "cpu" in dist.get_backend_config(self.group):
+            return self.group
+        # A script raises its own group's limit for a rank that comes late.
+        timeout = max(timeout_of(self.group), dist.default_pg_timeout)
+        return self.derived("cpu", lambda: dist.new_group(timeout=timeout, backend="gloo"))
+
+    def background_group(self) -> dist.ProcessGroup:
+        """For exchanges that a script's collectives must not wait for or pair with."""
+        if self.size == 1 or not self.is_whole_job:
+            return self.group
+        return self.derived("background", lambda: self.subgroup(range(self.size)))
+
+    def subgroup(self, ranks: Sequence[int], backend: str = "") -> dist.ProcessGroup:
+        backend = backend or dist.get_backend_config(self.group)
+        return dist.new_group(list(ranks), timeout_of(self.group), backend)
+
+    def derived(self, name: str, make: Callable[[], T]) -> T:
+        """Something that holds further groups, made once in each generation."""
+        made = _derived.setdefault(self.group, {})
+        if name not in made:
+            made[name] = make()
+        return made[name]
+
+    def watch(self, method: Callable[[int], None]) -> None:
+        """Call it with the earlier size after each change, for as long as its object lives."""
+        self._watchers = [*(each for each in self._watchers if each()), weakref.WeakMethod(method)]
+
+    def change(
+        self, generation: int, store: dist.Store, rank: int, weights: Sequence[float]
+    ) -> None:
+        """Go on as `rank` of a job with one rank for each weight. Call it between two steps.
+
+        Torch's default group is replaced too, so the script's own collectives follow.
+        """
+        backend, timeout = dist.get_backend(self.group), timeout_of(self.group)
+        del _memberships[self.group]
+        dist.destroy_process_group()
+        store = dist.PrefixStore(f"generation-{generation}", store)
+        dist.init_process_group(backend, None, timeout, len(weights), rank, store)
+        self.generation, earlier_size = generation, self.size
+        self._bind(dist.group.WORLD, weights)
+        for watcher in self._watchers:
+            if method := watcher():
+                method(earlier_size)
+
+    def _bind(self, group: dist.ProcessGroup | None, weights: Sequence[float]) -> None:
+        self._group = weakref.ref(group) if group else lambda: None
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        weights = weights or [1] * self.size
+        self.weights = tuple(each * self.size / sum(weights) for each in weights)
+        if group:
+            _memberships[group] = self
+
+
+_ALONE = Membership(None)
+
+
+def current() -> Membership:
+    """The whole job's. Without a process group, that is one rank."""
+    return of(dist.group.WORLD) if dist.group.WORLD else _ALONE
+
+
+def of(group: dist.ProcessGroup) -> Membership:
+    return _memberships.get(group) or Membership(group)

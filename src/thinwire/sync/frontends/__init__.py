@@ -1,0 +1,1 @@
+"""Where gradients come from: DDP's hook, a way around that, and FSDP2."""

@@ -1,0 +1,209 @@
+"""Gradients and state by parameter, because DDP regroups its buckets after the first step."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum, StrEnum, auto
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from thinwire.codecs import CodecCall
+from thinwire.errors import UsageError
+
+_BATCH_ENTRIES = 2**23
+
+
+class Kind(Enum):
+    """What becomes of a piece of state when the ranks change."""
+
+    REPLICATED = auto()
+    """It is the same on every rank, so any rank's copy serves."""
+    OWED = auto()
+    """It has yet to be applied, and its mean over ranks must be kept."""
+    LOCAL = auto()
+    """It describes one rank. A new rank starts from the mean of those that are known."""
+
+
+class Key(StrEnum):
+    """Each piece of state that a method may keep for a parameter, as a checkpoint spells it."""
+
+    kind: Kind
+
+    RESIDUAL = "residual", Kind.OWED
+    VELOCITY = "velocity", Kind.OWED
+    """DGC's momentum."""
+    BACKLOG = "backlog", Kind.OWED
+    """What `auto`'s earlier choice had not sent."""
+    SENDING = "sending", Kind.OWED
+    """Updates that are on their way."""
+    RELAY = "relay@", Kind.OWED
+    """With an offset after it: what a slice's owner has yet to pass on, for all ranks."""
+    MOMENTUM = "momentum", Kind.LOCAL
+    OWN = "local", Kind.LOCAL
+    """This rank's weights, where ranks train apart."""
+    SHARED = "shared", Kind.REPLICATED
+    """The weights that they agree on."""
+    OUTER = "outer", Kind.REPLICATED
+    """An outer optimizer's momentum."""
+    DIRECTIONS = "q", Kind.REPLICATED
+    """PowerSGD's."""
+
+    def __new__(cls, text: str, kind: Kind) -> Self:
+        key = str.__new__(cls, text)
+        key._value_, key.kind = text, kind
+        return key
+
+    @classmethod
+    def of(cls, saved: str) -> "Key":
+        """From a name such as `residual/layer.weight`."""
+        text = saved.partition("/")[0].rstrip("0123456789")
+        for key in cls:
+            if key == text:
+                return key
+        raise UsageError(f"the state has {saved!r}, which this model and method do not")
+
+
+class ParamState:
+    """One parameter, with the float32 state that a method keeps for it."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name = name
+        self.tensor = tensor
+        self.numel = tensor.numel()
+        self.is_vector = tensor.dim() < 2
+        self.strides = _strides_in_bucket(tensor)
+        self.state: dict[str, Tensor] = {}
+        self.absent = False
+        """Whether this rank has no gradient for it in the current step, as after joining."""
+        self.idle = False
+        """Whether it is absent, and the step's result may also be thrown away."""
+        self.carried: Tensor | None = None
+        """An earlier result that was still in `.grad` when the current step began."""
+        self.set_aside: Tensor | None = None
+        """This rank's own weights, while the parameter shows the shared ones."""
+
+    @staticmethod
+    def like(name: str, grad: Tensor) -> "ParamState":
+        """For contiguous gradients that have no parameter."""
+        return ParamState(name, grad.new_empty(()).expand(grad.shape))
+
+    @property
+    def trained(self) -> Tensor:
+        """The parameter as an optimizer knows it."""
+        return self.tensor
+
+    def flat_weights(self) -> Tensor:
+        """To be read only, and never empty."""
+        return self.flatten(self.tensor)
+
+    def local_grad(self) -> Tensor | None:
+        return self.tensor.grad
+
+    def codec_call(self, step: int = 0, rank: int = 0) -> CodecCall:
+        return CodecCall(self.name, step, rank, self.tensor.shape, self.strides, self.absent)
+
+    def keep(self, key: Key) -> None:
+        """Add zeroed state with the parameter's shape, and its gradient's order in memory."""
+        if key in self.state:
+            return
+        zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.tensor.device)
+        self.state[key] = self.shaped(zeros)
+
+    def saved(self) -> dict[str, Tensor]:
+        """The state, and where ranks train apart, this rank's own weights."""
+        if Key.SHARED not in self.state:
+            return self.state
+        return self.state | {
+            Key.OWN: self.tensor.data if self.set_aside is None else self.set_aside
+        }
+
+    def flat(self, key: str) -> Tensor:
+        return self.state[key].as_strided((self.numel,), (1,))
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """Of the parameter's shape, into the bucket's order. It is a view where that can be."""
+        if tensor.stride() != self.strides:
+            tensor = tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
+        return tensor.detach().as_strided((self.numel,), (1,))
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.tensor.shape, self.strides)
+
+    def flat_grad(self) -> Tensor | None:
+        """`tensor.grad` in the bucket's order, to be read only."""
+        return None if self.tensor.grad is None else self.flatten(self.tensor.grad)
+
+    @contextmanager
+    def residual(self, key: Key = Key.RESIDUAL) -> Iterator[Tensor]:
+        """The residual to feed this step's gradient into.
+
+        DDP throws away the result for a parameter that no rank used. An idle parameter therefore
+        starts from zeros, and its backlog waits for a step that is sure to be applied.
+        """
+        if not self.idle:
+            yield self.flat(key)
+            return
+        fresh = torch.zeros_like(self.flat(key))
+        yield fresh
+        self.flat(key).add_(fresh)
+
+
+Tensors = Mapping[ParamState, Tensor]
+"""A flat tensor for each of some parameters, such as the gradients in one bucket."""
+
+
+def split_among(buffer: Tensor, params: Sequence[ParamState]) -> Tensors:
+    views = buffer.split([param.numel for param in params]) if params else ()
+    return dict(zip(params, views, strict=True))
+
+
+@contextmanager
+def joined(tensors: Tensors) -> Iterator[Tensor]:
+    """As one tensor, to be changed in place. It is a view if they lie end to end in one buffer."""
+    parts = list(tensors.values())
+    sizes, memory = [len(part) for part in parts], parts[0].untyped_storage().data_ptr()
+    are_adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts))
+    if are_adjacent and parts[-1].untyped_storage().data_ptr() == memory:
+        yield parts[0].as_strided((sum(sizes),), (1,))
+        return
+    flat = torch.cat(parts)
+    yield flat
+    for part, result in zip(parts, flat.split(sizes), strict=True):
+        part.copy_(result)
+
+
+def in_batches(params: Iterable[ParamState]) -> Iterator[list[ParamState]]:
+    """Of about a bucket's size, for work whose copies should not all exist at once."""
+    batch, entries = [], 0
+    for param in params:
+        batch.append(param)
+        if (entries := entries + param.numel) >= _BATCH_ENTRIES:
+            yield batch
+            batch, entries = [], 0
+    if batch:
+        yield batch
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """For exchanges, which run within the script's autograd and autocast."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def as_float32(grad: Tensor) -> Iterator[Tensor]:
+    """Where to decode for this gradient: itself, or zeros that are copied to it afterwards."""
+    out = grad if grad.dtype == torch.float32 else torch.zeros_like(grad, dtype=torch.float32)
+    yield out
+    if out is not grad:
+        grad.copy_(out)
+
+
+def _strides_in_bucket(tensor: Tensor) -> tuple[int, ...]:
+    """DDP copies a parameter's own layout unless that has gaps or overlaps."""
+    if torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+        return tensor.stride()
+    return torch.empty(tensor.shape, device="meta").stride()

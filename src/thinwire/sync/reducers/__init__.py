@@ -1,0 +1,1 @@
+"""Reducers, which turn each rank's tensors into their agreed mean."""

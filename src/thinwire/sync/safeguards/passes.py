@@ -1,0 +1,108 @@
+"""Tell a backward pass that the script discards from one that it uses without an optimizer.
+
+Both end with cleared gradients and no step. A script may instead have updated the weights by hand,
+or have added the gradients to a sum of its own, which it later gives to the optimizer.
+"""
+
+import gc
+from collections import deque
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from thinwire.comm.timing import HostCopy
+from thinwire.sync.context import Context
+from thinwire.sync.optimizers import groups_in
+from thinwire.sync.params import ParamState
+from thinwire.sync.safeguards import fingerprints
+
+_ALERT_PASSES = 50
+"""Results are summarised for so long after a pass without a step, since that reads them all."""
+
+_ANOTHER_DIRECTION = 0.1
+
+
+class PassTracker:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.stepped: set[ParamState] = set()
+        """Those that an optimizer has ever stepped."""
+        self.manual: set[ParamState] = set()
+        """Those that the script updates by hand or not at all, so that a use would not show."""
+        self.accumulates_by_hand = False
+        self._held: set[ParamState] = set()
+        self._lately_stepped: set[ParamState] = set()
+        self._weights: tuple[list[ParamState], Tensor] | None = None
+        """Of those that were not lately stepped, as the last pass ended."""
+        self._results: tuple[list[ParamState], Tensor] | None = None
+        self._alert_for = 1
+        self._follows_unstepped = False
+        self._verdicts: deque[HostCopy] = deque()
+
+    def note_results(self, results: Mapping[ParamState, Tensor]) -> None:
+        doubtful = [param for param in results if param not in self._lately_stepped]
+        self._weights = (doubtful, fingerprints.fingerprint(doubtful)) if doubtful else None
+        # A shard's result is added to its gradient, so the two cannot be compared.
+        whole = {
+            param: result for param, result in results.items() if param.trained is param.tensor
+        }
+        is_alert, self._alert_for = self._alert_for > 0 and whole, self._alert_for - 1
+        self._results = ([*whole], fingerprints.directions([*whole.values()])) if is_alert else None
+
+    def note_unstepped(self, params: Collection[ParamState]) -> None:
+        """Another pass is beginning, and no step has used the last one's results for these."""
+        self._alert_for, self._follows_unstepped = _ALERT_PASSES, True
+        self._lately_stepped.difference_update(params)
+        if not self._weights:
+            return
+        (doubtful, earlier), self._weights = self._weights, None
+        if set(doubtful).isdisjoint(params):
+            return
+        if not self._held.issuperset(doubtful):
+            self._find_holders(doubtful)
+        moved = fingerprints.differs(earlier, doubtful).tolist()
+        for param, has_moved in zip(doubtful, moved, strict=True):
+            if param not in self._lately_stepped and (has_moved or param not in self._held):
+                self.manual.add(param)
+
+    def are_kept(self, grads: Mapping[ParamState, Tensor]) -> dict[ParamState, Tensor]:
+        """For each gradient, whether it still holds a result and has not been zeroed.
+
+        A result that was all zeros, as a threshold's can be, shares the fate of the others.
+        """
+        kept = {param: grad.any() for param, grad in grads.items()}
+        if not self._results or not kept:
+            return kept
+        params, directions = self._results
+        were_zeros = directions[:, 0].isnan()
+        others = torch.stack([*kept.values()]).any() | were_zeros.all()
+        by_param = dict(zip(params, were_zeros & others, strict=True))
+        return {param: is_kept | by_param.get(param, False) for param, is_kept in kept.items()}
+
+    def before_step(self, held: Collection[ParamState]) -> None:
+        """See whether the step is getting the last result, scaled or not, or something else."""
+        if self._results and self._follows_unstepped:
+            params, delivered = self._results
+            grads = [param.flat_grad() if param in held else None for param in params]
+            if rows := [row for row, grad in enumerate(grads) if grad is not None]:
+                given = fingerprints.directions([grad for grad in grads if grad is not None])
+                expected = torch.stack([delivered[row] for row in rows])
+                turns = (given - expected).abs() > _ANOTHER_DIRECTION * expected.abs()
+                self._verdicts.append(HostCopy(turns[:, 0].any() | (turns.float().mean() > 0.5)))
+        while self._verdicts and self._verdicts[0].has_arrived():
+            self.accumulates_by_hand |= bool(self._verdicts.popleft().wait())
+
+    def note_step(self, held: Collection[ParamState]) -> None:
+        for params in (self.stepped, self._lately_stepped, self._held):
+            params.update(held)
+        self.manual.difference_update(held)
+        self._follows_unstepped &= not held
+
+    def _find_holders(self, params: list[ParamState]) -> None:
+        """An optimizer that was not passed to `compress()` shows itself only when it steps."""
+        optimizers = list(self._context.training.optimizers) or [
+            each for each in gc.get_objects() if issubclass(type(each), Optimizer)
+        ]
+        self._held |= {param for optimizer in optimizers for param in groups_in(optimizer, params)}

@@ -1,0 +1,1 @@
+"""What a wire saves, and how that carries over to other ranks."""
