@@ -11,7 +11,7 @@ from support.commands import ROOT, in_process, run, script, thinwire
 from support.jobs import fails
 from support.trees import write
 from thinwire.diagnose.frames import Frame
-from thinwire.launch.compat import Aliases
+from thinwire.launch.in_rank.compat import Aliases
 from thinwire.launch.supervision.status import Collective, Status
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -70,7 +70,7 @@ def test_the_supervisor_names_a_refused_module():
 def test_aliases_cover_modules_without_files_and_refuse_the_rest():
     source = """
         import importlib, sys, types
-        from thinwire.launch.compat import Aliases
+        from thinwire.launch.in_rank.compat import Aliases
 
         sys.meta_path.insert(0, Aliases(speaks=False))
         made = sys.modules["thinwire.adapters.horovod.made"] = types.ModuleType("made")

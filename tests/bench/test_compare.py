@@ -114,7 +114,7 @@ def test_edited_data_and_codecs_count_as_changes():
 METERED = """
     import torch
     from pathlib import Path
-    from thinwire.launch.meter import Meter
+    from thinwire.launch.in_rank.meter import Meter
 
     Meter(Path("samples"), None).install()
     store = torch.distributed.HashStore()

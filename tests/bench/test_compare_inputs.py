@@ -13,7 +13,7 @@ from support.commands import THINWIRE, hosts_or_skip, in_process, run, script, s
 from support.comparing import OUT, rows, runs_made
 from thinwire.bench.compare.inputs import Inputs
 from thinwire.bench.compare.workloads import Recipe, Script
-from thinwire.launch import bootstrap
+from thinwire.launch.in_rank import bootstrap
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

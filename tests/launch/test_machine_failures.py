@@ -8,7 +8,7 @@ import pytest
 
 from support.commands import THINWIRE, eventually, finish, hosts_or_skip, started
 from support.jobs import PLAIN, diagnosis_in, job
-from thinwire.launch.nodes import Node, compare_nodes
+from thinwire.launch.rendezvous.nodes import Node, compare_nodes
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

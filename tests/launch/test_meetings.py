@@ -17,9 +17,9 @@ from support.forked import Job
 from support.jobs import PLAIN, job
 from thinwire.bench.ranks import free_port
 from thinwire.diagnose.finding import Diagnosed
-from thinwire.launch.elastic import elastic_membership
-from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
+from thinwire.launch.rendezvous.elastic import elastic_membership
+from thinwire.launch.rendezvous.meeting import Meeting
 from thinwire.worker import identity
 from thinwire.worker.stores import names_only_loopback
 

@@ -12,8 +12,8 @@ import torch
 import thinwire
 from support.commands import hosts_or_skip, in_process, run
 from thinwire.cli.parsing import parse
-from thinwire.launch import meeting
 from thinwire.launch.options import Launch, inside_a_job
+from thinwire.launch.rendezvous import meeting
 from thinwire.worker import job
 from thinwire.worker.schedulers import adopt_place
 

@@ -18,13 +18,14 @@ from thinwire.basics.cores import threads_for_each, usable_cores
 from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
-from thinwire.launch import bootstrap
-from thinwire.launch.meeting import Meeting
+from thinwire.launch.in_rank import bootstrap
 from thinwire.launch.options import Launch
+from thinwire.launch.rendezvous.meeting import Meeting
 from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.stopping import StopRequests
 from thinwire.launch.supervision.supervisor import Supervisor
+from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.terminal import say, takes_colour
 from thinwire.worker import identity
 
@@ -125,9 +126,7 @@ class _Agent(LocalElasticAgent):
             )
         ranks = [worker.global_rank for worker in worker_group.workers]
         supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks, self._requests)
-        os.environ.update(
-            {**supervisor.environment, bootstrap.ATTEMPT_VARIABLE: str(self._attempt)}
-        )
+        os.environ.update({**supervisor.environment, ATTEMPT_VARIABLE: str(self._attempt)})
         self._attempt += 1
         for name in self._interface_variables:
             # To NCCL a bare name is a prefix, so eth1 would also select eth10.

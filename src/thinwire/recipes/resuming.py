@@ -12,8 +12,8 @@ from torch import Tensor
 
 import thinwire
 from thinwire.comm import control
-from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import Launch
+from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.recipes import run_folder
 from thinwire.recipes.data_record import DataRecord
 from thinwire.recipes.options import Training

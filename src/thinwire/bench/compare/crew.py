@@ -24,7 +24,7 @@ from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.workloads import Workload
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
-from thinwire.launch.bootstrap import TRACE_VARIABLE, environment_for_metering
+from thinwire.launch.in_rank.bootstrap import TRACE_VARIABLE, environment_for_metering
 from thinwire.worker.scratch import read
 
 _GRACE_SECONDS = 2

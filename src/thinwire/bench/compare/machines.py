@@ -20,8 +20,8 @@ from thinwire.bench.compare.site import place_of, scratch_in
 from thinwire.bench.ranks import free_port
 from thinwire.data.cache.fingerprints import hashed
 from thinwire.errors import ThinwireError
-from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
+from thinwire.launch.rendezvous.meeting import Meeting
 from thinwire.terminal import say
 
 _SILENCE_SECONDS = 30

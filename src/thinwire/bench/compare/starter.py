@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from thinwire.bench.compare.logs import Log
-from thinwire.launch import tracing
-from thinwire.launch.bootstrap import TRACE_VARIABLE
+from thinwire.launch.in_rank import tracing
+from thinwire.launch.in_rank.bootstrap import TRACE_VARIABLE
 
 
 class Order(TypedDict):
@@ -45,7 +45,12 @@ class End(TypedDict):
 def _warm_up(module: str) -> None:
     gc.disable()  # Collecting among torch's lasting objects takes a third of the import.
     # An optimizer imports the compiler when it is made.
-    for name in (module, "thinwire.recipes.start", "thinwire.launch.meter", "torch._dynamo"):
+    for name in (
+        module,
+        "thinwire.recipes.start",
+        "thinwire.launch.in_rank.meter",
+        "torch._dynamo",
+    ):
         importlib.import_module(name)
     with contextlib.suppress(Exception):  # The rank will say what is wrong with Numba.
         importlib.import_module("thinwire.kernels.cpu")
@@ -93,7 +98,7 @@ def _become(order: Order, *, is_recipe: bool) -> None:
     os.environ.update(order["environment"])
     if not is_recipe:
         os.execvp(order["command"][0], order["command"])
-    from thinwire.launch.meter import Meter
+    from thinwire.launch.in_rank.meter import Meter
 
     # The old one remembers whether its file could seek, and a pipe cannot.
     sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)

@@ -13,7 +13,7 @@ from thinwire.data.cache import fingerprints
 from thinwire.data.cache.fingerprints import ABSENT, Kind, changed_at, is_a_file, stamp
 from thinwire.data.cache.libraries import STANDARD, THINWIRE, library_at, may_read_unseen
 from thinwire.data.cache.writes import Writes, absolute
-from thinwire.launch.tracing import WEIGHTS
+from thinwire.launch.in_rank.tracing import WEIGHTS
 from thinwire.worker.scratch import read
 
 _MOST_FILES_LISTED = 200

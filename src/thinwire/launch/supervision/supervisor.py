@@ -15,8 +15,8 @@ import torch.distributed as dist
 from thinwire.diagnose.doctor.machine import kills_for_memory
 from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
 from thinwire.diagnose.finding import Diagnosis, Finding
-from thinwire.launch.meeting import Meeting
 from thinwire.launch.options import Launch
+from thinwire.launch.rendezvous.meeting import Meeting
 from thinwire.launch.supervision.autopsy import preemption
 from thinwire.launch.supervision.board import FAREWELL_SECONDS, Board, Post, Ruling
 from thinwire.launch.supervision.ending import LEAST_PATIENCE, Ending

@@ -12,8 +12,8 @@ from contextlib import closing
 from thinwire.basics import locks
 from thinwire.basics.cores import usable_cores
 from thinwire.errors import UsageError
-from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
 from thinwire.launch.options import inside_a_job
+from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.robot.crew import LOGS, Crew, when_orphaned
 from thinwire.recipes.robot.options import Learning, Meeting, Sampling, Together

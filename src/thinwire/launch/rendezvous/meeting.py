@@ -18,11 +18,12 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.utils.store import barrier as store_barrier
 
 from thinwire.diagnose.finding import Diagnosed, Finding
-from thinwire.launch import admission, network
-from thinwire.launch.elastic import elastic_membership
-from thinwire.launch.nodes import Node, compare_nodes, describe_node, unreachable_nodes
+from thinwire.launch import network
 from thinwire.launch.options import Launch
-from thinwire.launch.roster import Roster
+from thinwire.launch.rendezvous import admission
+from thinwire.launch.rendezvous.elastic import elastic_membership
+from thinwire.launch.rendezvous.nodes import Node, compare_nodes, describe_node, unreachable_nodes
+from thinwire.launch.rendezvous.roster import Roster
 from thinwire.worker.identity import Identity
 from thinwire.worker.stores import serve_store
 

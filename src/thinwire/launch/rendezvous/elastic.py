@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from thinwire.errors import ThinwireError
 from thinwire.launch.options import Launch
-from thinwire.launch.torch_internals import state_from_json, state_to_json
+from thinwire.launch.rendezvous.torch_internals import state_from_json, state_to_json
 
 
 def elastic_membership(launch: Launch, store: dist.Store, address: str) -> RendezvousHandler:

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from thinwire.data.cache.watching import note_opened
 from thinwire.errors import UsageError
-from thinwire.launch import tracing
+from thinwire.launch.in_rank import tracing
 from thinwire.sync import torch_internals
 from thinwire.sync.events import Listener
 from thinwire.sync.wire import Wire

@@ -13,8 +13,9 @@ from torch.distributed.elastic.rendezvous import (
 
 from thinwire.diagnose.finding import Diagnosed, Finding, name_ranks
 from thinwire.errors import UsageError
-from thinwire.launch import admission, network
+from thinwire.launch import network
 from thinwire.launch.options import Launch
+from thinwire.launch.rendezvous import admission
 from thinwire.worker.identity import Identity
 
 

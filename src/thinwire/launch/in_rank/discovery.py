@@ -17,7 +17,7 @@ from torch.optim import Adam, Optimizer
 from thinwire.adapters import imposed
 from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.bootstrap import ATTEMPT_VARIABLE
+from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
 from thinwire.sync.compress import attach_alone
 from thinwire.sync.context import Training

@@ -13,7 +13,7 @@ def _start() -> None:
     folder = str(Path(__file__).parent)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     try:
-        from thinwire.launch import bootstrap
+        from thinwire.launch.in_rank import bootstrap
     except (ImportError, SyntaxError):  # Another environment's Python, watched from outside.
         pass
     else:

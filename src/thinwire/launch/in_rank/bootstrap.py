@@ -18,8 +18,6 @@ from thinwire.worker.collectives import RECORDER_VARIABLE
 from thinwire.worker.heartbeat import Heartbeat
 from thinwire.worker.scratch import PULSE_VARIABLE, Scratch
 
-ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
-"""0 at first. Unlike torch's restart count, it also rises when another machine restarts."""
 TRACE_VARIABLE = "THINWIRE_TRACE"
 """The file in which `thinwire compare` has every process under a rank note what it reads."""
 
@@ -56,7 +54,7 @@ def prepare() -> None:
     if order := os.environ.pop(_METER_VARIABLE, None):
         _prepare_metering(*json.loads(order))
     if os.environ.get(TRACE_VARIABLE):
-        from thinwire.launch import tracing
+        from thinwire.launch.in_rank import tracing
 
         tracing.start()
     if not (scratch := Scratch.of_this_rank()):
@@ -70,7 +68,7 @@ def prepare() -> None:
         if os.environ.get(_AGENT_VARIABLE) == str(os.getppid()):
             last_words.hand_over_tracebacks(scratch)
     if os.environ.get(_COMPAT_VARIABLE):
-        from thinwire.launch.compat import Aliases
+        from thinwire.launch.in_rank.compat import Aliases
 
         is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid())
         sys.meta_path.insert(0, Aliases(speaks=is_a_rank and os.environ.get("LOCAL_RANK") == "0"))
@@ -88,7 +86,7 @@ def _prepare_metering(samples: str, interface: str | None, seed: int) -> None:
     started_in = Path.cwd()
 
     def after_torch() -> None:
-        from thinwire.launch.meter import Meter, seed_generators
+        from thinwire.launch.in_rank.meter import Meter, seed_generators
 
         is_imposed = _impose_compression(Path(samples).with_name("found-ddp"), started_in)
         Meter(Path(samples), interface, must_compress=is_imposed).install()
@@ -99,7 +97,7 @@ def _prepare_metering(samples: str, interface: str | None, seed: int) -> None:
 
 def _impose_compression(receipt: Path, started_in: Path) -> bool:
     if spec := os.environ.get(_SPEC_VARIABLE):
-        from thinwire.launch.discovery import Discovery
+        from thinwire.launch.in_rank.discovery import Discovery
 
         Discovery(spec, receipt).install(started_in)
     return bool(spec)
