@@ -13,7 +13,7 @@ from support.commands import THINWIRE, hosts_or_skip, in_process, run, script, s
 from support.comparing import OUT, rows, runs_made
 from thinwire.bench.compare.inputs import Inputs
 from thinwire.bench.compare.workloads import Recipe, Script
-from thinwire.launch.in_rank import bootstrap
+from thinwire.launch.in_rank import bootstrap, measuring
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -34,7 +34,7 @@ def opened(*arguments):
 def trace(inputs, source):
     """Run it as a rank would be, but without the seconds that torch takes."""
     path = os.pathsep.join([bootstrap.environment_for_ranks(None)["PYTHONPATH"], "site-packages"])
-    variables = {"PYTHONPATH": path, bootstrap.TRACE_VARIABLE: str(inputs.trace.absolute())}
+    variables = {"PYTHONPATH": path, measuring.TRACE_VARIABLE: str(inputs.trace.absolute())}
     if not Path("train.py").exists():
         script(f"import os, subprocess; from pathlib import Path\n{source}")
     run(sys.executable, "-B", "train.py", **variables)

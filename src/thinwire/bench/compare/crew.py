@@ -24,7 +24,8 @@ from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.workloads import Workload
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
-from thinwire.launch.in_rank.bootstrap import TRACE_VARIABLE, environment_for_metering
+from thinwire.launch.in_rank.bootstrap import environment_for_ranks
+from thinwire.launch.in_rank.measuring import TRACE_VARIABLE, environment_for_metering
 from thinwire.worker.scratch import read
 
 _GRACE_SECONDS = 2
@@ -88,7 +89,8 @@ class Crew:
         samples, environment = scratch / f"samples-{seat.rank}.jsonl", {"MASTER_PORT": str(port)}
         if not self.workload.module:
             spec = None if self.workload.chooses_method else trial.method
-            environment |= environment_for_metering(spec, samples, seat.counted, trial.seed)
+            environment |= environment_for_ranks(spec)
+            environment |= environment_for_metering(samples, seat.counted, trial.seed)
         if self.trace:
             environment[TRACE_VARIABLE] = str(self.trace.absolute())
         return starter.Order(

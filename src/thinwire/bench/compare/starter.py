@@ -19,7 +19,7 @@ from typing import TypedDict
 
 from thinwire.bench.compare.logs import Log
 from thinwire.launch.in_rank import tracing
-from thinwire.launch.in_rank.bootstrap import TRACE_VARIABLE
+from thinwire.launch.in_rank.measuring import TRACE_VARIABLE
 
 
 class Order(TypedDict):

@@ -4,7 +4,6 @@ Scripts set CUDA_VISIBLE_DEVICES and the like ahead of `import torch`, so that i
 """
 
 import importlib.util
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -12,19 +11,16 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from thinwire.launch.in_rank import measuring
 from thinwire.terminal import RANK_PROCESS_VARIABLE
 from thinwire.worker import last_words
 from thinwire.worker.collectives import RECORDER_VARIABLE
 from thinwire.worker.heartbeat import Heartbeat
 from thinwire.worker.scratch import PULSE_VARIABLE, Scratch
 
-TRACE_VARIABLE = "THINWIRE_TRACE"
-"""The file in which `thinwire compare` has every process under a rank note what it reads."""
-
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
 _AGENT_VARIABLE = "THINWIRE_AGENT"
-_METER_VARIABLE = "THINWIRE_METER"
 
 
 def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str, str]:
@@ -41,24 +37,28 @@ def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str
     }
 
 
-def environment_for_metering(
-    spec: str | None, samples: Path, interface: str | None, seed: int
-) -> dict[str, str]:
-    """For a rank of `thinwire compare`, which has no agent, and notes its steps in `samples`."""
-    order = [str(samples.absolute()), interface, seed]
-    return environment_for_ranks(spec) | {_METER_VARIABLE: json.dumps(order)}
-
-
 def prepare() -> None:
     """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
-    if order := os.environ.pop(_METER_VARIABLE, None):
-        _prepare_metering(*json.loads(order))
-    if os.environ.get(TRACE_VARIABLE):
-        from thinwire.launch.in_rank import tracing
+    spec, scratch, started_in = os.environ.get(_SPEC_VARIABLE), Scratch.of_this_rank(), Path.cwd()
+    start_metering = measuring.prepare(is_compressed=bool(spec))
 
-        tracing.start()
-    if not (scratch := Scratch.of_this_rank()):
-        return
+    def after_torch() -> None:
+        if scratch:
+            last_words.watch_loader_workers(scratch)
+        if spec:
+            from thinwire.launch.in_rank.discovery import Discovery
+
+            Discovery(spec).install(started_in)
+        if start_metering:
+            start_metering()
+
+    if scratch:
+        _report_to_agent(scratch)
+    if scratch or start_metering:
+        sys.meta_path.insert(0, _AfterImport("torch", after_torch))
+
+
+def _report_to_agent(scratch: Scratch) -> None:
     last_words.answer_stack_requests(scratch)
     if os.environ.get(RANK_PROCESS_VARIABLE) in ("", str(os.getpid())):
         os.environ[RANK_PROCESS_VARIABLE] = str(os.getpid())
@@ -72,35 +72,6 @@ def prepare() -> None:
 
         is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid())
         sys.meta_path.insert(0, Aliases(speaks=is_a_rank and os.environ.get("LOCAL_RANK") == "0"))
-
-    started_in = Path.cwd()
-
-    def after_torch() -> None:
-        last_words.watch_loader_workers(scratch)
-        _impose_compression(scratch.receipt, started_in)
-
-    sys.meta_path.insert(0, _AfterImport("torch", after_torch))
-
-
-def _prepare_metering(samples: str, interface: str | None, seed: int) -> None:
-    started_in = Path.cwd()
-
-    def after_torch() -> None:
-        from thinwire.launch.in_rank.meter import Meter, seed_generators
-
-        is_imposed = _impose_compression(Path(samples).with_name("found-ddp"), started_in)
-        Meter(Path(samples), interface, must_compress=is_imposed).install()
-        seed_generators(seed)
-
-    sys.meta_path.insert(0, _AfterImport("torch", after_torch))
-
-
-def _impose_compression(receipt: Path, started_in: Path) -> bool:
-    if spec := os.environ.get(_SPEC_VARIABLE):
-        from thinwire.launch.in_rank.discovery import Discovery
-
-        Discovery(spec, receipt).install(started_in)
-    return bool(spec)
 
 
 class _AfterImport:

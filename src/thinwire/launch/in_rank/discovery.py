@@ -30,14 +30,14 @@ from thinwire.sync.stats import Stats
 from thinwire.sync.updates.dgc import is_sgd
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
+from thinwire.worker.scratch import Scratch
 
 
 class Discovery(Listener):
     """A model is compressed as it first trains, which leaves the script time to add a hook."""
 
-    def __init__(self, spec: str, receipt: Path) -> None:
+    def __init__(self, spec: str) -> None:
         self._spec = spec
-        self._receipt = receipt
         # Ordered, so that of two optimizers for one parameter the newer counts.
         self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._training = Training(self._optimizers, discovered=True)
@@ -132,7 +132,8 @@ class Discovery(Listener):
     def _acknowledge(self) -> None:
         self._has_spoken = True
         with contextlib.suppress(OSError):
-            self._receipt.touch()
+            if scratch := Scratch.of_this_rank():
+                scratch.receipt.touch()
 
     def after_exchange(self, wire: Wire) -> None:
         if (place := self._places.get(wire)) is not None:

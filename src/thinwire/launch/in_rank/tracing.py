@@ -14,7 +14,7 @@ from thinwire.data.cache.fingerprints import Fingerprints, Kind, names_in, stamp
 from thinwire.data.cache.libraries import library_at
 from thinwire.data.cache.watching import unwatched, watching
 from thinwire.diagnose.secrets import redactor
-from thinwire.launch.in_rank.bootstrap import TRACE_VARIABLE
+from thinwire.launch.in_rank.measuring import TRACE_VARIABLE
 from thinwire.terminal import say
 
 WEIGHTS = "weights"
