@@ -9,15 +9,22 @@ from typing import TYPE_CHECKING, Any
 from thinwire.errors import ThinwireError, ThinwireWarning, UsageError
 
 if TYPE_CHECKING:
-    from thinwire import methods, testing
+    from thinwire import console, files, methods, testing
+    from thinwire.basics.cores import usable_cores
+    from thinwire.basics.randomness import derive_seed
     from thinwire.codecs.custom import Codec
     from thinwire.data.cache.mapping import cached_map
     from thinwire.data.loader import DataLoader
+    from thinwire.launch.options import Launch
+    from thinwire.launch.relaunch import needs_launcher, relaunch
     from thinwire.sync.compress import compress
     from thinwire.sync.stats import Stats
     from thinwire.sync.wire import Wire
     from thinwire.worker.checkpoints.checkpoints import Checkpoints
+    from thinwire.worker.checkpoints.weights import write_weights
     from thinwire.worker.job import Job, init
+    from thinwire.worker.metrics import Metrics
+    from thinwire.worker.run_folder import record_bad_samples, start_afresh
 
 __version__ = "0.1.0"
 
@@ -26,6 +33,8 @@ __all__ = [
     "Codec",
     "DataLoader",
     "Job",
+    "Launch",
+    "Metrics",
     "Stats",
     "ThinwireError",
     "ThinwireWarning",
@@ -33,9 +42,18 @@ __all__ = [
     "Wire",
     "cached_map",
     "compress",
+    "console",
+    "derive_seed",
+    "files",
     "init",
     "methods",
+    "needs_launcher",
+    "record_bad_samples",
+    "relaunch",
+    "start_afresh",
     "testing",
+    "usable_cores",
+    "write_weights",
 ]
 
 _HOMES = {
@@ -43,20 +61,29 @@ _HOMES = {
     "Codec": "codecs.custom",
     "DataLoader": "data.loader",
     "Job": "worker.job",
+    "Launch": "launch.options",
+    "Metrics": "worker.metrics",
     "Stats": "sync.stats",
     "Wire": "sync.wire",
     "cached_map": "data.cache.mapping",
     "compress": "sync.compress",
+    "derive_seed": "basics.randomness",
     "init": "worker.job",
+    "needs_launcher": "launch.relaunch",
+    "record_bad_samples": "worker.run_folder",
+    "relaunch": "launch.relaunch",
+    "start_afresh": "worker.run_folder",
+    "usable_cores": "basics.cores",
+    "write_weights": "worker.checkpoints.weights",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("methods", "testing"):
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"thinwire.{_HOMES[name]}"), name)
+    if name in __all__:
         return importlib.import_module(f"thinwire.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"thinwire.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

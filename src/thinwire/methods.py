@@ -19,6 +19,7 @@ from thinwire.sync.methods.baselines import (
 from thinwire.sync.methods.core import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
 from thinwire.sync.methods.custom import Custom
 from thinwire.sync.methods.options import Method
+from thinwire.sync.methods.spec import family, parse_method, rules_in
 from thinwire.sync.methods.updates import DeMo, DiLoCo, OneBitAdam, SparseLoCo, Thin
 
 __all__ = [
@@ -52,4 +53,7 @@ __all__ = [
     "Threshold",
     "TopK",
     "U8bit",
+    "family",
+    "parse_method",
+    "rules_in",
 ]

@@ -17,7 +17,7 @@ _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 
 
 def plain(text: str) -> str:
-    """`text` with control characters spelled out, but for tabs and line ends."""
+    """Spell out control characters other than tabs and line ends, so any text is safe to print."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -30,7 +30,12 @@ def tinted(label: str, level: str) -> str:
 
 
 def say(text: str, level: str = "") -> None:
-    """Write one message to standard error, where it cannot mix with a script's results."""
+    """Write one message to standard error, where it cannot mix with a script's results.
+
+    Args:
+        text: The message. Control characters in it are spelled out.
+        level: "note", "warning" or "error", which goes before it, in colour on a terminal.
+    """
     label = f"thinwire: {level}:" if level else "thinwire:"
     if level and takes_colour(sys.stderr):
         label = tinted(label, level)
@@ -69,6 +74,7 @@ def show_warnings_as_messages() -> None:
 
 
 def in_bytes(count: float) -> str:
+    """A number of bytes for people to read, such as "78 kB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"

@@ -8,7 +8,11 @@ import psutil
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
+    """Count the physical cores that this process's affinity and its container's quota allow.
+
+    Args:
+        cgroup: Where the control group with the quota is mounted.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))

@@ -11,12 +11,24 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary name to write to, which then takes the place of `path` in one move."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+def replacing(path: str | os.PathLike[str], *, durable: bool = False) -> Iterator[Path]:
+    """Write a file so that a kill or an error leaves either the old one or the whole new one.
+
+    Args:
+        path: The file to write. It need not exist, but its folder must.
+        durable: Also wait until it is on the disk, so that it survives a power cut.
+
+    Yields:
+        A temporary name to write to, which then takes the place of `path` in one move.
+    """
+    partial = Path(path).with_name(f".{Path(path).name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
+        if durable:
+            flush(partial)
         partial.replace(path)
+        if durable:
+            flush(partial.parent)
     finally:
         partial.unlink(missing_ok=True)
 

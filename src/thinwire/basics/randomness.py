@@ -38,7 +38,12 @@ SOURCES = {
 
 
 def derive_seed(*parts: object) -> int:
-    """63 bits that are the same in every process and release."""
+    """Make a seed of 63 bits from others, as in `derive_seed(seed, job.rank, step)`.
+
+    Args:
+        parts: Numbers, text, or lists of those. They give the same seed in every process and
+            release.
+    """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 

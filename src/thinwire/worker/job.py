@@ -4,28 +4,69 @@ import atexit
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from thinwire.comm import control
 from thinwire.data import presence
 from thinwire.errors import UsageError, warn
 from thinwire.worker.joining import join_store, keep_collectives_on_loopback
 from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
 
+T = TypeVar("T")
+
+_RESTART_COUNTS = ("THINWIRE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """This process's place in the job."""
+    """This process's place in the job. Call its methods on every rank, in the same order."""
 
     rank: int
+    """Its number in the whole job, from 0."""
     world_size: int
+    """The number of ranks."""
     local_rank: int
+    """Its number on this machine."""
     device: torch.device
+    """Its GPU, or else the CPU."""
+
+    @property
+    def restarts(self) -> int:
+        """How often the launcher, torchrun or Slurm has started this machine's ranks again."""
+        return restarts()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, in rank order. It travels as JSON, and never as a pickle."""
+        return control.gather(value)
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Call `action` on every rank, and return all results as `gather` does.
+
+        Raises:
+            ThinwireError: On every rank, if `action` raises one on any, so none is left waiting.
+        """
+        return control.together(action)
+
+    def on_rank_0(self, action: Callable[[], T]) -> T | None:
+        """Call `action` on rank 0 and return its result there. Other ranks wait, and get None.
+
+        Raises:
+            ThinwireError: On every rank, if `action` raises one, as on a full disk.
+        """
+        results: list[T] = []
+        control.together(lambda: results.append(action()) if self.rank == 0 else None)
+        return results[0] if results else None
+
+
+def restarts() -> int:
+    return max(whole_number(name, 0) for name in _RESTART_COUNTS)
 
 
 def init() -> Job:

@@ -24,24 +24,32 @@ EVENTS = "tensorboard"
 
 
 class Metrics:
-    """The first line holds the format and the run's settings. Each later one holds a step.
+    """Records a run in `metrics.jsonl` and for TensorBoard. Use it on one rank, in a `with` block.
 
-    What a full disk refuses waits in memory. tensorboardX's own writer is not used, since such a
-    disk ends its thread, and the next record then waits for that thread for ever.
+    A full disk does not stop training: records wait in memory until there is room.
+
+    Args:
+        folder: The run's folder.
+        settings: Saved as the first line, with anything that looks like a secret hidden.
+        done: The step that the run resumes from. Later records are dropped, to be made again.
     """
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], done: int = 0) -> None:
-        """Records after step `done` are from a run that was cut short, and will be made again."""
-        self._folder, self._failure = folder, ""
+    # tensorboardX's own writer is not used, since a full disk ends its thread, and the next record
+    # then waits for that thread for ever.
+    def __init__(
+        self, folder: str | os.PathLike[str], settings: Mapping[str, Any], done: int = 0
+    ) -> None:
+        self._folder = folder = Path(folder)
+        self._failure = ""
         # The random part is for a restart within the same second.
         name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.urandom(4).hex()}"
         try:
             kept = _length_up_to(folder / LINES, done)
-            (folder / EVENTS).mkdir(exist_ok=True)
+            (folder / EVENTS).mkdir(parents=True, exist_ok=True)
             self._lines = _Appender(folder / LINES, kept)
             self._events = _Appender(folder / EVENTS / name, 0)
         except OSError as error:
-            raise ThinwireError(self._account_of(error)) from None
+            raise ThinwireError(self._describe(error)) from None
         self._add_event(file_version="brain.Event:2")
         if done:  # TensorBoard drops what earlier files hold from this step on.
             self._add_event(step=done + 1, session_log=SessionLog(status=SessionLog.START))
@@ -51,7 +59,7 @@ class Metrics:
         self._flush()
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
-        # JSON has no NaN.
+        """Add a step's values, by name. One that is not finite is recorded as null."""
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._add_line({"step": step, **finite})
         for name, value in finite.items():
@@ -61,6 +69,11 @@ class Metrics:
         self._flush()
         if self._failure and not had_failed:
             warn(f"{self._failure}. Training goes on, and they are written once there is room.")
+
+    @staticmethod
+    def read(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
+        """Return a run's records: first its settings, and then a dict for each `record`."""
+        return read_records(Path(folder))
 
     def __enter__(self) -> Self:
         return self
@@ -86,9 +99,9 @@ class Metrics:
             self._events.flush()
             self._failure = ""
         except OSError as error:
-            self._failure = self._account_of(error)
+            self._failure = self._describe(error)
 
-    def _account_of(self, error: OSError) -> str:
+    def _describe(self, error: OSError) -> str:
         return f"cannot write the metrics in {self._folder}: {error.strerror}"
 
 
