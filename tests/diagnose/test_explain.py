@@ -47,10 +47,10 @@ DRESSINGS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
-    "UTF-16BE in gzip": lambda text: gzip.compress(text.encode("utf-16-be")),
+    "UTF-16BE": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "rotated": lambda text: bytes(5000) + text.encode(),
     "Latin-1": lambda text: ("café\n" + text).encode("latin-1", "replace"),
-    "bzip2": lambda text: bz2.compress(text.encode()),
-    "bzip2 -1": lambda text: bz2.compress(text.encode(), 1),
     "JSON logger": lambda text: json.dumps({"level": "ERROR", "exc_info": text}).encode(),
     "JSON lines behind a time": lambda text: "\n".join(
         "2026-01-02T03:04:05Z " + json.dumps({"ts": 7, "record": {"level": "x", "message": line}})
@@ -82,6 +82,18 @@ def test_how_a_log_was_saved_changes_nothing(dress, tmp_path):
         # Slurm's label says that every line is rank 0's, which is evidence about a timeout.
         if dress is not DRESSINGS["Slurm"] or name != "003.log":
             assert explained(tmp_path / name)["cause"] == verdict(text).cause, name
+
+
+@pytest.mark.parametrize(("suffix", "packer"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_compressed_log_is_read_by_its_suffix_and_refused_without(suffix, packer, workdir):
+    Path(f"job.log.{suffix}").write_bytes(packer.compress(OUT_OF_MEMORY.encode("utf-16")))
+    assert explained(f"job.log.{suffix}")["cause"] == "gpu-oom"
+    Path(f"job.log.{suffix}").rename("job.log")
+    assert "name it .gz, .bz2 or .xz" in in_process("explain", "job.log", status=1).stderr
+    Path(f"plain.{suffix}").write_text(OUT_OF_MEMORY)
+    assert (
+        f"cannot read plain.{suffix}" in in_process("explain", f"plain.{suffix}", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -243,7 +255,7 @@ def test_a_records_rank_is_read():
     ("content", "reason"),
     [
         (b"", "is empty"),
-        (gzip.compress(b" \r\n\0\0"), "is empty"),
+        (b" \r\n\0\0", "is empty"),
         (gzip.compress(bz2.compress(OUT_OF_MEMORY.encode())), "it is not text"),
         (lzma.compress(OUT_OF_MEMORY.encode(), lzma.FORMAT_ALONE), "it is not text"),
         (gzip.compress((PROGRESS * 999 + OUT_OF_MEMORY).encode())[:-110], "is damaged after"),
@@ -255,8 +267,9 @@ def test_a_records_rank_is_read():
     ids=range(9),
 )
 def test_what_is_not_understood_never_passes_for_a_healthy_log(content, reason, workdir):
-    Path("rank-0.log").write_bytes(content)
-    assert reason in in_process("explain", "rank-0.log", status=1).stderr
+    name = "rank-0.log" + ".gz" * content.startswith(b"\x1f\x8b")
+    Path(name).write_bytes(content)
+    assert reason in in_process("explain", name, status=1).stderr
     Path("rank-1.log").write_text(OUT_OF_MEMORY)
     assert explained(".")["cause"] == "gpu-oom"
 
@@ -287,9 +300,7 @@ def test_run_format_1_opens(workdir):
 def test_a_pipe_with_nothing_installed():
     source = Path(scan.__file__).parents[3]
     command = [THINWIRE[0], "-S", "-m", "thinwire", "explain", "-"]
-    shown = subprocess.check_output(
-        command, input=gzip.compress(TEXTS["042.log"].encode()), cwd=source
-    )
+    shown = subprocess.check_output(command, input=TEXTS["042.log"].encode(), cwd=source)
     assert shown.startswith(b"error[shm-exhausted]")
 
 

@@ -173,7 +173,10 @@ def test_every_rank_skips_the_step_that_overflowed_on_one(spec, fused):
     assert scaler.get_scale() == 2.0**9
     assert_same_bits(run.weights, before)
     scaled_step(run, scaler, 2)
-    assert 0 < (run.weights - before).abs().max() < (0.2 if spec in FORGETFUL else 0.1)
+    control = Run(mlp(), spec).train(1)
+    loss_of(control.model, 1).backward()  # A pass that nobody uses, without any overflow.
+    expected = (control.train([2]).weights - before).norm()
+    assert (run.weights - before).norm() == pytest.approx(expected, rel=0.25)
     assert_ranks_agree(run.weights)
 
 

@@ -5,12 +5,12 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from thinwire.diagnose.causes import NO_FAILURE
 from thinwire.diagnose.finding import Diagnosis
-from thinwire.diagnose.logs.doubts import Glimpse
-from thinwire.diagnose.logs.reading import MAX_BYTES, TOO_LARGE, Unreadable, blocks
+from thinwire.diagnose.logs.reading import MAX_BYTES, TOO_LARGE, Unreadable, blocks, open_log
+from thinwire.diagnose.logs.sampling import LogSample
 from thinwire.diagnose.logs.scan import Scan, Scanner
 from thinwire.diagnose.logs.verdict import diagnose
 from thinwire.errors import ThinwireError, UsageError
@@ -56,18 +56,18 @@ class _Reader:
         if path.stat().st_size > MAX_BYTES:
             raise ThinwireError(f"cannot read {path}: {TOO_LARGE}")
         match = _RANK_IN_PATH.search("/".join(path.parts[-3:]))
-        with path.open("rb") as file:
+        with open_log(path) as file:
             self.read(str(path), file, int(match[1] or match[2]) if match else None)
 
-    def read(self, name: str, file: IO[bytes], rank: int | None = None) -> None:
-        scanner, glimpse, damage = self._scanner, Glimpse(), list[str]()
+    def read(self, name: str, file: Any, rank: int | None = None) -> None:
+        scanner, sample, damage = self._scanner, LogSample(), list[str]()
         try:
-            scanner.read(glimpse.of(blocks(file, damage)), rank)
+            scanner.read(sample.of(blocks(file, damage)), rank)
         except Unreadable as error:
             raise ThinwireError(f"cannot read {name}: {error}") from None
-        scanner.remarks += damage + [f"{name}: {glimpse.doubt}"] * bool(glimpse.doubt)
-        self._is_blank &= glimpse.is_blank
-        doubts = [*damage, glimpse.doubt]
+        scanner.remarks += damage + [f"{name}: {sample.doubt}"] * bool(sample.doubt)
+        self._is_blank &= sample.is_blank
+        doubts = [*damage, sample.doubt]
         if line := scanner.open_traceback:
             doubts.append(f"the traceback at line {line:,} is cut short, or is not plain text")
         self._doubts += [f"cannot read {name}: {doubt}" for doubt in doubts if doubt]

@@ -8,6 +8,7 @@ _BINARY_SHARE = 0.02
 _SAMPLE = 1 << 16
 _NOT_LOGS = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
+    b"pk\x03\x04": "it is a zip file; unpack it first",
     b"<!doctype html": "it is a web page; download the raw log",
     b"<html": "it is a web page; download the raw log",
     b"{\\rtf": "it is rich text; save it as plain text",
@@ -15,7 +16,7 @@ _NOT_LOGS = {
 }
 
 
-class Glimpse:
+class LogSample:
     """The start and the end of a log, kept as its blocks go by."""
 
     def __init__(self) -> None:
@@ -38,5 +39,5 @@ class Glimpse:
                 return what
         for sample in (self._start, self._end):
             if len(sample) - len(sample.translate(None, _CONTROLS)) > _BINARY_SHARE * len(sample):
-                return "it is not text; if it is an archive, or was compressed twice, unpack it"
+                return "it is not text; unpack it, or if it is compressed, name it .gz, .bz2 or .xz"
         return None
