@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -355,3 +356,11 @@ def test_powersgds_memory_serves_a_scripts_own_compressor():
     for name, size in (("matrix", (4, 5, 6)), ("vector", (7,))):
         memory.compensate(torch.ones(size), name)
     assert {name: q.shape for name, q in shared.items()} == {"matrix": (30, 2)}
+
+
+@on_ranks(1)
+def test_a_communicator_that_the_first_release_saved_keeps_its_momentum():
+    grc = pickle.loads(Path(__file__).with_name("format-1").joinpath("signum.pickle").read_bytes())
+    signs = torch.tensor([[1.0, -1.0], [1.0, -1.0]])  # Of the one gradient that it has seen.
+    assert torch.equal(grc.step(-4 * signs, "w"), signs)
+    assert torch.equal(grc.compressor.decompress(*grc.compressor.compress(-4 * signs, "w")), signs)
