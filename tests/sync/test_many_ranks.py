@@ -191,7 +191,8 @@ def test_an_edit_on_any_of_a_machines_ranks_reaches_all(spec):
 @on_ranks(4)
 def test_the_groups_that_thinwire_makes_keep_the_jobs_timeout():
     channel = on_machines("aabb", mlp(), "int8").wire.engine.context.channel
-    assert timeout_of(channel._within.group) == timeout_of(channel.group) != dist.default_pg_timeout
+    limit = timeout_of(channel.members.group)
+    assert timeout_of(channel._layout.within) == limit != dist.default_pg_timeout
 
 
 @pytest.mark.parametrize("names", ["aaab", "abcb"])

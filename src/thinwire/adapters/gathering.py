@@ -1,14 +1,13 @@
 """Bring every rank's wire state to rank 0, for a library in which only that rank writes."""
 
-import time
-from collections.abc import Callable
-
 import safetensors.torch
 import torch
 import torch.distributed as dist
 
 from thinwire.adapters.residuals import State, as_tensors, from_tensors
+from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.comm import membership
+from thinwire.comm.agreement import poll
 
 _LEAVING_SECONDS = 5
 """Ranks leave a barrier at about the same time."""
@@ -36,7 +35,7 @@ def _receive(rank: int) -> dict[str, torch.Tensor]:
     return safetensors.torch.load(data.numpy().tobytes())
 
 
-class RollCall:
+class Attendance:
     """Whether all ranks join a save. It goes through the store: a collective cannot be called off.
 
     They may never come: after an exception on one rank, or where a script saves on rank 0 alone.
@@ -44,6 +43,7 @@ class RollCall:
     call's number is in the store too, so a rank that missed a call is in step for the next.
     """
 
+    @waiting_for_ranks("a checkpoint's save")
     def __init__(self, patience: float) -> None:
         store = membership.current().store()
         assert store is not None
@@ -51,12 +51,12 @@ class RollCall:
         self._number = self._current()
         if store.check([self._key("verdict")]):
             # This rank is late for that call, unless the others are only about to end it.
-            _wait_until(lambda: self._current() != self._number, _LEAVING_SECONDS)
+            poll(lambda: self._current() != self._number, _LEAVING_SECONDS)
             self._number = self._current()
         verdict = self._key("verdict")
         is_last = store.add(self._key("present"), 1) == self._ranks
         if not is_last:
-            _wait_until(lambda: store.check([verdict]), patience)
+            poll(lambda: store.check([verdict]), patience)
         self.is_complete = store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
         if self.is_complete:
             self.end()
@@ -71,9 +71,3 @@ class RollCall:
 
     def _key(self, name: str) -> str:
         return f"roll-call/{self._number}/{name}"
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, not_ddp, wrap
-from thinwire.adapters.gathering import RollCall, collect
+from thinwire.adapters.gathering import Attendance, collect
 from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
 from thinwire.sync.methods.spec import Spec
@@ -90,7 +90,7 @@ class Compression(_Callback):
         if self._loaded:  # A resumed fit that had no step left to take.
             checkpoint[_KEY] = self._loaded
         elif self.wire:
-            call = RollCall(_PATIENCE_SECONDS)
+            call = Attendance(_PATIENCE_SECONDS)
             checkpoint[_KEY] = _entry(self.wire, from_all=call.is_complete)
             if not call.is_complete:
                 _complete_later(trainer.strategy, self.wire, call)
@@ -114,7 +114,7 @@ def _entry(wire: Wire, *, from_all: bool) -> dict[str, Any]:
     return {"format": residuals.FORMAT, "ranks": collect(state, from_all=from_all)}
 
 
-def _complete_later(strategy: Any, wire: Wire, call: RollCall) -> None:
+def _complete_later(strategy: Any, wire: Wire, call: Attendance) -> None:
     """Lightning writes the file, and then waits at a barrier, which a late rank does reach."""
     writes: list[tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]] = []
     wrapped = ExitStack()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.comm.torch_internals import timeout_of
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
@@ -33,6 +34,7 @@ def require_agreement(group: dist.ProcessGroup, subject: str, value: str, *, rem
         raise UsageError("\n".join([f"ranks disagree on {subject}:", *lines, remedy]))
 
 
+@waiting_for_ranks("thinwire.compress")
 def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: str) -> list[str]:
     """Each rank's `value`. A late rank gets as long as one of the group's collectives would."""
     if group.size() == 1:
@@ -46,10 +48,10 @@ def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: 
         return [rank for rank, key in zip(members, keys, strict=True) if not store.check([key])]
 
     limit = timeout_of(group).total_seconds()
-    if not _poll(lambda: store.check(keys), min(limit, _SECONDS_BEFORE_SAYING)):
+    if not poll(lambda: store.check(keys), min(limit, _SECONDS_BEFORE_SAYING)):
         if (absent := late()) and dist.get_rank() == min(set(members) - set(absent)):
             say(f"waiting for {name_ranks(absent)} to agree on {subject}. {remedy}")
-        _poll(lambda: store.check(keys), limit - _SECONDS_BEFORE_SAYING)
+        poll(lambda: store.check(keys), limit - _SECONDS_BEFORE_SAYING)
         if absent := late():
             raise UsageError(
                 f"{name_ranks(absent)} gave no answer on {subject} within the process group's "
@@ -59,11 +61,11 @@ def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: 
     # The store may live in a rank that is about to raise and exit, so all read before any leaves.
     readers = f"thinwire/{occasion}/readers"
     store.add(readers, 1)
-    _poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
+    poll(lambda: store.add(readers, 0) == group.size(), _FAREWELL_SECONDS)
     return answers
 
 
-def _poll(condition: Callable[[], bool], seconds: float) -> bool:
+def poll(condition: Callable[[], bool], seconds: float) -> bool:
     deadline, pause = time.monotonic() + seconds, 0.001
     while not condition():
         if time.monotonic() > deadline:

@@ -1,7 +1,8 @@
 """The collectives that exchanges use, and what each costs."""
 
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import cast
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.comm.membership import Membership
 from thinwire.comm.pipeline import Stages, Until
 from thinwire.comm.timing import Stopwatch
@@ -152,9 +154,14 @@ class Channel:
         group = self.members.background_group() if self._outlasts_steps else self.members.group
         works = [launch(group=group, async_op=True) for launch in launches]
         yield until
-        with self.waiting.running():
+        with self._while_waiting():
             for work in works:
                 work.wait()  # Under NCCL the stream waits, not the host.
+
+    @contextmanager
+    def _while_waiting(self) -> Iterator[None]:
+        with self.waiting.running(), waiting_for_ranks("thinwire's exchange", moves_data=True):
+            yield
 
     def _broadcast_each(self, rows: Tensor) -> Stages:
         launches = [

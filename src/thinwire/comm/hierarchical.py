@@ -87,7 +87,7 @@ class HierarchicalChannel(Channel):
         group, within = self._layout.between, self._layout.within
         works = [launch(group=group, async_op=True) for launch in launches] if group else []
         yield until
-        with self.waiting.running():
+        with self._while_waiting():
             for work in works:
                 work.wait()
             if within.size() > 1 and result.numel():

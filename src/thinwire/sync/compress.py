@@ -31,6 +31,9 @@ def compress(
 ) -> Wire:
     """Compress the gradients that a model's replicas exchange. Call it on every rank.
 
+    Call it before the first backward pass. A rank that is late is named after 30 s, and gets as
+    long as the process group's own timeout.
+
     Args:
         model: A `DistributedDataParallel` model, or one under `fully_shard` on a mesh of replicas
             by shards (HSDP). It may be compiled.
@@ -41,6 +44,9 @@ def compress(
             need it.
         scaler: The `GradScaler`, if there is one. It is found by itself when each backward pass
             starts from `scaler.scale(loss)`.
+
+    Returns:
+        The model's `Wire`.
 
     Raises:
         UsageError: If the call is wrong on any rank, or ranks ask for different methods.

@@ -8,7 +8,7 @@ class Stats:
     """Totals for this rank. Bytes are payloads as collectives move them, without headers."""
 
     method: str
-    """The name of the method in use, which under `auto` is the one that it has chosen."""
+    """The name of the method in use: under `auto` its choice, and under rules by name "mixed"."""
     spec: str
     """The method that was asked for, with all of its options."""
     chosen: str | None = None
@@ -23,7 +23,7 @@ class Stats:
     all_reduce_steps: int = 0
     """Those that travelled by all-reduce, by design or because a gather would have cost more."""
     bytes_sent: int = 0
-    """Gradients and buffer broadcasts."""
+    """Payloads and buffer broadcasts. A lone rank counts as if it had one peer."""
     buffer_bytes: int = 0
     """The part of `bytes_sent` that is DDP's broadcast of buffers, which is not compressed."""
     dense_bytes: int = 0

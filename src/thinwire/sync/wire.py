@@ -67,7 +67,10 @@ class Wire:
         return dataclasses.replace(self._stats, method=method, chosen=chosen, bytes_sent=sent)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's unsent gradients and counters. As in torch, the tensors are not copies."""
+        """This rank's unsent gradients and counters. Each rank must save its own.
+
+        As in torch, the tensors are not copies.
+        """
         state = saving.export_state(self.engine, self.stats())
         self.engine.rollback.amend(state)
         return state | ({"seat": seat} if (seat := self.frontend.seat) else {})

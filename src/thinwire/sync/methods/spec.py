@@ -19,6 +19,11 @@ _RULE = re.compile(r"([^:=]+)=(.*)", re.DOTALL)
 
 
 def parse_method(spec: object) -> Method:
+    """Check anything that `compress` takes as its method, and return the method that it names.
+
+    Raises:
+        UsageError: If it is wrong. The message lists the choices.
+    """
     if isinstance(spec, str) and (";" in spec or _RULE.fullmatch(spec)):
         rules = rules_in(spec)
     elif isinstance(spec, Mapping):
@@ -32,7 +37,10 @@ def parse_method(spec: object) -> Method:
 
 
 def family(spec: str) -> str:
-    """What must stay the same for saved state to mean the same. Options and modules may change."""
+    """Name a spec's method without its options: "dgc", a codec's class, or "mixed" for several.
+
+    Saved state means the same only under the same family.
+    """
     rules = rules_in(spec)
     if [pattern for pattern, _ in rules] != [OTHERWISE]:
         return ByName.name
@@ -47,7 +55,7 @@ def families(spec: str) -> set[str]:
 
 
 def rules_in(spec: str) -> list[tuple[str, str]]:
-    """Each pattern with its spec."""
+    """Split a spec into pairs of a pattern and a spec. "*" stands for all other parameters."""
     matches = [(_RULE.fullmatch(rule), rule) for rule in spec.split(";") if rule.strip()]
     return [(m[1].strip(), m[2].strip()) if m else (OTHERWISE, rule.strip()) for m, rule in matches]
 
