@@ -6,7 +6,7 @@ import os
 import torch
 
 from thinwire.errors import ThinwireError, UsageError, warn
-from thinwire.kernels import reference, trial
+from thinwire.kernels import reference, self_check
 from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
 
 __all__ = ["Drift", "Feed", "Kernels", "Momentum", "kernels_for"]
@@ -59,7 +59,7 @@ def _triton(device: torch.device) -> Kernels:
             f"Triton needs a GPU, and the model is on {device}. To interpret its kernels on the "
             "CPU, slowly, also set TRITON_INTERPRET=1"
         )
-    if codec := trial.disagreement(gpu, device):
+    if codec := self_check.disagreement(gpu, device):
         raise ThinwireError(
             f"Triton's kernels for {codec} disagree with the reference on {device}. Please report "
             "it, with the output of `thinwire doctor`"

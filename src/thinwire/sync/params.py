@@ -119,6 +119,9 @@ class ParamState:
             Key.OWN: self.tensor.data if self.set_aside is None else self.set_aside
         }
 
+    def owed(self) -> list[Tensor]:
+        return [tensor for key, tensor in self.state.items() if Key.of(key).kind is Kind.OWED]
+
     def flat(self, key: str) -> Tensor:
         return self.state[key].as_strided((self.numel,), (1,))
 

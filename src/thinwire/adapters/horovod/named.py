@@ -79,7 +79,7 @@ def allgather(tensor: Tensor, name: str | None) -> Handle[Outcome]:
 
 def broadcast(tensor: Tensor, root: int, name: str | None) -> Handle[Tensor]:
     _require_dense("broadcast", tensor)
-    size = session.current().size
+    size = session.current().members.size
     if not isinstance(root, Integral) or not 0 <= root < size:
         raise UsageError(f"root_rank must be from 0 to {size - 1}; got {root!r}")
     return _start("broadcast", name, tensor, root=int(root)).then(lambda outcome: outcome.tensor)
@@ -87,7 +87,7 @@ def broadcast(tensor: Tensor, root: int, name: str | None) -> Handle[Tensor]:
 
 def alltoall(tensor: Tensor, splits: Any, name: str | None) -> Handle[Outcome]:
     _require_dense("alltoall", tensor)
-    size, rows = session.current().size, len(tensor) if tensor.dim() else -1
+    size, rows = session.current().members.size, len(tensor) if tensor.dim() else -1
     counts = [rows // size] * size if splits is None else [int(count) for count in splits]
     if len(counts) != size or min(counts) < 0 or sum(counts) != rows:
         raise UsageError(

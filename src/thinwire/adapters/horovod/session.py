@@ -13,6 +13,7 @@ import torch.distributed as dist
 from thinwire.adapters.horovod.coordinator import Coordinator
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
 from thinwire.adapters.horovod.transfers import gather_json
+from thinwire.comm import membership
 from thinwire.errors import UsageError
 from thinwire.worker import job
 
@@ -39,13 +40,13 @@ class Session:
                 "a spawned process, such as a loader's worker, has imported the script again and "
                 "reached hvd.init(). Move that call under `if __name__ == '__main__':`"
             )
-        self.rank, self.size, self.local_rank = place.rank, place.world_size, place.local_rank
+        self.members, self.local_rank = membership.current(), place.local_rank
         self._pid = os.getpid()
         self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         host = socket.gethostname()
         hosts, local_ranks = zip(*gather_json([host, self.local_rank], self._group), strict=True)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(host))
-        self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
+        self.cross_rank = local_ranks[: self.members.rank].count(self.local_rank)
         self.cross_size = local_ranks.count(self.local_rank)
         self.is_homogeneous = len(set(map(local_ranks.count, local_ranks))) == 1
         self.coordinator = Coordinator(self._group, self._stand_in)

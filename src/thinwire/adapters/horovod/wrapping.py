@@ -90,7 +90,7 @@ def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Gradi
         passes=settings.passes,
         sparse_as_dense=settings.sparse_as_dense,
         prescale=1 / settings.predivide,
-        postscale=job.size if settings.op is ReduceOp.Sum else settings.predivide,
+        postscale=job.members.size if settings.op is ReduceOp.Sum else settings.predivide,
     )
     job.add_optimizer(name, collector)
     weakref.finalize(collector, _release, wire, thread).atexit = False

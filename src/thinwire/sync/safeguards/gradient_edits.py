@@ -20,7 +20,7 @@ class GradientEditCheck:
     """
 
     def __init__(self, params: list[ParamState]) -> None:
-        matrices = sorted((param for param in params if not param.is_vector), key=lambda s: s.numel)
+        matrices = sorted((param for param in params if not param.is_vector), key=lambda p: p.numel)
         self._watched = set(matrices[:_WATCHED_TENSORS])
         self._expected: dict[ParamState, Tensor] = {}
         self._factors: dict[ParamState, Tensor] = {}

@@ -4,6 +4,7 @@ Under a sparse method they are worth hundreds of steps. Dense training would hav
 the old weights, so they must not land on the new ones.
 """
 
+import itertools
 from collections import deque
 
 import torch
@@ -14,7 +15,7 @@ from thinwire.comm.timing import HostCopy
 from thinwire.sync.context import Context
 from thinwire.sync.events import Listener
 from thinwire.sync.optimizers import groups_in
-from thinwire.sync.params import Key, Kind, ParamState
+from thinwire.sync.params import ParamState
 from thinwire.sync.safeguards import fingerprints
 from thinwire.sync.torch_internals import for_each
 
@@ -57,13 +58,8 @@ class OverwriteWatch(Listener):
             self._after_step[params] = self._in_last_pass[params] = present
         while self._verdicts and self._verdicts[0][1].has_arrived():
             params, verdict = self._verdicts.popleft()
-            replaced = [
-                s for s, is_new in zip(params, verdict.wait().tolist(), strict=True) if is_new
-            ]
-            owed = [
-                t for each in replaced for k, t in each.state.items() if Key.of(k).kind is Kind.OWED
-            ]
-            for_each("mul_", owed, 0)
+            replaced = itertools.compress(params, verdict.wait().tolist())
+            for_each("mul_", [tensor for param in replaced for tensor in param.owed()], 0)
 
     def forget(self) -> None:
         """State that has just been loaded belongs to the weights that are loaded with it."""

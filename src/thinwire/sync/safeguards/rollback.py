@@ -62,7 +62,7 @@ class Rollback(Listener):
 
     def note_exchange(self, results: Tensors) -> None:
         self._delivered, self._has_looked = list(self._snapshots), False
-        self._passes.note_results({s: results[s] for s in self._delivered if s in results})
+        self._passes.note_results({p: results[p] for p in self._delivered if p in results})
 
     def look_back(self) -> None:
         """As the next backward pass begins, and before it adds to any gradient."""

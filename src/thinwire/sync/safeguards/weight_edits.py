@@ -40,7 +40,7 @@ class WeightEdits:
             self._versions = [times_modified(param.tensor) for param in self._params]
 
     def start_over(self, edited: Collection[str] = ()) -> None:
-        self._edited, self._comparison = {s for s in self._params if s.name in edited}, None
+        self._edited, self._comparison = {p for p in self._params if p.name in edited}, None
         self.note_weights()
 
     def look(self) -> None:

@@ -65,7 +65,7 @@ class PeriodicSync(LocalGradientsRule):
         """
 
     def _prepare(self, params: list[ParamState]) -> None:
-        """Put in the slots' state whatever a round must remember of the moment that it starts."""
+        """Put in the parameters' state whatever a round must remember of the moment that it starts."""
 
     def _unsent(self, param: ParamState) -> Tensor:
         return read(param) - param.flat(Key.SHARED)
@@ -117,7 +117,7 @@ class PeriodicSync(LocalGradientsRule):
             self._land_all()
             self._settle_edits()
             if self._overlap or len(self._fragments) > 1 or self._ticks % self.interval:
-                self._meet(exactly=exactly)
+                self._merge(exactly=exactly)
         self._weights.are_apart = False
 
     def retire(self) -> None:
@@ -201,7 +201,7 @@ class PeriodicSync(LocalGradientsRule):
         with self._edits.preserved():
             Pipeline.finish(flight.stages)
 
-    def _meet(self, *, exactly: bool) -> None:
+    def _merge(self, *, exactly: bool) -> None:
         """Add the mean of all that is unsent to the shared weights, and go on from those."""
         reducer: Reducer = DenseReducer(self.context)
         if not exactly:

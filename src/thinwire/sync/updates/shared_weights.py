@@ -12,7 +12,7 @@ from thinwire.comm.agreement import ask_everyone
 from thinwire.errors import UsageError
 from thinwire.sync.context import Context
 from thinwire.sync.optimizers import WeakHook
-from thinwire.sync.params import Key, Kind, ParamState
+from thinwire.sync.params import Key, ParamState
 from thinwire.sync.safeguards.weight_edits import WeightEdits
 
 
@@ -147,9 +147,8 @@ def matches_shared(param: ParamState) -> bool:
 
 def _start_from_own(param: ParamState) -> None:
     if not matches_shared(param):
-        for key, tensor in param.state.items():
-            if Key.of(key).kind is Kind.OWED:  # It belongs to other weights.
-                tensor.zero_()
+        for tensor in param.owed():  # It belongs to other weights.
+            tensor.zero_()
     param.state[Key.SHARED].copy_(param.tensor.data)
 
 

@@ -48,7 +48,7 @@ class _Takeover(LocalGradientsRule):
         arguments = run_closure(*arguments)
         self._hidden.forget()
         # DDP gives a parameter a gradient on all ranks or on none.
-        params = [s for s in groups if s in self._unstepped and s.tensor.grad is not None]
+        params = [p for p in groups if p in self._unstepped and p.tensor.grad is not None]
         self._unstepped -= groups.keys()
         # A GradScaler leaves it to a fused optimizer to skip a step, and to unscale.
         if not params or getattr(optimizer, "found_inf", False):

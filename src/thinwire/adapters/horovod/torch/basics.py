@@ -59,11 +59,11 @@ def is_initialized() -> bool:
 
 
 def rank() -> int:
-    return session.current().rank
+    return session.current().members.rank
 
 
 def size() -> int:
-    return session.current().size
+    return session.current().members.size
 
 
 def local_rank() -> int:
