@@ -9,9 +9,10 @@ import pytest
 from support.commands import in_process, script, thinwire
 from support.jobs import PLAIN, diagnosis_in, fails
 from thinwire.diagnose.doctor.machine import kills_for_memory
-from thinwire.launch.supervision.autopsy import perform_autopsy
+from thinwire.launch.monitoring.exit_cause import cause_of_exit
+from thinwire.launch.processes.links import RankLink
 from thinwire.launch.supervision.status import Status
-from thinwire.worker.scratch import Scratch
+from thinwire.worker.scratch import RankFolder
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -98,7 +99,9 @@ def test_a_native_crash_shows_its_python_line():
 )
 def test_a_kill_is_put_down_to_memory_unless_the_kernel_denies_it(workdir, kills, cause):
     status = Status(rank=3, host="b", pid=7, exit_code=-9)
-    assert perform_autopsy(status, Scratch(workdir), b"step 5\n", kills).finding.id == cause
+    assert (
+        cause_of_exit(status, RankLink(RankFolder(workdir)), b"step 5\n", kills).finding.id == cause
+    )
 
 
 def test_a_rank_that_finishes_early_is_blamed_and_not_its_victim():
@@ -169,5 +172,5 @@ def test_a_rank_that_is_slow_to_clean_up_is_blamed_and_left_to_finish():
 def test_an_error_that_was_survived_is_not_blamed_for_a_later_exit(workdir):
     output = b"RuntimeError: CUDA out of memory.\n" + b"step\n" * 50 + b"val_dir is unset\n"
     status = Status(rank=0, host="a", pid=7, exit_code=1)
-    finding = perform_autopsy(status, Scratch(workdir), output, 0).finding
+    finding = cause_of_exit(status, RankLink(RankFolder(workdir)), output, 0).finding
     assert (finding.id, finding.evidence[-1]) == ("no-known-cause", "  val_dir is unset")

@@ -39,17 +39,19 @@ def test_no_process_outlives_the_launcher_and_it_listens_on_loopback_only(number
     with started(*THINWIRE, "run", *flags, job(source, PLAIN)) as launcher:
         eventually(lambda: len(list(Path().glob("ready-*"))) == 2)
         agent = psutil.Process(launcher.pid)
-        family = agent.children(recursive=True)
-        sockets = [each for process in (agent, *family) for each in process.net_connections("all")]
-        scratch = Path(
-            next(p for p in family if "train.py" in p.cmdline()).environ()["THINWIRE_SCRATCH"]
+        children = agent.children(recursive=True)
+        sockets = [each for process in (agent, *children) for each in process.net_connections()]
+        folders = Path(
+            next(p for p in children if "train.py" in p.cmdline()).environ()[
+                "THINWIRE_RANK_FOLDERS"
+            ]
         )
         launcher.send_signal(number)
         shown = launcher.communicate()[1]
     assert launcher.returncode == (-9 if number == signal.SIGKILL else 128 + number)
     assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
-    assert len(family) >= 7
-    eventually(lambda: all(map(is_gone, family)) and not scratch.exists())
+    assert len(children) >= 7
+    eventually(lambda: all(map(is_gone, children)) and not folders.exists())
     assert "Traceback" not in shown
     assert number == signal.SIGKILL or diagnosis_in()["cause"] == "killed-by-signal"
 
@@ -103,7 +105,26 @@ def test_breakpoint_on_one_rank_at_a_terminal_is_not_a_hang():
 
 
 def test_output_is_whole_and_a_run_folder_is_never_written_over():
-    source = job("for line in range(3000): print(rank, line, 'x' * 50)", PLAIN)
+    # Rank 1 prints all its lines, and ends, while rank 0 is in the middle of one.
+    source = """
+        def await_file(name):
+            while not os.path.exists(name):
+                time.sleep(0.01)
+            time.sleep(0.3)
+        def touch(name):
+            open(name, "w").close()
+
+        if rank == 1:
+            await_file("begun")
+        for line in range(3000):
+            print(rank, end=" ")
+            if (rank, line) == (0, 5):
+                touch("begun")
+                await_file("printed")
+            print(line, "x" * 50)
+        touch("printed")
+    """
+    source = job(source, PLAIN)
     expected = [f"{rank} {line} {'x' * 50}" for rank in "01" for line in range(3000)]
     assert sorted(thinwire("run", "-n2", "--run-dir=run", source).stdout.splitlines()) == sorted(
         expected

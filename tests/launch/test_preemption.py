@@ -72,14 +72,21 @@ def test_bad_samples_are_listed_in_the_run_folder_which_is_then_kept():
     assert json.loads(listed.read_text())["index"] == 5
 
 
-def test_a_bad_sample_and_a_blocked_one_are_diagnosed():
+def test_a_bad_sample_is_diagnosed():
     verdict, shown = fails(LOADING.format(fault=CORRUPT, max_bad=0))
     assert verdict == ("corrupt-sample", 1)
     assert "cannot load sample 5" in shown
     assert "allow more than 0 with max_bad" in shown
     assert "raise OSError" in shown
-    verdict, shown = fails(LOADING.format(fault="time.sleep(99)", max_bad=0), "--hang-timeout", 2)
+
+
+def test_a_rank_that_waits_in_the_loader_is_not_blamed_for_a_blocked_sample():
+    # Every rank reads sample 5, to compare datasets.
+    # Rank 0 has been idle for longer, and would lose a tie.
+    fault = "rank and (print('reading', time.sleep(1.5)), time.sleep(99))"
+    verdict, shown = fails(LOADING.format(fault=fault, max_bad=0), "--hang-timeout", 4)
     assert verdict == ("rank-stalled", 1)
+    assert "rank 0  waiting in a loader, at train.py:" in shown
     assert "its loader worker 0" in shown
     assert "time.sleep(99)" in shown
 

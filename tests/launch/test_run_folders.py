@@ -9,8 +9,8 @@ import pytest
 from support.commands import THINWIRE, in_process, run, small_disk_or_skip, thinwire
 from support.jobs import PLAIN, job
 from thinwire.basics.run_folders import make_run_folder
+from thinwire.launch.processes.logs import Log
 from thinwire.launch.supervision.folder import RunFolder
-from thinwire.launch.supervision.logs import Log
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -27,15 +27,8 @@ def is_private(path):
 def test_output_that_was_not_shown_is_kept_privately_and_without_secrets():
     source = """
         print("score", rank, "with", os.environ["STORE_PASSWORD"], end="")
-        try:
-            raise OSError(os.environ["STORE_PASSWORD"])
-        except OSError:
-            beat = f"{os.environ['THINWIRE_SCRATCH']}/{rank}/heartbeat.json"
-            while "OSError" not in (text := open(beat).read()):
-                time.sleep(0.05)
-            assert "swordfish" not in text
     """
-    flags = ["-n2", "--local-ranks-filter=0", "--hang-warning=4"]
+    flags = ["-n2", "--local-ranks-filter=0"]
     done = thinwire("run", *flags, job(source, PLAIN), STORE_PASSWORD="swordfish")
     (folder,) = Path("thinwire-runs").iterdir()
     assert done.stdout == "score 0 with swordfish"
@@ -116,12 +109,11 @@ def test_a_disk_that_fills_midway_costs_neither_the_output_nor_the_job(workdir):
         while time.process_time() < started + 3:
             pass
         print("the result")
-        sys.exit(3)
+        raise ValueError("the real bug")
     """
     flags = ["--run-dir=disk/run", "--redirects=3", "--hang-timeout=2"]
     command = [*small_disk_or_skip("disk", "256k"), *THINWIRE, "run", *flags, job(source, PLAIN)]
-    done = run(*command, status=3, TMPDIR=str(workdir / "disk"))
+    done = run(*command, status=1, TMPDIR=str(workdir / "disk"))
     assert done.stdout == "the result\n"
     assert done.stderr.count("cannot write to the folder disk/run: No space") == 1
-    assert done.stderr.count(f"cannot write to the folder {workdir}/disk/thinwire-") == 1
-    assert "rank 0 exited with status 3" in done.stderr
+    assert "ValueError: the real bug" in done.stderr

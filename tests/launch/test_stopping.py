@@ -9,9 +9,10 @@ import pytest
 from support.commands import THINWIRE, eventually, finish, script, started
 from support.jobs import PLAIN, job
 from thinwire.bench.ranks import free_port
-from thinwire.launch.supervision.stopping import Stragglers
-from thinwire.launch.supervision.watch import Watch
-from thinwire.worker.scratch import Scratch
+from thinwire.launch.monitoring.rank_monitor import RankMonitor
+from thinwire.launch.processes.links import RankLink
+from thinwire.launch.supervision.shutdown import RemainingProcesses
+from thinwire.worker.scratch import RankFolder
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -79,10 +80,10 @@ def test_patience_runs_out_only_for_a_rank_that_does_no_work(workdir):
     writer = "import time\nwhile True: open('file', 'w').write('x'); time.sleep(0.01)"
     with started("sleep", 100) as idle, started(THINWIRE[0], "-c", writer) as busy:
         eventually(Path("file").exists)
-        watches = [
-            Watch(rank, process, Scratch(workdir), Silent, 1.0)
+        monitors = [
+            RankMonitor(rank, process, RankLink(RankFolder(workdir)), Silent, 1.0)
             for rank, process in enumerate([idle, busy])
         ]
-        stragglers = Stragglers(watches, None, 0.5, 0.5)
-        assert stragglers.at_work(afresh=False) == "ranks 0, 1"
-        eventually(lambda: time.sleep(0.2) or stragglers.at_work(afresh=False) == "rank 1")
+        remaining = RemainingProcesses(monitors, 0.5, 0.5)
+        assert remaining.at_work(afresh=False) == "ranks 0, 1"
+        eventually(lambda: time.sleep(0.2) or remaining.at_work(afresh=False) == "rank 1")

@@ -1,10 +1,14 @@
-"""Supervised jobs that go wrong."""
+"""Supervised jobs, and ranks that have only the links of an agent."""
 
+import contextlib
 import json
 import textwrap
 from pathlib import Path
 
-from support.commands import script, thinwire
+from support.commands import script, started, thinwire
+from thinwire.launch import network
+from thinwire.launch.in_rank import bootstrap
+from thinwire.launch.processes.links import RankLinks
 
 PLAIN = "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n"
 _IMPORT = "import gc; gc.disable(); import torch, torch.distributed as dist; gc.freeze()\n"
@@ -26,3 +30,21 @@ def fails(source, *flags, ranks=2, status=1, prelude=TORCH, **environment):
     diagnosis = diagnosis_in()
     assert shown.count(f"error[{diagnosis['cause']}]") == 1, shown
     return (diagnosis["cause"], diagnosis["rank"]), shown
+
+
+@contextlib.contextmanager
+def linked_ranks(count, *command, port=0):
+    """Give each rank's link and process. `port` is that of a store which the caller serves."""
+    with contextlib.ExitStack() as stack:
+        links = stack.enter_context(contextlib.closing(RankLinks(count, 0.1)))
+        common = {
+            **bootstrap.environment_for_ranks(None),
+            **links.environment,
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count)),
+            "MASTER_ADDR": network.LOOPBACK,
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "GLOO_SOCKET_IFNAME": network.interface_with(network.LOOPBACK),
+        }
+        ranks = [started(*command, RANK=str(n), LOCAL_RANK=str(n), **common) for n in range(count)]
+        yield links.ranks, list(map(stack.enter_context, ranks))

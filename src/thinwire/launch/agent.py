@@ -19,11 +19,11 @@ from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
 from thinwire.launch.in_rank import bootstrap
+from thinwire.launch.monitoring.exit_cause import PREEMPTED
 from thinwire.launch.options import Launch
 from thinwire.launch.rendezvous.meeting import Meeting
-from thinwire.launch.supervision.autopsy import PREEMPTED
 from thinwire.launch.supervision.folder import RunFolder
-from thinwire.launch.supervision.stopping import StopRequests
+from thinwire.launch.supervision.stop_requests import StopRequests
 from thinwire.launch.supervision.supervisor import Supervisor
 from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.terminal import say, takes_colour
@@ -37,8 +37,12 @@ def run_ranks(
     *,
     compress_script: bool = False,
     compat: bool = False,
+    end_leftovers: bool = False,
 ) -> int:
-    """Run `command` once for each local rank. Return the job's exit status."""
+    """Run `command` once for each local rank. Return the job's exit status.
+
+    Processes that a good job leaves behind live on, as under `python`, unless `end_leftovers`.
+    """
     ranks, spec = local_ranks(launch), launch.compress if compress_script else None
     os.environ.update(bootstrap.environment_for_ranks(spec, compat=compat))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(ranks)))
@@ -46,8 +50,8 @@ def run_ranks(
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     folder.check()
     try:
-        agent = _Agent(launch, command, ranks, folder)
-        status = agent.see_through()
+        agent = _Agent(launch, command, ranks, folder, end_leftovers)
+        status = agent.run_to_end()
     except Diagnosed as failure:
         folder.report(failure.diagnosis)
         return 1
@@ -77,8 +81,14 @@ class _Agent(LocalElasticAgent):
     """Elastic keeps rendezvous, rank variables and restarts. The supervisor does the rest."""
 
     def __init__(
-        self, launch: Launch, command: Sequence[str], ranks: int, folder: RunFolder
+        self,
+        launch: Launch,
+        command: Sequence[str],
+        ranks: int,
+        folder: RunFolder,
+        end_leftovers: bool,
     ) -> None:
+        self._end_leftovers = end_leftovers
         self._launch, self._folder, self._streams = launch, folder, _Streams()
         self._meeting = Meeting(launch, folder.next_attempt, _identify(launch, command))
         spec = WorkerSpec(
@@ -100,7 +110,7 @@ class _Agent(LocalElasticAgent):
         self._interface_variables = [name for name in variables if not os.environ.get(name)]
         self.found_ddp = False
 
-    def see_through(self) -> int:
+    def run_to_end(self) -> int:
         leaves_alone = False
         try:
             self.run()
@@ -120,10 +130,8 @@ class _Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         if self._meeting.warnings and not self._attempt:
-            print(
-                render(Diagnosis.of(self._meeting.warnings), colour=takes_colour(sys.stderr)),
-                file=sys.stderr,
-            )
+            text = render(Diagnosis.of(self._meeting.warnings), colour=takes_colour(sys.stderr))
+            print(text, file=sys.stderr)
         ranks = [worker.global_rank for worker in worker_group.workers]
         supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks, self._requests)
         os.environ.update({**supervisor.environment, ATTEMPT_VARIABLE: str(self._attempt)})
@@ -161,27 +169,27 @@ class _Agent(LocalElasticAgent):
         if supervisor.poll() is None:
             return RunResult(WorkerState.HEALTHY)
         self._end_attempt()
-        ruling = supervisor.ruling
-        assert ruling
-        self._status = ruling.exit_status
-        if (received := self._requests.first) and ruling.kind != "success":  # While ranks ended.
-            if ruling.diagnosis:
-                self._folder.report(ruling.diagnosis)
+        verdict = supervisor.verdict
+        assert verdict
+        self._status = verdict.exit_status
+        if (received := self._requests.first) and verdict.kind != "success":  # While ranks ended.
+            if verdict.diagnosis:
+                self._folder.report(verdict.diagnosis)
             raise SignalException(f"received {received.name}", received)
-        if ruling.kind == "regroup":
+        if verdict.kind == "regroup":
             say("another machine has joined; starting again", "warning")
             self._restart_workers(worker_group)
             return RunResult(WorkerState.HEALTHY)
-        if ruling.diagnosis is None:
+        if verdict.diagnosis is None:
             ranks = (worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
         # A pre-empted job should leave, unless it can go on without the machine that must.
-        leaves = ruling.diagnosis.cause == PREEMPTED and not self._launch.is_elastic
+        leaves = verdict.diagnosis.cause == PREEMPTED and not self._launch.is_elastic
         if leaves or not self._store_answers:
             self._remaining_restarts = 0
         left, allowed = self._remaining_restarts, self._launch.max_restarts
         closing = [f"Starting again (restart {allowed - left + 1} of {allowed})."] if left else []
-        diagnosis = ruling.diagnosis
+        diagnosis = verdict.diagnosis
         findings = [*diagnosis.findings, *self._meeting.warnings]
         self._folder.report(Diagnosis(diagnosis.cause, diagnosis.rank, findings), *closing)
         return RunResult(WorkerState.FAILED)
@@ -189,18 +197,18 @@ class _Agent(LocalElasticAgent):
     def _shutdown(self, death_sig: signal.Signals | None = None, timeout: int = 0) -> None:
         supervisor = self._supervisor
         self._end_attempt()
-        if death_sig and supervisor and supervisor.ruling and supervisor.ruling.diagnosis:
-            self._folder.report(supervisor.ruling.diagnosis, shown=death_sig != signal.SIGINT)
+        if death_sig and supervisor and supervisor.verdict and supervisor.verdict.diagnosis:
+            self._folder.report(supervisor.verdict.diagnosis, shown=death_sig != signal.SIGINT)
         super()._shutdown()
 
     def _exit_barrier(self) -> None:
-        """Success is ruled only once every machine has finished."""
+        """The verdict is success only once every machine has finished."""
 
     def _end_attempt(self) -> None:
         if supervisor := self._supervisor:
             self._supervisor = None
-            supervisor.end()
-            self.found_ddp |= supervisor.found_ddp
+            supervisor.end(end_leftovers=self._end_leftovers)
+            self.found_ddp |= any(link.found_ddp for link in supervisor.links.ranks)
             self._store_answers = supervisor.store_answers
 
 

@@ -54,7 +54,7 @@ def is_local(address: str) -> bool:
 def address_towards(peer: str) -> str:
     """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
     try:
-        with socket.socket(_family(peer), socket.SOCK_DGRAM) as probe:
+        with socket.socket(_tree(peer), socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 9))
             return str(probe.getsockname()[0])
     except OSError as error:
@@ -73,7 +73,7 @@ def interface_with(address: str) -> str:
 
 
 def any_address_like(address: str) -> str:
-    return "::" if _family(address) == socket.AF_INET6 else "0.0.0.0"
+    return "::" if _tree(address) == socket.AF_INET6 else "0.0.0.0"
 
 
 def accepts_connections(address: str, port: int) -> bool:
@@ -99,7 +99,7 @@ def address_of(interface: str) -> str | None:
     return min(addresses, key=lambda address: ":" in address, default=None)
 
 
-def _family(address: str) -> socket.AddressFamily:
+def _tree(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from thinwire.errors import UsageError
 from thinwire.launch.options import Launch
 from thinwire.launch.supervision.folder import RunFolder
-from thinwire.launch.supervision.own_import import watched_import
+from thinwire.launch.supervision.import_watchdog import watched_import
 
 
 def command_for(script: str, *, module: bool, no_python: bool) -> list[str]:

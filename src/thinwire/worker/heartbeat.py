@@ -1,20 +1,25 @@
-"""A thread that notes, about once a second, where the rank's main thread is."""
+"""A thread that tells the agent, about once a second, where the rank's main thread is."""
 
 import _thread
 import atexit
 import contextlib
 import dis
-import json
 import os
 import sys
 import time
 import traceback
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from thinwire.basics.waiting import waits
 from thinwire.diagnose.secrets import redact
 from thinwire.worker import collectives
-from thinwire.worker.scratch import Scratch
+from thinwire.worker.agent_link import AgentLink, tell_agent
+
+if TYPE_CHECKING:
+    from thinwire.worker.steps import StepCounter
+
+SECONDS_VARIABLE = "THINWIRE_HEARTBEAT_SECONDS"
 
 _DEEPEST = 200
 _STILL_BEATS_BEFORE_DETAILS = 2
@@ -22,8 +27,9 @@ _CHANGES_SOMETHING = ("CALL", "STORE", "FOR_ITER", "BINARY", "DELETE")
 
 
 class Heartbeat:
-    def __init__(self, scratch: Scratch, seconds: float) -> None:
-        self._file, self._seconds = scratch.heartbeat, seconds
+    def __init__(self, link: AgentLink) -> None:
+        self._link, self._seconds = link, float(os.environ[SECONDS_VARIABLE])
+        self.counter: StepCounter | None = None
         self._main, self._pid = _thread.get_ident(), os.getpid()
         self._lock = _thread.allocate_lock()
         self._position: object = None
@@ -35,9 +41,10 @@ class Heartbeat:
 
     def start(self) -> None:
         atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._link.close)
         # The script may seize the GIL before the thread first runs, and must then count as silent.
         with contextlib.suppress(OSError):
-            self._write({"stack": []})
+            self._link.send("heartbeat", time=time.monotonic(), stack=[])
         # Not a `threading.Thread`, which the script could list and wait for.
         _thread.start_new_thread(self._run, ())
 
@@ -45,7 +52,7 @@ class Heartbeat:
         while not self._stopped:
             with self._lock, contextlib.suppress(Exception):  # It must never end a job.
                 if not self._stopped:
-                    self._write(self._observe())
+                    self._link.send("heartbeat", **self._observe(), time=time.monotonic())
                     _report_presence()
             time.sleep(self._seconds)
 
@@ -54,26 +61,29 @@ class Heartbeat:
         if os.getpid() == self._pid:
             self._stopped = True
             self._lock.acquire(timeout=2)
-            with contextlib.suppress(OSError):
-                self._write({"exiting": True})
+            tell_agent("heartbeat", time=time.monotonic(), exiting=True)
+            self._link.close()
 
     def _observe(self) -> dict[str, Any]:
         frame = sys._current_frames().get(self._main)
-        handling = self._handled_exception()
+        waiting_in, moves_data = waits.get(self._main, ("", True))
         stack, started = _stack(frame), collectives.collectives_started()
         self._still = self._still + 1 if (stack, started) == self._position else 0
         self._position = stack, started
         if not self._still:
             self._details = {}
         else:
-            self._details["traffic"] = collectives.socket_traffic()
+            self._details["traffic"] = collectives.socket_traffic() if moves_data else 0
             self._details["spinning"] = frame is not None and _is_in_an_empty_loop(frame)
             if self._still >= _STILL_BEATS_BEFORE_DETAILS and self._details.get("pending") != []:
                 self._details["pending"] = self._pending()
         return {
             "stack": stack,
             "started": started,
-            "handling": handling,
+            "steps": self.counter.steps if self.counter else 0,
+            "waited": self.counter.waited if self.counter else 0.0,
+            "waiting_in": waiting_in,
+            "handling": self._handled_exception(),
             "thread": _thread.get_native_id(),
             **self._details,
         }
@@ -94,11 +104,6 @@ class Heartbeat:
         """Read again now and then, since a collective may end while the stack stays the same."""
         is_due = "pending" not in self._details or self._still % 10 == 0
         return collectives.pending_collectives() if is_due else self._details["pending"]
-
-    def _write(self, facts: dict[str, Any]) -> None:
-        partial = self._file.with_suffix(".partial")
-        partial.write_text(json.dumps({"pid": self._pid, "time": time.monotonic(), **facts}))
-        partial.replace(self._file)
 
 
 def _report_presence() -> None:

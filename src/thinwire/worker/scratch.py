@@ -1,68 +1,37 @@
-"""The files through which a rank speaks to its agent. No socket is opened for that."""
+"""A rank's private folder. It holds faulthandler's dumps, which can go nowhere but to a file."""
 
 import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-FOLDER_VARIABLE = "THINWIRE_SCRATCH"
-PULSE_VARIABLE = "THINWIRE_PULSE_SECONDS"
+FOLDERS_VARIABLE = "THINWIRE_RANK_FOLDERS"
+FIRST_LOCAL_RANK_VARIABLE = "THINWIRE_FIRST_LOCAL_RANK"
+"""Set once LOCAL_RANK may have changed, since the rank keeps its folder."""
 
 STACK_SIGNAL = signal.SIGURG
 """Asks for a stack dump. A process that knows nothing of that ignores it."""
 
 
 @dataclass(frozen=True)
-class Scratch:
-    folder: Path
+class RankFolder:
+    path: Path
 
     @staticmethod
-    def of_this_rank() -> "Scratch | None":
-        folder, rank = os.environ.get(FOLDER_VARIABLE), os.environ.get("LOCAL_RANK")
-        return (
-            Scratch(Path(folder, rank)) if folder and rank and Path(folder, rank).is_dir() else None
-        )
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.folder / "heartbeat.json"
+    def of_this_rank() -> "RankFolder | None":
+        parent = os.environ.get(FOLDERS_VARIABLE)
+        name = os.environ.get(FIRST_LOCAL_RANK_VARIABLE) or os.environ.get("LOCAL_RANK")
+        if parent and name and Path(parent, name).is_dir():
+            return RankFolder(Path(parent, name))
+        return None
 
     @property
     def stacks(self) -> Path:
         """Shared by all the rank's processes, which the agent asks one at a time."""
-        return self.folder / "stacks.txt"
-
-    @property
-    def traceback(self) -> Path:
-        return self.folder / "traceback.txt"
-
-    @property
-    def receipt(self) -> Path:
-        """Made when --compress finds a model."""
-        return self.folder / "found-ddp"
-
-    @property
-    def saver(self) -> Path:
-        """Holds the id of a process that saves a checkpoint when it is asked to stop."""
-        return self.folder / "saves-on-signal"
-
-    @property
-    def preempted(self) -> Path:
-        """Says what it saved, once it has."""
-        return self.folder / "preempted.txt"
+        return self.path / "stacks.txt"
 
     def crash(self, worker: int | None = None) -> Path:
-        return self.folder / ("crash.txt" if worker is None else f"crash-{worker}.txt")
-
-    def worker_pid(self, worker: int) -> Path:
-        return self.folder / f"pid-{worker}"
-
-    def workers(self) -> dict[int, int]:
-        """Each loader worker's number, by its process id."""
-        pids = {
-            path.name.removeprefix("pid-"): read(path).split() for path in self.folder.glob("pid-*")
-        }
-        return {int(pid): int(worker) for worker, each in pids.items() for pid in each}
+        return self.path / ("crash.txt" if worker is None else f"crash-{worker}.txt")
 
 
 def read(path: Path) -> str:

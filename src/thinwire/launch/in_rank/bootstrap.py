@@ -3,20 +3,26 @@
 Scripts set CUDA_VISIBLE_DEVICES and the like ahead of `import torch`, so that import is awaited.
 """
 
+import contextlib
 import importlib.util
 import os
 import sys
+from _thread import get_ident
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
 
 from thinwire.launch.in_rank import measuring
 from thinwire.terminal import RANK_PROCESS_VARIABLE
-from thinwire.worker import last_words
+from thinwire.worker import crash_reports
+from thinwire.worker.agent_link import AgentLink
 from thinwire.worker.collectives import RECORDER_VARIABLE
 from thinwire.worker.heartbeat import Heartbeat
-from thinwire.worker.scratch import PULSE_VARIABLE, Scratch
+from thinwire.worker.scratch import RankFolder
+
+T = TypeVar("T")
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
@@ -39,66 +45,85 @@ def environment_for_ranks(spec: str | None, *, compat: bool = False) -> dict[str
 
 def prepare() -> None:
     """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
-    spec, scratch, started_in = os.environ.get(_SPEC_VARIABLE), Scratch.of_this_rank(), Path.cwd()
+    spec, folder, started_in = os.environ.get(_SPEC_VARIABLE), RankFolder.of_this_rank(), Path.cwd()
     start_metering = measuring.prepare(is_compressed=bool(spec))
-
-    def after_torch() -> None:
-        if scratch:
-            last_words.watch_loader_workers(scratch)
-        if spec:
-            from thinwire.launch.in_rank.discovery import Discovery
-
-            Discovery(spec).install(started_in)
-        if start_metering:
-            start_metering()
-
-    if scratch:
-        _report_to_agent(scratch)
-    if scratch or start_metering:
-        sys.meta_path.insert(0, _AfterImport("torch", after_torch))
-
-
-def _report_to_agent(scratch: Scratch) -> None:
-    last_words.answer_stack_requests(scratch)
-    if os.environ.get(RANK_PROCESS_VARIABLE) in ("", str(os.getpid())):
-        os.environ[RANK_PROCESS_VARIABLE] = str(os.getpid())
-        last_words.record_crashes(scratch)
-        Heartbeat(scratch, float(os.environ[PULSE_VARIABLE])).start()
-        # Under a shell script, the exception might not end the rank, and must then be seen.
-        if os.environ.get(_AGENT_VARIABLE) == str(os.getppid()):
-            last_words.hand_over_tracebacks(scratch)
+    if not (folder or start_metering):
+        return
+    after_torch = _AfterTorch()
+    sys.meta_path.insert(0, after_torch)
+    is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) in ("", str(os.getpid()))
+    if folder:
+        crash_reports.answer_stack_requests(folder)
+        after_torch.calls.append(lambda: crash_reports.watch_loader_workers(folder))
+    if folder and is_a_rank:
+        after_torch.calls.append(_report_to_agent(folder))
     if os.environ.get(_COMPAT_VARIABLE):
         from thinwire.launch.in_rank.compat import Aliases
 
-        is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) == str(os.getpid())
         sys.meta_path.insert(0, Aliases(speaks=is_a_rank and os.environ.get("LOCAL_RANK") == "0"))
+    if spec:
+        after_torch.calls.append(lambda: _impose_compression(spec, started_in))
+    if start_metering:
+        after_torch.calls.append(start_metering)
 
 
-class _AfterImport:
-    """An import finder that finds nothing new, but calls back when one module has loaded."""
+def _report_to_agent(folder: RankFolder) -> Callable[[], None]:
+    """Returns what to call once torch has been imported."""
+    os.environ[RANK_PROCESS_VARIABLE] = str(os.getpid())
+    crash_reports.record_crashes(folder)
+    # Under a shell script, the exception might not end the rank, and must then be seen.
+    if os.environ.get(_AGENT_VARIABLE) == str(os.getppid()):
+        crash_reports.hand_over_tracebacks()
+    heartbeat = Heartbeat(link := AgentLink(folder))
+    heartbeat.start()
 
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._searching = False
+    def follow_steps() -> None:
+        with contextlib.suppress(ImportError, AttributeError):  # The script may have an old torch.
+            from thinwire.worker.membership_changes import MembershipFollower
+
+            heartbeat.counter = MembershipFollower(link)
+
+    return follow_steps
+
+
+def _impose_compression(spec: str, started_in: Path) -> None:
+    from thinwire.launch.in_rank.discovery import Discovery
+
+    Discovery(spec).install(started_in)
+
+
+class _AfterTorch:
+    """An import finder that finds nothing new, but makes its calls when torch has loaded.
+
+    If one of thinwire's modules imports torch, they wait for that too, since they may need it.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Callable[[], None]] = []
+        self._busy_threads: set[int] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
+        is_awaited = name == "torch" or name.startswith("thinwire.")
+        if not is_awaited or get_ident() in self._busy_threads:
             return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
+        spec = self._undisturbed(importlib.util.find_spec, name)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_call_back(module: ModuleType) -> None:
-            execute(module)
-            if self in sys.meta_path:
+        def execute_and_call(module: ModuleType) -> None:
+            self._undisturbed(execute, module)
+            if "torch" in sys.modules and not self._busy_threads and self in sys.meta_path:
                 sys.meta_path.remove(self)
-                self._callback()
+                for call in self.calls:
+                    call()
 
-        spec.loader.exec_module = execute_and_call_back  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec
+
+    def _undisturbed(self, function: Callable[[Any], T], argument: object) -> T:
+        self._busy_threads.add(get_ident())
+        try:
+            return function(argument)
+        finally:
+            self._busy_threads.discard(get_ident())

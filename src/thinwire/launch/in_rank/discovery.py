@@ -1,7 +1,6 @@
 """Compress an unedited script: notice its DDP models, optimizers and scaler as it makes them."""
 
 import atexit
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -30,7 +29,7 @@ from thinwire.sync.stats import Stats
 from thinwire.sync.updates.dgc import is_sgd
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
-from thinwire.worker.scratch import Scratch
+from thinwire.worker.agent_link import tell_agent
 
 
 class Discovery(Listener):
@@ -131,9 +130,7 @@ class Discovery(Listener):
 
     def _acknowledge(self) -> None:
         self._has_spoken = True
-        with contextlib.suppress(OSError):
-            if scratch := Scratch.of_this_rank():
-                scratch.receipt.touch()
+        tell_agent("found-ddp")
 
     def after_exchange(self, wire: Wire) -> None:
         if (place := self._places.get(wire)) is not None:

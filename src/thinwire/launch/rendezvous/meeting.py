@@ -23,7 +23,7 @@ from thinwire.launch.options import Launch
 from thinwire.launch.rendezvous import admission
 from thinwire.launch.rendezvous.elastic import elastic_membership
 from thinwire.launch.rendezvous.nodes import Node, compare_nodes, describe_node, unreachable_nodes
-from thinwire.launch.rendezvous.roster import Roster
+from thinwire.launch.rendezvous.static import StaticRendezvous
 from thinwire.worker.identity import Identity
 from thinwire.worker.stores import serve_store
 
@@ -42,7 +42,7 @@ class Meeting(RendezvousHandler):
         self._members = (
             _c10d(launch, self._address, identity)
             if launch.is_elastic
-            else Roster(launch, identity)
+            else StaticRendezvous(launch, identity)
         )
         self._ranks_store: dist.Store | None = None
         self.interface = network.interface_with(self._address)
@@ -59,14 +59,14 @@ class Meeting(RendezvousHandler):
         self._ranks_store = None
         info = self._members.next_rendezvous()
         store = dist.PrefixStore("thinwire", info.store)
-        self.nodes = self._compare_notes(store, info)
+        self.nodes = self._describe_nodes(store, info)
         if info.rank == 0:
             store.set("ranks-store", f"{self._address} {self._serve_ranks()}")
         address, port = store.get("ranks-store").decode().split()
         place = RendezvousStoreInfo(address, int(port))
         return RendezvousInfo(info.store, info.rank, info.world_size, place)
 
-    def _compare_notes(self, store: dist.Store, info: RendezvousInfo) -> list[Node]:
+    def _describe_nodes(self, store: dist.Store, info: RendezvousInfo) -> list[Node]:
         def gather(topic: str, own: Any) -> list[Any]:
             store.set(f"{topic}/{info.rank}", json.dumps(own))
             return [json.loads(store.get(f"{topic}/{node}")) for node in range(info.world_size)]

@@ -1,4 +1,4 @@
-"""What machines tell each other before a job starts, and what is wrong with that."""
+"""What machines notify each other before a job starts, and what is wrong with that."""
 
 import os
 import platform

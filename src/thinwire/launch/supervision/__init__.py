@@ -1,1 +1,1 @@
-"""Watch a job's ranks, on every machine, and say why it failed."""
+"""From every machine's statuses to one verdict on the job, its report, and its shutdown."""

@@ -15,7 +15,7 @@ from thinwire.diagnose.explain import BAD_SAMPLES, DIAGNOSIS, MANIFEST, RUN_FORM
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.supervision.notices import tell
+from thinwire.launch.processes.notices import notify
 from thinwire.terminal import plain, takes_colour
 
 _OWN_FILES = (MANIFEST, DIAGNOSIS, BAD_SAMPLES, "attempt-*")
@@ -65,7 +65,7 @@ class RunFolder:
     def note_failure(self, error: OSError) -> None:
         if not self._has_failed:
             self._has_failed = True
-            tell(
+            notify(
                 f"cannot write to the folder {self.path}: {error.strerror}. Its files will be "
                 "incomplete, and output that was only to be logged is shown",
                 "warning",
@@ -91,7 +91,7 @@ class RunFolder:
 
     def end_well(self) -> None:
         if self._is_default and self.holds_unshown_output:
-            tell(f"the output that was not shown is in {self.path}")
+            notify(f"the output that was not shown is in {self.path}")
         is_needed = self._had_trouble or self.holds_unshown_output
         if not self._is_default or is_needed or (self.path / BAD_SAMPLES).exists():
             (self.path / DIAGNOSIS).unlink(missing_ok=True)
@@ -121,7 +121,7 @@ class RunFolder:
         except OSError:
             raise error from None
         self._made_parent = self._has_failed = False
-        tell(f"{error}; the logs go to {self.path}", "warning")
+        notify(f"{error}; the logs go to {self.path}", "warning")
 
     def _remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

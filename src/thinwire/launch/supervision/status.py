@@ -1,6 +1,5 @@
 """What an agent knows of one rank. It travels between machines as JSON."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from thinwire.diagnose.causes import Strength
 from thinwire.diagnose.finding import Finding
-from thinwire.diagnose.frames import Frame
+from thinwire.diagnose.frames import Frame, own_frames
 
 
 class Collective(NamedTuple):
@@ -18,7 +17,7 @@ class Collective(NamedTuple):
     shapes: str
 
 
-class Helper(NamedTuple):
+class BusyChild(NamedTuple):
     """A busy process under a rank."""
 
     name: str
@@ -26,7 +25,7 @@ class Helper(NamedTuple):
     open_file: str
 
 
-class Casualty(NamedTuple):
+class Failure(NamedTuple):
     finding: Finding
     strength: Strength
     time: float
@@ -39,8 +38,8 @@ class Status:
     host: str
     pid: int
     exit_code: int | None = None
-    casualty: Casualty | None = None
-    unwinding: Casualty | None = None
+    failure: Failure | None = None
+    unwinding: Failure | None = None
     """An exception that it has been handling for a while, in an `except` or `finally` block."""
     is_silent: bool = False
     """Whether its heartbeat has stopped, which leaves its counts stale."""
@@ -49,13 +48,18 @@ class Status:
     stack: list[Frame] = field(default_factory=list)
     collectives: int = 0
     """How many it has started in the default group, or else in its busiest, as under Horovod."""
+    steps: int = 0
+    waited: float = 0.0
+    """Seconds in all, for other ranks in compressed exchanges."""
+    declared_wait: str = ""
+    """Where thinwire's own code has said that it waits for other ranks."""
     pending: list[Collective] = field(default_factory=list)
     condition: str = ""
     """A remark on how it is stuck, such as that it holds the GIL."""
     exiting: bool = False
     examined: bool = False
     """Whether its stacks have been taken since it went idle."""
-    helpers: list[Helper] = field(default_factory=list)
+    children: list[BusyChild] = field(default_factory=list)
 
     @property
     def has_finished(self) -> bool:
@@ -70,19 +74,10 @@ class Status:
                 is_a_step = frame.path.endswith("/optimizer.py")
                 return "hvd.DistributedOptimizer" if is_a_step else f"hvd.{frame.function}"
         if self.pending:
-            first = self.pending[0]
-            return f"{first.operation} #{first.number}" + f" of group {first.group}" * (
-                first.group != "0"
-            )
-        calls = [
-            frame.function for frame in self.stack if frame.path.endswith("/distributed_c10d.py")
-        ]
-        if calls or any("thinwire/sync/agreement.py" in frame.path for frame in self.stack):
-            return calls[0] if calls else "thinwire.compress"
-        # The flight recorder misses the sends and receives of a large exchange.
-        if any("thinwire/sync/" in at.path and at.function == "_carry" for at in self.stack[-1:]):
-            return "thinwire's exchange"
-        return None
+            group, number, operation, _ = self.pending[0]
+            return f"{operation} #{number}" + f" of group {group}" * (group != "0")
+        calls = (at.function for at in self.stack if at.path.endswith("/distributed_c10d.py"))
+        return self.declared_wait or next(calls, None)
 
     @property
     def _awaits_a_thread(self) -> bool:
@@ -92,25 +87,27 @@ class Status:
         )
 
     def to_data(self) -> dict[str, Any]:
-        data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        errors = {"casualty": self.casualty, "unwinding": self.unwinding}
+        data = vars(self).copy()
+        if self.idle < 1:  # A busy rank's stack shares the link with its gradients.
+            data["stack"] = [*own_frames(self.stack[:-2])[-2:], *self.stack[-2:]]
+        errors = {"failure": self.failure, "unwinding": self.unwinding}
         return data | {
             key: each and (each.finding.to_data(), *each[1:]) for key, each in errors.items()
         }
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Status":
-        def error(row: Any) -> Casualty | None:
-            return row and Casualty(Finding.from_data(row[0]), Strength(row[1]), row[2])
+        def error(row: Any) -> Failure | None:
+            return row and Failure(Finding.from_data(row[0]), Strength(row[1]), row[2])
 
         rebuilt = {
-            "casualty": error(data["casualty"]),
+            "failure": error(data["failure"]),
             "unwinding": error(data["unwinding"]),
             "stack": [Frame(*frame) for frame in data["stack"]],
             "pending": [Collective(*each) for each in data["pending"]],
-            "helpers": [
-                Helper(name, [Frame(*f) for f in stack], file)
-                for name, stack, file in data["helpers"]
+            "children": [
+                BusyChild(name, [Frame(*f) for f in stack], file)
+                for name, stack, file in data["children"]
             ],
         }
         return Status(**{**data, **rebuilt})

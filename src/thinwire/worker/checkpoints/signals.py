@@ -5,11 +5,10 @@ import signal
 import threading
 import time
 import weakref
-from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from thinwire.worker.scratch import Scratch
+from thinwire.worker.agent_link import tell_agent
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _ECHO_SECONDS = 5
@@ -30,9 +29,7 @@ class Listener:
             if (earlier := signal.signal(number, _handle)) is not _handle:
                 _earlier_handlers[number] = earlier or signal.SIG_DFL
         _listeners.add(self)
-        if scratch := Scratch.of_this_rank():
-            with suppress(OSError):
-                scratch.saver.write_text(str(self.pid))
+        tell_agent("saves-on-signal")
 
     def close(self) -> None:
         """A request that came too late for a step takes its usual course now."""
@@ -48,9 +45,7 @@ class Listener:
 
     def leave(self, number: int, account: str) -> NoReturn:
         """The script's own handler gets its turn, now that nothing can be lost."""
-        if scratch := Scratch.of_this_rank():
-            with suppress(OSError):
-                scratch.preempted.write_text(account)
+        tell_agent("saved", account=account)
         was_here, self.received = self.received, 0
         _listeners.discard(self)
         for each in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
@@ -66,9 +61,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if _listeners and not own and number == signal.SIGUSR1:
         return  # It is meant for the parent, which may need this worker until it has saved.
     if own and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-        signal.signal(
-            signal.SIGCHLD, signal.SIG_DFL
-        )  # It raises when SIGTERM ends torch's workers.
+        # Torch's handler raises when SIGTERM ends its workers.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not own or any(e.received == number and now - e.received_at > _ECHO_SECONDS for e in own):
         signal.signal(number, _earlier_handlers[number])
         signal.raise_signal(number)

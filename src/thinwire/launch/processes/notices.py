@@ -7,7 +7,7 @@ import sys
 from thinwire.terminal import say
 
 
-def tell(text: str, level: str = "") -> None:
+def notify(text: str, level: str = "") -> None:
     """A closed terminal, or a `tee` that Ctrl-C has ended, must not end the ranks."""
     try:
         say(text, level)

@@ -13,30 +13,31 @@ from thinwire.diagnose.frames import Frame, describe_stack, main_thread_of_dump
 from thinwire.diagnose.logs.lines import clean
 from thinwire.diagnose.logs.verdict import finding_for, root_clue, with_sequel
 from thinwire.diagnose.secrets import shortened
-from thinwire.launch.supervision.stacks import with_source
-from thinwire.launch.supervision.status import Casualty, Status
+from thinwire.launch.monitoring.stacks import own_stack, with_source
+from thinwire.launch.processes.links import RankLink
+from thinwire.launch.supervision.status import Failure, Status
 from thinwire.terminal import in_bytes
-from thinwire.worker.scratch import Scratch, read
+from thinwire.worker.scratch import read
 
 PREEMPTED = "preempted"
 
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _VAGUE = ("native-crash", NO_KNOWN_CAUSE)
-_LAST_WORDS = 10
+_LAST_LINES = 10
 _LONGEST_MESSAGE = 14
 _DEAD_WORKER = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? (\d+)[^)]*\) (?:is killed by signal: (\w+))?"
 )
 
 
-def perform_autopsy(
-    status: Status, scratch: Scratch, output: bytes, memory_kills: int | None
-) -> Casualty:
+def cause_of_exit(
+    status: Status, link: RankLink, output: bytes, memory_kills: int | None
+) -> Failure:
     """`memory_kills` is how many processes the kernel has killed for memory, if it will say."""
-    traceback, code = read(scratch.traceback), status.exit_code or 0
-    ended_at = scratch.traceback.stat().st_mtime if traceback else time.time()
-    if not traceback and (finding := preemption(scratch)):
-        return Casualty(finding, Strength.SIGN, ended_at)
+    traceback, code = link.traceback, status.exit_code or 0
+    ended_at = link.raised_at or time.time()
+    if not traceback and (finding := preemption(link)):
+        return Failure(finding, Strength.SIGN, ended_at)
     told = read_messages(status, traceback, output)
     is_settled = told and told.strength == Strength.SIGN and told.finding.id != "host-oom"
     # An abort is how native code raises, so its message may say more than the signal does.
@@ -44,12 +45,12 @@ def perform_autopsy(
     who = f"rank {status.rank} ({status.host}, pid {status.pid})"
 
     if not is_settled and (match := _DEAD_WORKER.search(traceback)):
-        finding = _dead_worker(status, scratch, match, memory_kills)
+        finding = _dead_worker(status, link, match, memory_kills)
     elif told and (traceback or code > 0 or (aborted and told.finding.id not in _VAGUE)):
         return told._replace(finding=_with_whole_message(told.finding, traceback), time=ended_at)
     elif -code in _FAULTS:
         said = _last_lines(output, 2) if aborted else []
-        finding = _native_crash(who, read(scratch.crash()), -code, said)
+        finding = _native_crash(who, read(link.folder.crash()), -code, said)
     elif code < 0:
         finding = _killed(who, -code, status.stack, memory_kills)
     else:
@@ -63,15 +64,14 @@ def perform_autopsy(
             headline=f"rank {status.rank} exited with status {code}, and no exception",
             fix="look for a call to exit() with that status",
         )
-    return Casualty(finding, Strength.UNEXPLAINED, ended_at)
+    return Failure(finding, Strength.UNEXPLAINED, ended_at)
 
 
-def preemption(scratch: Scratch) -> Finding | None:
-    account = read(scratch.preempted)
-    return Finding.of(PREEMPTED, [account], severity="warning") if account else None
+def preemption(link: RankLink) -> Finding | None:
+    return Finding.of(PREEMPTED, [link.saved], severity="warning") if link.saved else None
 
 
-def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casualty | None:
+def read_messages(status: Status, traceback: str, output: bytes = b"") -> Failure | None:
     """The exception that ended the rank counts most. Earlier output counts if it explains that."""
     scan = scan_text(traceback.encode(), status.rank)
     everything = scan_text(output + b"\n" + traceback.encode(), status.rank)
@@ -81,8 +81,8 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casual
             clue.strength < Strength.UNEXPLAINED or clue.cause in CAUSES[wider.cause].explains
         )
     else:
-        # With no exception to go by, only an error among the rank's last words is its cause.
-        is_last = wider and everything.quiet - wider.event.quiet_before <= _LAST_WORDS
+        # With no exception to go by, only an error among the rank's last lines is its cause.
+        is_last = wider and everything.quiet - wider.event.quiet_before <= _LAST_LINES
         prefers_wider = bool(wider and is_last and wider.event.kind != "warning")
     if prefers_wider:
         clue, scan = wider, everything
@@ -94,7 +94,7 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Casual
     finding = finding_for(clue, "error", where=f"{status.host}, pid {status.pid}")
     # An echo is this rank's own error, however little it says.
     strength = Strength.HINT if clue.strength == Strength.ECHO else clue.strength
-    return Casualty(with_sequel(finding, clue, scan), strength, time.time())
+    return Failure(with_sequel(finding, clue, scan), strength, time.time())
 
 
 def _with_whole_message(finding: Finding, traceback: str) -> Finding:
@@ -113,12 +113,12 @@ def _with_whole_message(finding: Finding, traceback: str) -> Finding:
 
 
 def _dead_worker(
-    status: Status, scratch: Scratch, match: re.Match[str], memory_kills: int | None
+    status: Status, link: RankLink, match: re.Match[str], memory_kills: int | None
 ) -> Finding:
-    worker = scratch.workers().get(int(match[1]))
+    worker = dict(link.loader_workers).get(int(match[1]))
     name = "a loader worker" if worker is None else f"loader worker {worker}"
     who = f"{name} of rank {status.rank} ({status.host}, pid {match[1]})"
-    if worker is not None and (dump := read(scratch.crash(worker))):
+    if worker is not None and (dump := read(link.folder.crash(worker))):
         return _native_crash(who, dump, 0)
     if match[2] == "Killed":
         return _killed(who, signal.SIGKILL, [], memory_kills)
@@ -134,12 +134,9 @@ def _dead_worker(
 def _native_crash(who: str, dump: str, number: int, said: list[str] | None = None) -> Finding:
     crashed = re.split(r"\n\n", dump.partition("Current thread")[2])[0]
     stack = with_source(main_thread_of_dump(crashed) or main_thread_of_dump(dump))
-    starts = [at for at, frame in enumerate(stack) if frame.function == "_worker_loop"]
-    kind = (
-        re.findall(r"Fatal Python error: (.*)", dump)
-        or [signal.strsignal(number or signal.SIGSEGV)]
-    )[0]
-    at = describe_stack(stack[starts[-1] :] if starts else stack)
+    fatal = re.search(r"Fatal Python error: (.*)", dump)
+    kind = fatal[1] if fatal else signal.strsignal(number or signal.SIGSEGV)
+    at = describe_stack(own_stack(stack))
     seen = [f"{who} crashed: {kind}", *(said or []), *(["at", *at] if at else [])]
     if kind == "Bus error":
         return Finding.of(

@@ -19,7 +19,7 @@ from thinwire.launch.rendezvous import admission
 from thinwire.worker.identity import Identity
 
 
-class Roster(RendezvousHandler):
+class StaticRendezvous(RendezvousHandler):
     def __init__(self, launch: Launch, identity: Identity) -> None:
         self._launch = launch
         self._size = launch.machines[1]

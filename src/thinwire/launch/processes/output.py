@@ -14,11 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thinwire.launch.options import Launch
-from thinwire.launch.supervision.logs import Log
+from thinwire.launch.processes.logs import Log
 
 _BLOCKED_SECONDS = 0.5
-_PARTIAL_LINE_SECONDS = 0.05
-"""How long a prompt or a progress bar waits for the rest of its line."""
+_PROMPT_SECONDS = 0.05
+"""How long a progress bar, or any text at a terminal, waits for the rest of its line."""
+_PARTIAL_LINE_SECONDS = 10.0
+"""For other text. On a busy machine, a rank may be paused in the middle of a `print`."""
+_LONGEST_HELD = 1 << 20
 
 
 @dataclass
@@ -27,34 +30,36 @@ class _Stream:
     number: int
     screen: int | None
     prefix: bytes
+    patience: float
+    ends: tuple[int, int]
     held: bytes = b""
     held_since: float = 0.0
     at_line_start: bool = True
-    ends: tuple[int, ...] = ()
     is_only_logged: bool = False
     """Whether some of it has not reached a screen."""
 
     def take(self, data: bytes) -> None:
+        self._rescue(self.log.add(data, self.number))
         self.held_since = self.held_since if self.held else time.monotonic()
         self.held += data
-        self.release(self.held.rfind(b"\n") + 1)
+        self.release(
+            len(self.held) if len(self.held) > _LONGEST_HELD else self.held.rfind(b"\n") + 1
+        )
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.held_since > (_PROMPT_SECONDS if b"\r" in self.held else self.patience)
 
     def release(self, count: int) -> None:
         data, self.held = self.held[:count], self.held[count:]
         if not data:
             return
-        self.held_since = time.monotonic()
-        self._rescue(self.log.add(data, self.number))
-        shown = (
-            self.prefix * self.at_line_start
-            + data[:-1].replace(b"\n", b"\n" + self.prefix)
-            + data[-1:]
-        )
-        self.at_line_start = data.endswith(b"\n")
-        if self.screen is None or not _write(self.screen, shown):
+        lines = data[:-1].replace(b"\n", b"\n" + self.prefix) + data[-1:]
+        if self.screen is None or not _write(self.screen, self.prefix * self.at_line_start + lines):
             self.is_only_logged = True
+        self.at_line_start, self.held_since = data.endswith(b"\n"), time.monotonic()
 
     def finish(self) -> None:
+        self.release(len(self.held))
         self._rescue(self.log.finish(self.number))
 
     def _rescue(self, unlogged: bytes) -> None:
@@ -93,22 +98,14 @@ class Output:
         """Whether the screen's reader has paused, as `less` does. The ranks then wait for it."""
         return time.monotonic() - self._carried_at > _BLOCKED_SECONDS
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, finish_lines: bool = False) -> None:
         """Take in all that has been written so far. A blocked screen is not waited for."""
         if self._lock.acquire(timeout=1):
             try:
                 for _ in range(64):
-                    if not self._carry(flush=True):
+                    if not self._carry():
                         break
-            finally:
-                self._lock.release()
-
-    def finish_lines(self) -> None:
-        """Log the ranks' last lines, which may have no end."""
-        self.catch_up()
-        if self._lock.acquire(timeout=1):
-            try:
-                for key in self._selector.get_map().values():
+                for key in self._selector.get_map().values() if finish_lines else ():
                     key.data.finish()
             finally:
                 self._lock.release()
@@ -116,7 +113,7 @@ class Output:
     def close(self) -> None:
         self._closed = True
         self._thread.join()
-        self.finish_lines()
+        self.catch_up(finish_lines=True)
         for key in list(self._selector.get_map().values()):
             self.is_only_logged |= key.data.is_only_logged
             ours, theirs = key.data.ends
@@ -136,26 +133,26 @@ class Output:
         else:
             ours, theirs = os.pipe()
             path = f"/dev/fd/{theirs}"
-        self._selector.register(
-            ours, selectors.EVENT_READ, _Stream(log, number, screen, prefix, ends=(ours, theirs))
-        )
+        is_interactive = len(self.logs) == 1 or os.isatty(0) or os.isatty(number)
+        patience = _PROMPT_SECONDS if is_interactive else _PARTIAL_LINE_SECONDS
+        stream = _Stream(log, number, screen, prefix, patience, (ours, theirs))
+        self._selector.register(ours, selectors.EVENT_READ, stream)
         return path
 
     def _pump(self) -> None:
         while not self._closed:
-            self._selector.select(_PARTIAL_LINE_SECONDS)
+            self._selector.select(_PROMPT_SECONDS)
             with self._lock:
-                self._carry(flush=False)
+                self._carry()
             self._carried_at = time.monotonic()
 
-    def _carry(self, *, flush: bool) -> bool:
-        ready = self._selector.select(0)
+    def _carry(self) -> bool:
+        # The time comes first, so that a pause of this thread is not taken for one of a rank.
+        now, ready = time.monotonic(), self._selector.select(0)
         for key, _ in ready:
             key.data.take(os.read(key.fd, 1 << 16))
         for key in self._selector.get_map().values():
-            if key.data.held and (
-                flush or time.monotonic() - key.data.held_since > _PARTIAL_LINE_SECONDS
-            ):
+            if key.data.is_overdue(now):
                 key.data.release(len(key.data.held))
         return bool(ready)
 

@@ -10,43 +10,39 @@ from pathlib import Path
 from types import TracebackType
 
 from thinwire.diagnose.secrets import redact
-from thinwire.worker.scratch import STACK_SIGNAL, Scratch, read
-
-_REMEMBERED_PIDS = 8
-"""Several loaders may each have a worker 0 at once."""
+from thinwire.worker.agent_link import tell_agent
+from thinwire.worker.scratch import STACK_SIGNAL, RankFolder
 
 
-def answer_stack_requests(scratch: Scratch) -> None:
+def answer_stack_requests(folder: RankFolder) -> None:
     """Faulthandler needs neither the GIL nor ptrace, and forked children inherit it."""
     with contextlib.suppress(OSError):  # A full disk must not cost the rest of the set-up.
-        faulthandler.register(STACK_SIGNAL, _open_for_good(scratch.stacks), chain=True)
+        faulthandler.register(STACK_SIGNAL, _open_for_good(folder.stacks), chain=True)
 
 
-def record_crashes(scratch: Scratch) -> None:
+def record_crashes(folder: RankFolder) -> None:
     with contextlib.suppress(OSError):
-        faulthandler.enable(_open_for_good(scratch.crash()))
+        faulthandler.enable(_open_for_good(folder.crash()))
 
 
-def hand_over_tracebacks(scratch: Scratch) -> None:
+def hand_over_tracebacks() -> None:
     """An uncaught exception goes to the agent, which logs it and shows only the root cause."""
     previous, pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # Frameworks call the hook for errors that they survive, and those should stay in sight.
-        is_fatal = os.getpid() == pid and getattr(sys, "last_value", None) is error
-        with contextlib.suppress(OSError):
-            if is_fatal:
-                text = redact("".join(traceback.format_exception(kind, error, trace)))
-                partial = scratch.traceback.with_suffix(".partial")
-                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-                partial.replace(scratch.traceback)
+        if os.getpid() == pid and getattr(sys, "last_value", None) is error:
+            text = "".join(traceback.format_exception(kind, error, trace))
+            if tell_agent(
+                "raised", traceback=redact(text).encode(errors="backslashreplace").decode()
+            ):
                 return
         previous(kind, error, trace)
 
     sys.excepthook = hook
 
 
-def watch_loader_workers(scratch: Scratch) -> None:
+def watch_loader_workers(folder: RankFolder) -> None:
     """Torch's workers install crash handlers that print no stack, so ours goes on top."""
     module = sys.modules.get("torch.utils.data._utils.signal_handling")
     install: Callable[[], None] | None = getattr(module, "_set_worker_signal_handlers", None)
@@ -57,10 +53,9 @@ def watch_loader_workers(scratch: Scratch) -> None:
         worker = sys._getframe(1).f_locals.get("worker_id", 0)
         faulthandler.disable()
         install()
+        tell_agent("loader-worker", number=worker)
         with contextlib.suppress(OSError):
-            pids = [*read(scratch.worker_pid(worker)).split(), str(os.getpid())]
-            scratch.worker_pid(worker).write_text(" ".join(pids[-_REMEMBERED_PIDS:]))
-            faulthandler.enable(_open_for_good(scratch.crash(worker)))
+            faulthandler.enable(_open_for_good(folder.crash(worker)))
 
     module._set_worker_signal_handlers = install_both  # type: ignore[attr-defined]
 

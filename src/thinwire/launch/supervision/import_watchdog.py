@@ -1,4 +1,4 @@
-"""Watch the launcher's own import of torch, which a broken installation can crash or hang."""
+"""RankMonitor the launcher's own import of torch, which a broken installation can crash or hang."""
 
 import faulthandler
 import gc

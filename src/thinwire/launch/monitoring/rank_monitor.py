@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import socket
 import subprocess
@@ -16,12 +15,13 @@ import psutil
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.frames import Frame, main_thread_of_dump
 from thinwire.diagnose.secrets import redact, shortened
-from thinwire.launch.supervision.activity import Activity
-from thinwire.launch.supervision.autopsy import perform_autopsy, read_messages
-from thinwire.launch.supervision.logs import Log
-from thinwire.launch.supervision.stacks import busy_helpers, take_stacks, with_source
+from thinwire.launch.monitoring.activity import Activity
+from thinwire.launch.monitoring.exit_cause import cause_of_exit, read_messages
+from thinwire.launch.monitoring.stacks import busy_children, take_stacks, with_source
+from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.logs import Log
 from thinwire.launch.supervision.status import Collective, Status
-from thinwire.worker.scratch import Scratch, read
+from thinwire.worker.scratch import read
 
 _MISSED_BEATS = 3
 _STATES = {
@@ -30,17 +30,16 @@ _STATES = {
 }
 
 
-class Watch:
+class RankMonitor:
     def __init__(
-        self, rank: int, process: subprocess.Popen[bytes], scratch: Scratch, log: Log, pulse: float
+        self, rank: int, process: subprocess.Popen[bytes], link: RankLink, log: Log, interval: float
     ) -> None:
-        self._process, self._scratch, self._log, self._pulse = process, scratch, log, pulse
+        """`interval` is the seconds between its heartbeats."""
+        self._process, self.link, self._log, self._interval = process, link, log, interval
         self._activity = Activity(process.pid)
-        self._main = process.pid
         self._handled = ""
-        self.can_beat = True
-        """Whether the disk has room for its heartbeat."""
-        self._thread: int | None = None
+        self.script_pid = process.pid
+        """Another than the rank's own, where a shell has started the script."""
         self.status = Status(rank=rank, host=socket.gethostname(), pid=process.pid)
 
     @property
@@ -48,41 +47,24 @@ class Watch:
         return self._process.poll() is None
 
     @property
-    def script_pid(self) -> int:
-        """Another than the rank's own, where a shell has started the script."""
-        return self._main
-
-    @property
-    def saver_pid(self) -> int | None:
-        """The process that saves a checkpoint when it is asked to stop, if there is one."""
-        return int(pid) if (pid := read(self._scratch.saver)) else None
-
-    @property
     def has_just_ended(self) -> bool:
         """An uncaught exception counts at once, since a rank can hang on its way out."""
-        if self.status.exit_code is not None:
-            return False
-        return self._process.poll() is not None or (
-            not self.status.casualty and self._scratch.traceback.exists()
-        )
+        has_just_raised = bool(self.link.traceback) and not self.status.failure
+        return self.status.exit_code is None and (has_just_raised or not self.is_running)
 
     def note_end(self, memory_kills: Callable[[], int | None]) -> None:
         self.status = dataclasses.replace(self.status, exit_code=self._process.poll())
-        if self.status.exit_code != 0 and not self.status.casualty:
-            casualty = perform_autopsy(self.status, self._scratch, self._log.tail, memory_kills())
-            self.status = dataclasses.replace(self.status, casualty=casualty)
+        if self.status.exit_code != 0 and not self.status.failure:
+            failure = cause_of_exit(self.status, self.link, self._log.tail, memory_kills())
+            self.status = dataclasses.replace(self.status, failure=failure)
 
     @property
     def is_cleaning_up(self) -> bool:
         """Whether it has raised, and is still running its `finally` blocks or exit handlers."""
         status = self.status
-        has_raised = status.casualty or status.unwinding or self._scratch.traceback.exists()
-        return (
-            bool(has_raised)
-            and self._process.poll() is None
-            and not _awaits_threads(status.stack)
-            and not status.waits_in
-        )
+        has_raised = status.failure or status.unwinding or self.link.traceback
+        is_held_up = _awaits_threads(status.stack) or status.waits_in
+        return bool(has_raised and self.is_running and not is_held_up)
 
     @property
     def awaits_children(self) -> bool:
@@ -100,23 +82,21 @@ class Watch:
     def pass_on(self, number: int) -> None:
         """To the script alone, also where a shell started it."""
         with contextlib.suppress(OSError):
-            if self._process.poll() is None:
-                os.kill(self.saver_pid or self._main, number)
+            if self.is_running:
+                os.kill(self.link.saver_pid or self.script_pid, number)
 
     def observe(self, *, afresh: bool) -> None:
         if self.status.exit_code is not None:
             return
         if afresh:
             self._activity = Activity(self._process.pid)
-        beat: dict[str, Any] = json.loads(read(self._scratch.heartbeat) or "{}")
-        if not self.can_beat:  # Its last beat is stale, so it is judged from outside.
-            beat = {key: beat[key] for key in ("pid", "thread") if key in beat}
+        beat = self.link.heartbeat
         if "pid" in beat and not psutil.pid_exists(beat["pid"]):
             beat = {}  # A shell script has gone on to its next command.
-        self._main, self._thread = beat.get("pid", self._process.pid), beat.get("thread")
+        self.script_pid = beat.get("pid", self._process.pid)
         stack = [Frame(*each) for each in beat.get("stack", ())]
         is_silent = (
-            "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._pulse
+            "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._interval
         )
         worked_at = self._activity.worked_at
         self._activity.observe(beat, stack, is_silent=is_silent, output=self._log.size)
@@ -128,10 +108,12 @@ class Watch:
             "is_silent": is_silent,
             "collectives": started.get("0", max(started.values(), default=self.status.collectives)),
             "pending": [] if is_silent else [Collective(*each) for each in beat.get("pending", ())],
+            "declared_wait": "" if is_silent else beat.get("waiting_in", ""),
+            **{count: beat[count] for count in ("steps", "waited") if count in beat},
         }
         if afresh or not self.status.examined or self._activity.worked_at != worked_at:
             spins = "it spins in a loop that changes nothing" if beat.get("spinning") else ""
-            news |= {"stack": stack, "examined": False, "helpers": [], "condition": spins}
+            news |= {"stack": stack, "examined": False, "children": [], "condition": spins}
         if (handled := beat.get("handling", "")) != self._handled:
             self._handled = handled
             news["unwinding"] = read_messages(self.status, handled) if handled else None
@@ -139,19 +121,14 @@ class Watch:
 
     def examine(self, file: Path, deadline: float) -> None:
         """Take stacks by signal. That is safest on a process at rest, so it is done only then."""
-        own, *others = dumps = take_stacks(
-            self._process.pid, self._main, self._thread, self._scratch, deadline
-        )
+        own, *others = dumps = take_stacks(self._process.pid, self.script_pid, self.link, deadline)
         with (
             contextlib.suppress(OSError),
             open(file, "a", encoding="utf-8", opener=_privately) as saved,
         ):
-            for dump in dumps:
-                title = (
-                    f"rank {self.status.rank}, {dump.name}, pid {dump.pid}, at "
-                    f"{time.strftime('%H:%M:%S')}"
-                )
-                saved.write(f"== {title}\n{redact(dump.text) or 'no answer'}\n\n")
+            for name, pid, text in dumps:
+                title = f"rank {self.status.rank}, {name}, pid {pid}, at {time.strftime('%T')}"
+                saved.write(f"== {title}\n{redact(text) or 'no answer'}\n\n")
         self._activity.overlook_latest()
         # A rank that cannot answer was last seen a moment before it stuck, which could mislead.
         stack = main_thread_of_dump(own.text)
@@ -160,21 +137,20 @@ class Watch:
             examined=True,
             condition=self._condition(stack),
             stack=with_source(stack),
-            helpers=busy_helpers(others, self._scratch)[:2],
+            children=busy_children(others)[:2],
         )
 
     def complete_log(self) -> None:
-        crashes = sorted(self._scratch.folder.glob("crash*.txt"))
-        for path in (*crashes, self._scratch.traceback):
+        for path in sorted(self.link.folder.path.glob("crash*.txt")):
             self._log.add(read(path).encode())
-        if self._handled and self.status.exit_code is None and not self._scratch.traceback.exists():
-            self._log.add(
-                f"Stopped while it was handling:\n{self._handled}".encode(errors="replace")
-            )
+        self._log.add(self.link.traceback.encode())
+        if self._handled and self.status.exit_code is None and not self.link.traceback:
+            note = f"Stopped while it was handling:\n{self._handled}"
+            self._log.add(note.encode(errors="replace"))
 
     def _condition(self, stack: list[Frame]) -> str:
         with contextlib.suppress(psutil.Error):
-            if state := _STATES.get(psutil.Process(self._main).status()):
+            if state := _STATES.get(psutil.Process(self.script_pid).status()):
                 return state
         if self.status.is_silent:
             return "it holds the GIL in native code"
@@ -191,6 +167,4 @@ def _privately(path: str, flags: int) -> int:
 
 
 def _awaits_threads(stack: list[Frame]) -> bool:
-    return (
-        bool(stack) and stack[0].path.endswith("/threading.py") and stack[0].function == "_shutdown"
-    )
+    return any(at.path.endswith("/threading.py") and at.function == "_shutdown" for at in stack[:1])

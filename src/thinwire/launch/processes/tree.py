@@ -11,39 +11,40 @@ from pathlib import Path
 import psutil
 
 # It waits for its input to close, which happens however the launcher ends.
-_GUARDIAN = """
+_REAPER = """
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
 rm -rf -- "$0"
 """
 
 
-class Family:
+class ProcessTree:
     """The process groups of the ranks, and of descendants that have left those."""
 
-    def __init__(self, ranks: Sequence[subprocess.Popen[bytes]], scratch: Path) -> None:
+    def __init__(self, ranks: Sequence[subprocess.Popen[bytes]], folder: Path) -> None:
+        """`folder` is removed when they have ended."""
         self._ranks = ranks
         self._groups = {rank.pid for rank in ranks}
         self._spared: dict[int, int] = {}
         """The signal that each saver's group has yet to get."""
-        self._guardian = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDIAN, scratch],
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
             bufsize=0,
         )
-        self._tell_guardian()
+        self._tell_reaper()
 
-    def take_census(self) -> None:
+    def refresh(self) -> None:
         for rank in self._ranks:
             for process in descendants(rank.pid) if rank.poll() is None else ():
                 with contextlib.suppress(OSError):
                     self._groups.add(os.getpgid(process.pid))
         # A group that has emptied is forgotten, since its number may be used again.
         self._groups = {group for group in self._groups if _send(group, 0)}
-        self._tell_guardian()
+        self._tell_reaper()
 
     @property
     def has_members(self) -> bool:
@@ -65,7 +66,7 @@ class Family:
 
     def ask_to_stop(self, request: int, savers: Sequence[int] = ()) -> None:
         """`savers` are asked alone, since they need their loader workers until they have saved."""
-        self.take_census()
+        self.refresh()
         for pid in savers:
             with contextlib.suppress(OSError):
                 if (group := os.getpgid(pid)) in self._groups:
@@ -78,29 +79,26 @@ class Family:
 
     def kill(self) -> None:
         if self._groups:
-            self.take_census()
+            self.refresh()
             for group in self._groups:
                 _send(group, signal.SIGKILL)
-            self._wait(2)
+            deadline = time.monotonic() + 2
+            while any(rank.poll() is None for rank in self._ranks) and time.monotonic() < deadline:
+                time.sleep(0.01)
             self.release()
 
     def release(self) -> None:
         """Leave any survivors alone, as `python` does when a script ends well."""
         self._groups = set()
-        self._tell_guardian()
+        self._tell_reaper()
 
     def close(self) -> None:
-        self._guardian.communicate()
+        self._reaper.communicate()
 
-    def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while any(rank.poll() is None for rank in self._ranks) and time.monotonic() < deadline:
-            time.sleep(0.01)
-
-    def _tell_guardian(self) -> None:
-        assert self._guardian.stdin
+    def _tell_reaper(self) -> None:
+        assert self._reaper.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._guardian.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
+            self._reaper.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
 
 
 def descendants(pid: int) -> list[psutil.Process]:

@@ -1,4 +1,4 @@
-"""How the agents of several machines share their ranks' status, and node 0's ruling.
+"""How the agents of several machines share their ranks' status, and node 0's verdict.
 
 It goes through the rendezvous store, so it needs no port of its own. Over a cut link the store
 blocks, so only a side thread ever touches it.
@@ -10,62 +10,39 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
 
 import torch.distributed as dist
 
-from thinwire.diagnose.finding import Diagnosis
 from thinwire.launch.supervision.status import Status
+from thinwire.launch.supervision.verdicts import LOST_SECONDS, Verdict
 
 _SECONDS = 0.25
-FAREWELL_SECONDS = 3.0
-LOST_SECONDS = 3.0
-"""A machine that is silent for this long may be gone."""
+CLOSING_SECONDS = 3.0
 _ANSWER_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Ruling:
-    kind: Literal["success", "failure", "hang", "recovery", "regroup"]
-    diagnosis: Diagnosis | None = None
-    exit_status: int = 1
-    is_from_outside: bool = False
-    """Whether the job was asked to stop. Its ranks are healthy then, and may want to save."""
+class NodeReport:
+    statuses: Sequence[Status] = ()
+    verdict: Verdict | None = None
+    is_saving: bool = False
+    """Whether ranks are still at work after the verdict. Node 0 answers for all machines."""
 
     @property
     def is_final(self) -> bool:
-        return self.kind not in ("hang", "recovery")
-
-    def to_data(self) -> list[Any]:
-        diagnosis = self.diagnosis and self.diagnosis.to_json()
-        return [self.kind, diagnosis, self.exit_status, self.is_from_outside]
-
-    @staticmethod
-    def from_data(data: Sequence[Any]) -> "Ruling":
-        return Ruling(data[0], data[1] and Diagnosis.from_json(data[1]), *data[2:])
+        return bool(self.verdict and self.verdict.is_final)
 
 
-@dataclass(frozen=True)
-class Post:
-    statuses: Sequence[Status] = ()
-    ruling: Ruling | None = None
-    is_saving: bool = False
-    """Whether ranks are still at work after the ruling. Node 0 answers for all machines."""
-
-
-class Board:
+class StatusExchange:
     """Node 0 reads every post, and the others read only its."""
 
     def __init__(
         self, store: dist.Store, node: int, nodes: int, has_newcomers: Callable[[], bool] | None
     ) -> None:
-        self._store, self._node, self._has_newcomers = (
-            dist.PrefixStore("board", store),
-            node,
-            has_newcomers,
-        )
-        self.own = Post()
-        self.others = {each: Post() for each in (range(1, nodes) if node == 0 else [0])}
+        self._store = dist.PrefixStore("statuses", store)
+        self._node, self._has_newcomers = node, has_newcomers
+        self.own = NodeReport()
+        self.others = {each: NodeReport() for each in (range(1, nodes) if node == 0 else [0])}
         self.newcomers = False
         self.is_broken = False
         """Whether the store has closed the connection, which means that its machine has gone."""
@@ -85,7 +62,7 @@ class Board:
         return [
             node
             for node, post in self.others.items()
-            if (post.is_saving or not (post.ruling and post.ruling.is_final))
+            if (post.is_saving or not post.is_final)
             and self.silence(node) < (_ANSWER_SECONDS if post.is_saving else LOST_SECONDS)
         ]
 
@@ -94,19 +71,15 @@ class Board:
         self.own = replace(self.own, is_saving=is_saving)
 
     def close(self, patience: float, given_up: Callable[[], bool]) -> bool:
-        """Wait for the others to learn the ruling. Return whether the store still answers."""
+        """Wait for the others to learn the verdict. Return whether the store still answers."""
         deadline = time.monotonic() + patience
         while self._thread.is_alive() and time.monotonic() < deadline and not given_up():
-            if self._sent is self.own and all(
-                post.ruling and post.ruling.is_final for post in self.others.values()
-            ):
+            if self._sent is self.own and all(post.is_final for post in self.others.values()):
                 break
             time.sleep(0.02)
         self._closed = True
         if self._thread.is_alive():
-            is_cut = given_up() or (
-                self.others and min(map(self.silence, self.others)) > LOST_SECONDS
-            )
+            is_cut = given_up() or min(map(self.silence, self.others), default=0) > LOST_SECONDS
             self._thread.join(1 if is_cut else _ANSWER_SECONDS)
         return not self._thread.is_alive()
 
@@ -122,18 +95,13 @@ class Board:
         own = self.own
         # Node 0's statuses interest nobody else.
         statuses = [status.to_data() for status in own.statuses if self._node]
-        self._store.set(
-            str(self._node),
-            json.dumps([time.time(), statuses, own.ruling and own.ruling.to_data(), own.is_saving]),
-        )
+        data = own.verdict and own.verdict.to_data()
+        self._store.set(str(self._node), json.dumps([time.time(), statuses, data, own.is_saving]))
         self._sent = own
         for node, (last, _) in self._heard.items():
             if self._store.check([str(node)]) and (text := self._store.get(str(node))) != last:
-                _, statuses, ruling, is_saving = json.loads(text)
-                self.others[node] = Post(
-                    list(map(Status.from_data, statuses)),
-                    ruling and Ruling.from_data(ruling),
-                    is_saving,
-                )
+                _, rows, data, is_saving = json.loads(text)
+                verdict = data and Verdict.from_data(data)
+                self.others[node] = NodeReport([*map(Status.from_data, rows)], verdict, is_saving)
                 self._heard[node] = text, time.monotonic()
         self.newcomers = bool(self._node == 0 and self._has_newcomers and self._has_newcomers())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from thinwire.diagnose.frames import Frame, is_importing
-from thinwire.launch.supervision.family import descendants
+from thinwire.launch.processes.tree import descendants
 from thinwire.worker.scratch import read
 
 _BUSY_MAIN_THREAD = 0.05
@@ -34,7 +34,7 @@ class _Usage(NamedTuple):
     main_cpu: float
     main_bytes: int
     own_cpu: float
-    helpers_cpu: float
+    children_cpu: float
     bytes: int
     memory: int
 
@@ -47,7 +47,6 @@ class Activity:
         self._stacks: set[tuple[Frame, ...]] = set()
         self._output = 0
         self._peak = 0
-        self._traffic: tuple[float, int] | None = None
         self.worked_at = time.monotonic()
 
     def observe(
@@ -61,17 +60,17 @@ class Activity:
             tuple(stack) not in self._stacks and len(self._stacks) < _REMEMBERED_STACKS
         )
         self._stacks.add(tuple(stack))
-        if beat.get("started") != earlier.get("started"):
+        if any(beat.get(count) != earlier.get(count) for count in ("started", "steps")):
             self._usage, working = None, True  # The usual case, and the cheap one.
         else:
-            pending = bool(beat.get("pending"))
+            waits = bool(beat.get("pending") or beat.get("waiting_in"))
             # A runtime that spins as it starts stands still in the importer, or in torch.cuda.
             starting = "traffic" in beat and is_importing(stack[-1:])
-            burns_in_vain = is_silent or pending or starting or beat.get("spinning")
+            burns_in_vain = is_silent or waits or starting or beat.get("spinning")
             used = self._uses_the_machine(stack, counts_own_cpu=not burns_in_vain)
             debugged = any(frame.path.endswith(_DEBUGGERS) for frame in stack)
-            # While it waits in a collective, whatever prints is a side thread.
-            working = self._moves_data() or used or debugged or (printed and not pending)
+            # While it waits for other ranks, whatever prints is a side thread.
+            working = self._moves_data(earlier) or used or debugged or (printed and not waits)
         if working:
             self._stacks = {tuple(stack)}
         if working or is_somewhere_new:
@@ -81,21 +80,16 @@ class Activity:
         """Writing a stack dump on request is not work."""
         self._usage = None
 
-    def _moves_data(self) -> bool:
-        before = self._traffic
-        self._traffic = (
-            (self._beat["time"], self._beat["traffic"]) if "traffic" in self._beat else None
-        )
-        if not before or not self._traffic:
+    def _moves_data(self, earlier: Mapping[str, Any]) -> bool:
+        if "traffic" not in earlier or "traffic" not in self._beat:
             return False
-        return self._traffic[1] - before[1] > _BUSY_TRAFFIC * (self._traffic[0] - before[0])
+        moved, seconds = (self._beat[key] - earlier[key] for key in ("traffic", "time"))
+        return moved > _BUSY_TRAFFIC * seconds
 
     def _uses_the_machine(self, stack: list[Frame], *, counts_own_cpu: bool) -> bool:
         before, self._usage = self._usage, _measure(self._pid, self._beat.get("pid", self._pid))
-        grew, self._peak = (
-            self._usage.memory > self._peak + _GROWTH,
-            max(self._peak, self._usage.memory),
-        )
+        grew = self._usage.memory > self._peak + _GROWTH
+        self._peak = max(self._peak, self._usage.memory)
         if before is None:
             return False
         spent = _Usage(*(now - then for now, then in zip(self._usage, before, strict=True)))  # type: ignore[arg-type]
@@ -106,20 +100,20 @@ class Activity:
         # A loader worker that delivers shows in the main thread's reads. Any other is stuck.
         calls = {frame.function for frame in stack}
         awaits_a_batch = "_try_get_data" in calls or {"_next_step", "_await_workers"} <= calls
-        helped = spent.helpers_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
+        helped = spent.children_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
         moved = spent.main_bytes > 0 or spent.bytes > _BUSY_BYTES * spent.time
         return grew or moved or helped or (computes and counts_own_cpu)
 
 
 def _measure(root: int, main: int) -> _Usage:
-    own_cpu = helpers_cpu = 0.0
+    own_cpu = children_cpu = 0.0
     moved = memory = 0
     for pid in (root, *(process.pid for process in descendants(root))):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             times = process.cpu_times()
             own_cpu += times.user + times.system if pid == main else 0
-            helpers_cpu += sum(times[:4]) - (times.user + times.system if pid == main else 0)
+            children_cpu += sum(times[:4]) - (times.user + times.system if pid == main else 0)
             memory += process.memory_info().rss
             moved += _bytes_moved(Path(f"/proc/{pid}/io"))
     thread = Path(f"/proc/{main}/task/{main}")
@@ -129,7 +123,7 @@ def _measure(root: int, main: int) -> _Usage:
         sum(map(int, ticks)) / 100,
         _bytes_moved(thread / "io"),
         own_cpu,
-        helpers_cpu,
+        children_cpu,
         moved,
         memory,
     )

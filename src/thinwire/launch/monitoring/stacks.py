@@ -1,0 +1,95 @@
+"""Ask a rank and the processes under it where they are."""
+
+import contextlib
+import linecache
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from thinwire.diagnose.frames import Frame, main_thread_of_dump
+from thinwire.diagnose.secrets import shortened
+from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.tree import descendants
+from thinwire.launch.supervision.status import BusyChild
+from thinwire.worker.scratch import STACK_SIGNAL
+
+_ANSWER_SECONDS = 0.3
+_FETCHING = re.compile(r"/_utils/fetch\.py|/thinwire/data/(?!workers/)")
+
+
+class Dump(NamedTuple):
+    name: str
+    pid: int
+    text: str
+
+
+def take_stacks(root: int, main: int, link: RankLink, deadline: float) -> list[Dump]:
+    """The rank's own comes first. Those that miss the deadline are left out."""
+    # A signal would cut short a native sleep, so the heartbeat's thread takes it.
+    beats = sys.platform == "linux" and link.heartbeat.get("pid") == main
+    asked = link.heartbeat.get("thread", main) if beats else main
+    dumps = [Dump("main process", main, _ask(asked, link.folder.stacks))]
+    workers = dict(link.loader_workers)
+    others = [process.pid for process in descendants(root) if process.pid != main]
+    for pid in sorted(others, key=lambda pid: pid not in workers):
+        if time.monotonic() < deadline:
+            name = f"loader worker {workers[pid]}" if pid in workers else "child process"
+            dumps.append(Dump(name, pid, _ask(pid, link.folder.stacks)))
+    return dumps
+
+
+def busy_children(dumps: Iterable[Dump]) -> list[BusyChild]:
+    """Leave out workers that only wait for their next task."""
+    children = []
+    for name, pid, text in dumps:
+        stack = own_stack(with_source(main_thread_of_dump(text)))
+        if any(not frame.is_library or _FETCHING.search(frame.path) for frame in stack):
+            children.append(BusyChild(f"{name} (pid {pid})", stack, _open_file(pid)))
+    return children
+
+
+def own_stack(stack: list[Frame]) -> list[Frame]:
+    """Without the frames that a forked process has from its parent."""
+    starts = [
+        at for at, each in enumerate(stack) if each.function in ("_worker_loop", "_bootstrap")
+    ]
+    return stack[max(starts, default=0) :]
+
+
+def with_source(stack: Iterable[Frame]) -> list[Frame]:
+    return [
+        frame
+        if frame.is_library
+        else frame._replace(code=shortened(linecache.getline(frame.path, frame.line).strip(), 160))
+        for frame in stack
+    ]
+
+
+def _ask(pid: int, dumps: Path) -> str:
+    with contextlib.suppress(OSError), dumps.open(errors="replace") as file:
+        file.seek(0, 2)
+        os.kill(pid, STACK_SIGNAL)
+        text, deadline = "", time.monotonic() + _ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            if not (more := file.read()) and text:
+                break
+            text += more
+        return text
+    return ""
+
+
+def _open_file(pid: int) -> str:
+    """The data file that it opened last, if it holds one."""
+    with contextlib.suppress(psutil.Error):
+        for file in sorted(psutil.Process(pid).open_files(), key=lambda file: -file.fd):
+            is_read = getattr(file, "mode", "r") == "r" and file.fd > 2
+            if is_read and not file.path.startswith(("/dev/", "/proc/")):
+                return file.path
+    return ""

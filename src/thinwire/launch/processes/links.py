@@ -1,0 +1,106 @@
+"""The agent's end of the links to its ranks. `worker/agent_link.py` has the other."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import socket
+import socketserver
+import tempfile
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from thinwire.errors import ThinwireError
+from thinwire.launch.processes.notices import notify
+from thinwire.worker.agent_link import VERSION, MembershipChange, at_address, send
+from thinwire.worker.heartbeat import SECONDS_VARIABLE
+from thinwire.worker.scratch import FIRST_LOCAL_RANK_VARIABLE, FOLDERS_VARIABLE, RankFolder
+
+_REMEMBERED_WORKERS = 256
+
+
+class RankLink:
+    """What one rank's processes have said."""
+
+    def __init__(self, folder: RankFolder) -> None:
+        self.folder = folder
+        self.heartbeat: dict[str, Any] = {}
+        self.traceback, self.raised_at = "", 0.0
+        self.found_ddp = False
+        self.saver_pid: int | None = None
+        """The process that saves a checkpoint when it is asked to stop."""
+        self.saved = ""
+        """What that has saved, in words."""
+        self.loader_workers: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_WORKERS)
+        """Each one's process id and number."""
+        self.has_applied: dict[int, bool] = {}
+        """By generation. False if the change came too late."""
+        self._connection: socket.socket | None = None
+
+    def send(self, change: MembershipChange) -> None:
+        if self._connection is None:
+            raise ConnectionError("the rank has yet to send a heartbeat")
+        send(self._connection, "membership", change=dataclasses.asdict(change))
+
+    def take(self, message: dict[str, Any], connection: socket.socket) -> None:
+        match message["kind"]:
+            # The last one has a connection of its own, and may overtake the one before.
+            case "heartbeat" if message["time"] >= self.heartbeat.get("time", 0):
+                self._connection, self.heartbeat = connection, message
+            case "raised":
+                self.raised_at, self.traceback = time.time(), message["traceback"]
+            case "found-ddp":
+                self.found_ddp = True
+            case "saves-on-signal":
+                self.saver_pid = message["pid"]
+            case "saved":
+                self.saved = message["account"]
+            case "loader-worker":
+                self.loader_workers.append((message["pid"], message["number"]))
+            case "membership":
+                self.has_applied[message["generation"]] = message["is_applied"]
+
+
+class RankLinks(socketserver.ThreadingUnixStreamServer):
+    """A socket in a private folder, for ranks that are started with `environment`."""
+
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, ranks: int, heartbeat_seconds: float) -> None:
+        super().__init__("", socketserver.BaseRequestHandler, bind_and_activate=False)
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="thinwire-"))
+            self.ranks = [RankLink(RankFolder(self.folder / str(each))) for each in range(ranks)]
+            for link in self.ranks:
+                link.folder.path.mkdir()
+            at_address(self.folder, self.socket.bind)
+        except OSError as error:
+            problem = f"cannot make a socket in the temporary folder: {error}"
+            raise ThinwireError(f"{problem}. TMPDIR chooses the place") from None
+        self.environment = {
+            FOLDERS_VARIABLE: str(self.folder),
+            FIRST_LOCAL_RANK_VARIABLE: "",
+            SECONDS_VARIABLE: str(heartbeat_seconds),
+        }
+        self._has_warned = False
+        self.server_activate()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def finish_request(self, request: Any, client_address: object) -> None:
+        # A process that is killed leaves half a line.
+        with contextlib.suppress(OSError, ValueError), request.makefile("rb") as lines:
+            for message in map(json.loads, lines):
+                if message["version"] == VERSION:
+                    self.ranks[int(message["folder"])].take(message, request)
+                elif not self._has_warned:
+                    self._has_warned = True
+                    notify("a rank runs another thinwire, so reports will say less", "warning")
