@@ -33,14 +33,14 @@ def write_video(path, pictures, rate=FRAMES_A_SECOND):
         container.mux(stream.encode())
 
 
-def compose(classes, dice):
+def compose(classes, rng):
     pictures, events = [], []
-    for name in dice.choice(sorted(classes), min(EVENTS, len(classes)), replace=False):
+    for name in rng.choice(sorted(classes), min(EVENTS, len(classes)), replace=False):
         # Half of the events follow another at once, so that only their class tells them apart.
-        for _ in range(dice.integers(2) * dice.integers(1, 5)):
-            pictures.append(dice.integers(96, 160, (SIDE, SIDE, 1), np.uint8).repeat(3, axis=2))
+        for _ in range(rng.integers(2) * rng.integers(1, 5)):
+            pictures.append(rng.integers(96, 160, (SIDE, SIDE, 1), np.uint8).repeat(3, axis=2))
         start = len(pictures)
-        for number in dice.integers(len(classes[name]), size=dice.integers(3, 11)):
+        for number in rng.integers(len(classes[name]), size=rng.integers(3, 11)):
             with Image.open(classes[name][number]) as image:
                 pictures.append(np.asarray(image.convert("RGB").resize((SIDE, SIDE))))
         events.append({"segment": [start, len(pictures)], "sentence": caption_of(name)})
@@ -48,14 +48,14 @@ def compose(classes, dice):
 
 
 def write_dataset(images, out, videos):
-    database, dice = {}, np.random.default_rng(0)
+    database, rng = {}, np.random.default_rng(0)
     for subset, split, count in zip(
         ("training", "validation"), ("train", "test"), videos, strict=True
     ):
         classes = {each.name: sorted(each.iterdir()) for each in (images / split).iterdir()}
         (folder := out / "videos" / subset).mkdir(parents=True, exist_ok=True)
         for number in range(count):
-            pictures, events = compose(classes, dice)
+            pictures, events = compose(classes, rng)
             write_video(folder / f"{split}{number}.mp4", pictures)
             entry = {"subset": subset, "duration": len(pictures), "annotations": events}
             database[f"{split}{number}"] = entry

@@ -18,7 +18,7 @@ import numpy as np
 from thinwire.basics.randomness import derive_seed
 from thinwire.recipes.caption.durations import Durations
 from thinwire.recipes.caption.features import ENDINGS
-from thinwire.recipes.caption.words import words_of
+from thinwire.recipes.caption.vocabulary import words_of
 from thinwire.recipes.documents import read_json
 
 WIDTHS = (128, 64)

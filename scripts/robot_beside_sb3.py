@@ -18,7 +18,7 @@ import numpy as np
 import stable_baselines3
 import torch
 
-from thinwire.recipes.robot.episodes import Name
+from thinwire.recipes.robot.episodes import EpisodeName
 from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.replay import Index, Replay
 from thinwire.recipes.robot.settings import settings_for
@@ -29,19 +29,19 @@ TASK, HIDDEN, EPISODES, UPDATES_A_TURN = "Pendulum-v1", (256, 256), 10, 100
 
 
 def ours(batch_size, delay, folder):
-    simulator, dice = Simulator(Environment(TASK, {})), np.random.default_rng(0)
+    simulator, rng = Simulator(Environment(TASK, {})), np.random.default_rng(0)
     given = {"hidden": HIDDEN, "batch_size": batch_size, "actor_delay": delay}
     settings, cpu = settings_for(simulator.spaces, given), torch.device("cpu")
     replay = Replay.create(
         folder, Index(run="", task=TASK, spaces=simulator.spaces, capacity=10**6)
     )
     for number in range(EPISODES):
-        episode = simulator.play(lambda _: dice.uniform(-1, 1, 1).astype(np.float32), number)
-        replay.add({Name("0" * 16, number): episode})
+        episode = simulator.play(lambda _: rng.uniform(-1, 1, 1).astype(np.float32), number)
+        replay.add({EpisodeName("0" * 16, number): episode})
     td3, numbers = TD3(simulator.spaces, settings, cpu), itertools.count(1)
 
     def turn():
-        drawn = replay.sample(UPDATES_A_TURN * batch_size, settings.n_step, settings.gamma, dice)
+        drawn = replay.sample(UPDATES_A_TURN * batch_size, settings.n_step, settings.gamma, rng)
         for batch in split_into(drawn, batch_size, cpu):
             td3.update(batch, next(numbers))
 

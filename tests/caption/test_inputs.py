@@ -28,9 +28,11 @@ SAVED_AS = {
     "an index column": b",id,duration,num_frames\n0,a,331.61,9938\n1,-b,1104.5,27612\n",
     "a mark, and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons": CLEAN.replace(",", ";").encode(),
-    "a German spreadsheet": b"sep=;\nID;Dauer;Bilder\na;331,61;9.938\n'-b;1.104,5;27.612\n;;\n",
+    "a German spreadsheet": b"sep=;\nID;Dauer;Bilder\na;331,61;9938\n'-b;1104,5;27612\n;;\n",
+    "decimal commas, without a header": CLEAN.replace(",", ";").replace(".", ",").encode(),
+    "a title, and empty lines": f"Durations of videos\n\n{CLEAN}\n,,\n".encode(),
     "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "quotes and spaces": b'"a", "331.61", "9,938"\n\n -b , 1104.5 , 27612.0\n',
+    "quotes and spaces": b'"a", "331.61", "9938"\n\n -b , 1104.5 , 27612.0\n',
     "three decimals": b"a,331.610,9938.000\n-b,1104.500,27612.000\nc,30.000,900.000\n",
     "gzip": gzip.compress(CLEAN.encode()),
 }
@@ -43,7 +45,7 @@ def durations(content, dataset="yc2"):
 
 def videos():
     corpus = Corpus(Sources(cfgs_file=Path("yc2.yml")).completed(), ["training"])
-    return corpus.videos("training", 2, with_events=True), corpus.problems
+    return corpus.videos("training", 2, with_events=True), corpus.bad_videos
 
 
 def edit_event(video, **changes):
@@ -88,6 +90,9 @@ def test_a_wrong_line_matters_only_to_its_video(line, reason):
         ("id,minutes,frames\na,2,3600", "no columns for the duration"),
         ("id,duration,frames,num_frames\na,100,400,3000", "2 columns for the frame count"),
         ("a,2,3600", "should have its duration in seconds"),
+        ("a;331,61;9.938", "without separators of thousands"),
+        ("a;300,5;9.000", "without separators of thousands"),
+        ('a,"1,104",27612', "without separators of thousands"),
         ("a,20,29.97", "should have its duration in seconds"),
     ],
 )
@@ -169,9 +174,9 @@ def test_segments_that_overrun_are_clamped():
     write_dataset()
     for video, segment in (("t0", [10, 19]), ("t1", [-1, 2]), ("t2", [45.5, 47]), ("t3", [3, 3])):
         edit_event(video, segment=segment)
-    found, problems = videos()
+    found, bad_videos = videos()
     assert [each.segments()[0] for each in found[:4]] == [(20, 28), (0, 4), (89, 90), (6, 7)]
-    assert not problems.faults
+    assert not bad_videos.errors
 
 
 def test_features_of_other_types_and_with_pooled_sides():
@@ -242,4 +247,4 @@ def test_the_published_annotations_load_as_they_are():
     corpus = Corpus(sources, ["training", "validation"])
     splits = [corpus.videos(name, 1, with_events=True) for name in ("training", "validation")]
     assert [sum(len(video.events) for video in each) for each in splits] == [10_337, 3_492]
-    assert not corpus.problems.faults
+    assert not corpus.bad_videos.errors

@@ -9,7 +9,7 @@ from thinwire.recipes.caption import proposals
 from thinwire.recipes.caption.anchors import PUBLISHED_KERNELS
 from thinwire.recipes.caption.model import Example, MaskedTransformer
 from thinwire.recipes.caption.shape import Shape
-from thinwire.recipes.caption.words import END, PAD, START, UNKNOWN, Vocabulary, words_of
+from thinwire.recipes.caption.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, words_of
 
 SHAPE = Shape(
     d_model=16, d_hidden=16, n_heads=2, slide_window_size=12, kernel_list=(3, 7), streams=(5, 3)

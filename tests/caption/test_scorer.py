@@ -12,7 +12,7 @@ from pycocoevalcap.meteor.meteor import Meteor
 
 from support.captioning import caption, write_json
 from support.commands import ROOT
-from thinwire.recipes.caption import language, recall
+from thinwire.recipes.caption import language_metrics, recall
 
 pytestmark = pytest.mark.usefixtures("workdir")
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="there is no Java")
@@ -130,5 +130,7 @@ def test_wrong_files(results, references, message):
 def test_the_tokenizer_without_java_mostly_agrees_on_real_captions():
     videos = json.loads(gzip.decompress((ANET / "val_1.json.gz").read_bytes())).values()
     sentences = [sentence for video in videos for sentence in video["sentences"]]
-    stanford, own = (language._tokenized(sentences, with_java=each) for each in (True, False))
+    stanford, own = (
+        language_metrics._tokenized(sentences, with_java=each) for each in (True, False)
+    )
     assert np.mean([stanford[each] == own[each] for each in sentences]) > 0.98

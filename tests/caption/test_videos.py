@@ -19,7 +19,7 @@ from thinwire import ThinwireError
 from thinwire.recipes.caption.annotations import Event
 from thinwire.recipes.caption.backbone import Backbone
 from thinwire.recipes.caption.describe import as_webvtt, joined
-from thinwire.recipes.caption.frames import Moment, Reel
+from thinwire.recipes.caption.frames import FrameReader, RowFrames
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -63,24 +63,24 @@ def shown(picture):
 @pytest.mark.parametrize(("name", "first"), [("a.mp4", 0), ("a.mkv", 0), ("late start.ts", 50)])
 def test_rows_follow_the_timestamps(name, first):
     times = [first + each for each in (0, 1, 2, 3, 4, 11, 12, 14, 21)]
-    moments = list(reel := Reel(write_greys(name, times, "libx264"), 16, motion=True))
+    moments = list(reader := FrameReader(write_greys(name, times, "libx264"), 16, motion=True))
     assert [shown(each.picture) for each in moments] == [2, 4, 6, 7, 8]
     assert [shown(each.later) for each in moments] == [4, 4, 7, 7, 8]
-    assert reel.duration == pytest.approx(2.2, abs=0.21)
+    assert reader.duration == pytest.approx(2.2, abs=0.21)
 
 
 def test_joined_files_and_odd_tags():
     part = write_greys("a.ts", range(30), "libx264").read_bytes()
     Path("joined.ts").write_bytes(part + part)
-    assert len(list(Reel(Path("joined.ts"), 16, motion=False))) == 12
+    assert len(list(FrameReader(Path("joined.ts"), 16, motion=False))) == 12
     with_a_tag = write_greys("a.avi", range(10)).read_bytes()
     assert b"Lavf" in with_a_tag
     Path("a.avi").write_bytes(with_a_tag.replace(b"Lavf", b"caf\xe9"))
-    assert len(list(Reel(Path("a.avi"), 16, motion=False))) == 2
+    assert len(list(FrameReader(Path("a.avi"), 16, motion=False))) == 2
 
 
 def test_a_phones_video_is_turned_upright():
-    (moment,) = Reel(write_greys("a.mp4", [0], rotation=90), 16, motion=False)
+    (moment,) = FrameReader(write_greys("a.mp4", [0], rotation=90), 16, motion=False)
     assert moment.picture[:, :3].min() > 200
     assert moment.picture[:, 6:].max() < 50
 
@@ -169,6 +169,6 @@ def test_a_pretrained_backbone_by_name():
     stripes = np.zeros((224, 224, 3), np.uint8)
     stripes[::8] = 255
     pictures = [stripes, np.roll(stripes, 3, axis=0), np.full_like(stripes, 32)]
-    (rows,) = backbone.streams(Moment(each, None) for each in pictures)
+    (rows,) = backbone.streams(RowFrames(each, None) for each in pictures)
     assert (backbone.side, rows.shape) == (224, (3, 384))
     assert np.linalg.norm(rows[0] - rows[1]) < np.linalg.norm(rows[0] - rows[2])

@@ -9,7 +9,9 @@ from thinwire.cli.main import COMMANDS
 from thinwire.terminal import in_bytes, plain
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["text", "--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "--help"], ["text", "--help"], ["robot", "train", "--help"]]
+)
 def test_help_does_not_import_torch(arguments):
     done = run(sys.executable, "-X", "importtime", "-m", "thinwire", *arguments)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

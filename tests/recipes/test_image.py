@@ -14,9 +14,9 @@ from support import images as data
 from support.commands import in_process, script, thinwire
 from thinwire.recipes.image import cifar
 from thinwire.recipes.image.models import build_model
-from thinwire.recipes.image.pixels import View
 from thinwire.recipes.image.presets import PRESETS
 from thinwire.recipes.image.train import ImageTraining, make_optimizer, prepare
+from thinwire.recipes.image.transforms import View
 from thinwire.worker.metrics import latest_values
 
 VIEW = View(style="cifar", channels=3, height=32, width=32)

@@ -11,7 +11,7 @@ import thinwire
 from support import images as data
 from thinwire.recipes.image.folders import decode
 from thinwire.recipes.image.formats import load_images
-from thinwire.recipes.image.pixels import stored_image
+from thinwire.recipes.image.transforms import stored_image
 
 WRITERS = [writer for name, writer in vars(data).items() if name.startswith("write_")]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

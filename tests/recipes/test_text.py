@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import thinwire as package
 from support.commands import THINWIRE, in_process, thinwire
-from thinwire.recipes import run_folder
+from thinwire.recipes import model_files
 from thinwire.recipes.text import corpus
 from thinwire.recipes.text.model import ByteTransformer, Shape
 from thinwire.worker.metrics import latest_values
@@ -105,7 +105,9 @@ def test_mixed_precision_stays_close(precision, spec):
 def test_a_terminal_gets_a_live_line():
     screen, terminal = pty.openpty()
     command = [*THINWIRE, "text", "train", *TINY, "--steps", "40"]
-    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        command, stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as process:
         os.close(terminal)
         shown = b""
         with suppress(OSError):
@@ -142,8 +144,9 @@ def test_the_model_cannot_see_ahead():
         TEXT.replace("\n", "\r").encode(),
         TEXT.rstrip().encode(),
         gzip.compress(TEXT.encode()),
+        bz2.compress(TEXT.encode()),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_text_is_the_same_however_it_was_saved(content, monkeypatch):
     monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 47)
@@ -155,12 +158,12 @@ def test_text_is_the_same_however_it_was_saved(content, monkeypatch):
     [
         (b"", "has 0 bytes"),
         (b"short", "needs at least 340"),
-        (TEXT.encode("utf-16-le"), "zero bytes"),
-        (TEXT.encode("utf-16")[:-1], "damaged UTF-16"),
-        (gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
+        (TEXT.encode("utf-16-le"), "zero byte"),
+        (TEXT.encode("utf-16")[:-1], "is damaged .*utf-16"),
+        (gzip.compress(TEXT.encode())[:-9], "is damaged .*ended before"),
         (gzip.compress(b"a" * 20_000), "larger than"),
         (TEXT.encode() + "Привет".encode("cp1251"), "line 61, is not UTF-8"),
-        (bz2.compress(TEXT.encode()), "unpack it"),
+        (b"PK\3\4\x14\0", "unpack it"),
     ],
     ids=range(8),
 )
@@ -168,6 +171,13 @@ def test_what_is_not_usable_text(content, message, monkeypatch):
     monkeypatch.setattr(corpus, "MAX_BYTES", 10_000)
     with pytest.raises(package.ThinwireError, match=message):
         loaded(content)
+
+
+@pytest.mark.parametrize("name", ["unpacked.txt.gz", "-"])
+def test_a_name_does_not_decide_how_a_file_is_read(name):
+    Path(name).write_text(TEXT, encoding="utf-8")
+    text = corpus.load_corpus([Path(name)], 16)
+    assert bytes(torch.cat([text.train, text.validation]).tolist()) == TEXT.encode()
 
 
 def test_folders_and_the_built_in_data(workdir):
@@ -188,7 +198,7 @@ def test_folders_and_the_built_in_data(workdir):
         ("two", "version https://git-lfs.github.com/spec/v1\r\n".encode("utf-8-sig"), "lfs pull"),
         ("two", b"/annex/objects/SHA256E-s9--00.txt\n", "git annex get"),
         ("two", TEXT.encode("cp1252"), "line 1, is not UTF-8"),
-        ("two.TXT", TEXT.encode("utf-16-le"), "zero bytes"),
+        ("two.TXT", TEXT.encode("utf-16-le"), "zero byte"),
         ("two.gz", gzip.compress(gzip.compress(TEXT.encode())), "unpack it"),
         ("two.txt", None, "a link that leads nowhere"),
     ],
@@ -224,11 +234,11 @@ def test_model_files_that_cannot_be_used():
 
     assert "there is no model" in refusal(status=2)
     model, path = ByteTransformer(Shape(layers=1)), Path("model.safetensors")
-    run_folder.save_model(Path(), model, "text", {"layers": 2})
+    model_files.save_model(Path(), model, "text", {"layers": 2})
     assert "does not fit the model" in refusal()
-    run_folder.save_model(Path(), model, "text", {"colour": 2})
+    model_files.save_model(Path(), model, "text", {"colour": 2})
     assert "damaged description" in refusal()
-    run_folder.save_model(Path(), model, "image", {})
+    model_files.save_model(Path(), model, "image", {})
     assert "from the image recipe" in refusal(status=2)
     path.write_bytes(path.read_bytes()[:-10])
     assert "cut short" in refusal()

@@ -8,10 +8,10 @@ import pytest
 
 from support.commands import ROOT, eventually, script
 from support.robots import QUICK, REACH, to_the_end
-from thinwire.recipes.robot import crew, notes
-from thinwire.recipes.robot.options import Environment, Sampling
-from thinwire.recipes.robot.sources import sources_of
+from thinwire.recipes.robot import protocol, sampler_pool
+from thinwire.recipes.robot.options import Environment, SamplerOptions
 from thinwire.recipes.robot.stores.opening import open_store
+from thinwire.recipes.robot.task_files import task_files_of
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -44,23 +44,25 @@ def test_a_tasks_sources_are_found_without_running_them():
     Path("arms").mkdir()
     for name in ("arms/__init__.py", "arms/grip.py", "scene.xml"):
         script("raise SystemExit", name)
-    found = sources_of(Environment("arms.grip:A-v0", {"scene": "scene.xml", "mode": "x", "n": 1}))
+    found = task_files_of(
+        Environment("arms.grip:A-v0", {"scene": "scene.xml", "mode": "x", "n": 1})
+    )
     assert [each.name for each in found] == ["grip.py", "scene.xml"]
-    assert not sources_of(Environment("absent.grip:A-v0", {}))
+    assert not task_files_of(Environment("absent.grip:A-v0", {}))
 
 
 def test_a_slow_sampler_is_reported_and_left_to_finish(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "tests")
     for limit in ("_REPORT_SECONDS", "_START_SECONDS"):
-        monkeypatch.setattr(crew, limit, 0.05)
-    options = Sampling(env=REACH, env_options=("fault=slow",))
-    status = notes.Status(run="r", trainer="t", environment=options.environment(), queue_size=4)
+        monkeypatch.setattr(sampler_pool, limit, 0.05)
+    options = SamplerOptions(env=REACH, env_options=("fault=slow",))
+    status = protocol.Status(run="r", trainer="t", environment=options.environment(), queue_size=4)
     with (
         contextlib.closing(open_store(options)) as store,
-        contextlib.closing(crew.Crew(options)) as samplers,
+        contextlib.closing(sampler_pool.SamplerPool(options)) as samplers,
     ):
-        notes.write_status(store, status)
-        eventually(lambda: samplers.tend() and len(store.waiting()) == 4)
+        protocol.write_status(store, status)
+        eventually(lambda: samplers.poll() and len(store.waiting()) == 4)
         assert len({name.partition("-")[0] for name in store.waiting()}) == 1
     assert "sampler 1 has taken no step for 0.05 s" in capsys.readouterr().err
     assert "in _misbehave" in Path("runs/robot/samplers/sampler-1.log").read_text()

@@ -87,6 +87,31 @@ def test_where_a_falling_peg_touches(aside, height):
     assert env.data.site("tip").xpos[2] * 1000 == pytest.approx(height, abs=5.1)
 
 
+UNSTABLE = """
+import gymnasium, mujoco
+import thinwire.recipes.robot.task
+from thinwire.recipes.robot.options import Environment
+from thinwire.recipes.robot.simulator import Simulator
+
+{}
+model = mujoco.MjModel.from_xml_string(
+    "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
+)
+data = mujoco.MjData(model)
+data.qvel = 1e30
+mujoco.mj_step(model, data)
+"""
+
+
+@pytest.mark.parametrize(
+    "making", [f"gymnasium.make({PEG!r})", "Simulator(Environment('Pendulum-v1', {}))"]
+)
+def test_mujocos_warnings_are_shown_and_leave_no_file(making, workdir):
+    errors = run(sys.executable, "-c", UNSTABLE.format(making)).stderr
+    assert "thinwire: warning: MuJoCo: Nan, Inf or huge value in QVEL" in errors
+    assert not list(workdir.iterdir())
+
+
 def test_too_far_ends_it():
     (env := gymnasium.make(PEG).unwrapped).reset(seed=0)
     env.data.mocap_pos[0, 0] = env._goal[0] = 1.2

@@ -137,18 +137,18 @@ def test_no_episode_is_lost_or_doubled_when_redis_restarts_and_no_log_has_the_pa
     with contextlib.closing(RedisServer("hunter2")) as server:
         meeting = ["--db", server.url.replace("://", "://:hunter2@")]
         samplers = ["--env", REACH, "--run-dir", "elsewhere", "--samplers", "2", *meeting]
-        with robot("samplers", *samplers) as (crew, crews_output):
-            eventually(lambda: "is waiting for a trainer to start on Redis" in crews_output())
+        with robot("samplers", *samplers) as (pool, pools_output):
+            eventually(lambda: "is waiting for a trainer to start on Redis" in pools_output())
             flags = [*LEARNING, *meeting, "--max-restarts", "1", "--queue-size", "6"]
             with robot("trainer", *flags) as (trainer, output):
                 for outage in (1, 2):
-                    restart(server, outage, output, crews_output)
+                    restart(server, outage, output, pools_output)
                 trainer.terminate()
                 trainer.wait(60)
-            eventually(lambda: "waiting for the trainer to take episodes" in crews_output())
+            eventually(lambda: "waiting for the trainer to take episodes" in pools_output())
             done = str(records()[-1]["step"] + 200)
             to_the_end("trainer", *LEARNING, *meeting, "--max-updates", done)
-            assert crew.wait(60) == 0
+            assert pool.wait(60) == 0
 
     # A sampler goes on only once it is acknowledged, so a gap in its numbers would be a loss.
     assert len(buffer().latest) == 2

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from support.robots import RedisServer, episode, name, new_replay, reopened
 from thinwire import ThinwireError, UsageError
-from thinwire.recipes.robot.herald import Herald
-from thinwire.recipes.robot.intake import Intake
-from thinwire.recipes.robot.options import Environment, Meeting
+from thinwire.recipes.robot.options import CommonOptions, Environment
 from thinwire.recipes.robot.packets import pack
+from thinwire.recipes.robot.publisher import Publisher
+from thinwire.recipes.robot.receiver import Receiver
 from thinwire.recipes.robot.replay import Index, Replay
 from thinwire.recipes.robot.spaces import Spaces
 from thinwire.recipes.robot.stores.address import PASSWORD_VARIABLE, without_password
-from thinwire.recipes.robot.stores.opening import first_contact, open_store
+from thinwire.recipes.robot.stores.opening import check_store, open_store
 from thinwire.recipes.robot.stores.store import Unreachable
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -33,12 +33,12 @@ def store(request, workdir):
     with contextlib.ExitStack() as stack:
         server = request.param == "redis" and stack.enter_context(contextlib.closing(RedisServer()))
         yield stack.enter_context(
-            contextlib.closing(open_store(Meeting(db=server.url if server else None)))
+            contextlib.closing(open_store(CommonOptions(db=server.url if server else None)))
         )
 
 
 def take(store, replay, wanted=1000, machine=0, machines=1):
-    Intake(store, replay, Path(), machine, machines).take(wanted, arrived := [])
+    Receiver(store, replay, Path(), machine, machines).take(wanted, arrived := [])
     return [int(each.observations["vector"][0, 0]) for each in arrived]
 
 
@@ -164,7 +164,7 @@ def test_malformed_episodes_are_set_aside_with_their_reasons(store, capsys):
 
 
 def test_the_newer_of_two_trainers_keeps_the_store(store):
-    first, second = (Herald(store, "t", Environment("t", {}), 4) for _ in range(2))
+    first, second = (Publisher(store, "t", Environment("t", {}), 4) for _ in range(2))
     first.post()
     second.post()
     with pytest.raises(ThinwireError, match="another trainer has started"):
@@ -172,20 +172,20 @@ def test_the_newer_of_two_trainers_keeps_the_store(store):
 
 
 def test_a_locked_or_damaged_sqlite_file():
-    first_contact(Meeting())
+    check_store(CommonOptions())
     with contextlib.closing(sqlite3.connect("runs/robot/store/store.sqlite")) as other:
         other.execute("BEGIN EXCLUSIVE")
         with pytest.raises(Unreachable, match="is locked by another process"):
-            open_store(Meeting()).write("a", b"")
+            open_store(CommonOptions()).write("a", b"")
     Path("other/store").mkdir(parents=True)
     Path("other/store/store.sqlite").write_text("x" * 999)
     with pytest.raises(ThinwireError, match="holds only episodes on their way"):
-        first_contact(Meeting(run_dir=Path("other")))
+        check_store(CommonOptions(run_dir=Path("other")))
 
 
 def test_a_redis_that_is_full_can_still_be_drained():
     with contextlib.closing(RedisServer()) as server:
-        send(store := open_store(Meeting(db=server.url)), 0)
+        send(store := open_store(CommonOptions(db=server.url)), 0)
         server.client.config_set("maxmemory", 1)
         with pytest.raises(Unreachable, match="is full; raise its maxmemory"):
             send(store, 1)
@@ -197,9 +197,9 @@ def test_a_redis_that_wants_a_password_or_forgets(monkeypatch):
         for password in ("", "wrong"):
             monkeypatch.setenv(PASSWORD_VARIABLE, password)
             with pytest.raises(UsageError, match="refuses the password, or wants one"):
-                first_contact(Meeting(db=server.url))
+                check_store(CommonOptions(db=server.url))
         monkeypatch.setenv(PASSWORD_VARIABLE, "sesame")
-        assert "--appendonly yes" in first_contact(Meeting(db=server.url))[0]
+        assert "--appendonly yes" in check_store(CommonOptions(db=server.url))[0]
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import yaml
 from torch import nn
 
 from thinwire import UsageError
-from thinwire.recipes import products
+from thinwire.recipes import fast_linear
 from thinwire.recipes.robot.networks import Actor, Critics
-from thinwire.recipes.robot.options import PEG_CAMERA, Together
+from thinwire.recipes.robot.options import PEG_CAMERA, TrainOptions
 from thinwire.recipes.robot.pooling import NormedPool
 from thinwire.recipes.robot.settings import FOR_IMAGES, Layers, Settings, settings_for
 from thinwire.recipes.robot.spaces import Spaces
@@ -108,10 +108,13 @@ def test_the_tutorials_networks():
 
 def test_the_pool_that_normalises_has_the_gradient_of_its_parts():
     x = (torch.randn(2, 3, 5, 7, dtype=torch.float64) + 4).requires_grad_()
-    ours, stock = NormedPool()(x * 1), nn.functional.max_pool2d(nn.functional.instance_norm(x), 2)
-    grad = torch.randn_like(stock)
-    torch.testing.assert_close(ours, stock)
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, stock)))
+    ours, collected = (
+        NormedPool()(x * 1),
+        nn.functional.max_pool2d(nn.functional.instance_norm(x), 2),
+    )
+    grad = torch.randn_like(collected)
+    torch.testing.assert_close(ours, collected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, collected)))
 
 
 def test_an_update_is_the_textbooks():
@@ -159,19 +162,19 @@ def test_the_actor_and_the_targets_wait_for_the_delay():
 @pytest.mark.parametrize("bias", [True, False])
 def test_onednn_gives_the_same_values_and_gradients(bias, monkeypatch):
     def results(is_faster):
-        monkeypatch.setattr(products, "onednn_is_faster", lambda: is_faster)
+        monkeypatch.setattr(fast_linear, "onednn_is_faster", lambda: is_faster)
         output = layer(x)
         assert ("OneDNN" in type(output.grad_fn).__name__) == is_faster
         return output, torch.autograd.grad(output.square().mean(), [x, *layer.parameters()])
 
-    layer, x = products.Linear(200, 256, bias), torch.randn(64, 200, requires_grad=True)
+    layer, x = fast_linear.Linear(200, 256, bias), torch.randn(64, 200, requires_grad=True)
     torch.testing.assert_close(results(True), results(False))
 
 
 @pytest.mark.usefixtures("workdir")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_tutorials_config(encoding):
-    options = Together(config=written(tutorial_config(), encoding), batch_size=8)
+    options = TrainOptions(config=written(tutorial_config(), encoding), batch_size=8)
     settings = settings_for(CAMERA, options.given())
     assert settings == dataclasses.replace(
         FOR_IMAGES,

@@ -25,13 +25,13 @@ kernel_list: [3, 5, 7, 9, 13]
 
 def write_dataset(sizes=(8, 3)):
     """Two videos in three are longer than the tiny model's window."""
-    dice, database = np.random.default_rng(0), {}
+    rng, database = np.random.default_rng(0), {}
     for subset, size in zip(("training", "validation"), sizes, strict=True):
         Path("features", subset).mkdir(parents=True)
         for number in range(size):
-            rows, events, start = dice.normal(0, 0.2, ((28, 50, 90)[number % 3], 12)), [], 0
-            while (start := start + dice.integers(2, 9)) + 12 <= len(rows):
-                end, dish = start + dice.integers(4, 13), dice.integers(len(DISHES))
+            rows, events, start = rng.normal(0, 0.2, ((28, 50, 90)[number % 3], 12)), [], 0
+            while (start := start + rng.integers(2, 9)) + 12 <= len(rows):
+                end, dish = start + rng.integers(4, 13), rng.integers(len(DISHES))
                 rows[start:end, dish::4] += 2
                 events.append(
                     {"segment": [start / 2, end / 2], "sentence": f"Cook {DISHES[dish]}."}

@@ -16,7 +16,7 @@ import pytest
 import redis
 
 from support.commands import ROOT, THINWIRE, eventually
-from thinwire.recipes.robot.episodes import Episode, Name
+from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.replay import Index, Replay, read_index
 from thinwire.recipes.robot.spaces import Spaces
 
@@ -74,7 +74,7 @@ def episode(number, steps=3, *, is_terminal=False):
 
 
 def name(number, sampler="a"):
-    return Name(sampler * 16, number)
+    return EpisodeName(sampler * 16, number)
 
 
 def new_replay(capacity=100, folder="replay"):
@@ -96,7 +96,9 @@ def records(folder="run"):
 def robot(action, *flags):
     """The process, and a function for all that it has printed so far."""
     log, command = Path(f"{action}-{time.monotonic_ns()}.log"), [*THINWIRE, "robot", action, *flags]
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(ROOT / each) for each in ("tests", "src"))
+    }
     with (
         log.open("w") as sink,
         subprocess.Popen(command, stdout=sink, stderr=sink, env=variables) as process,

@@ -108,7 +108,7 @@ def test_workers_and_chunks_change_nothing(monkeypatch):
     ("line", "message"),
     [
         (b"one\ntwo", "test.en has 31 lines, but test.de has 30, so line 31 has no partner"),
-        (b"caf\xe9", "test.en, line 7, is not UTF-8: it has byte 0xe9 at character 4"),
+        (b"caf\xe9", "test.en, line 7, is not UTF-8: it has byte 0xe9"),
         ("one".encode("utf-16-le"), "test.en, line 7, has a zero byte"),
         (b"one " * 1022, "test.en, line 7, has 1,023 tokens with its end marker"),
         (b"x" * 2**21, "test.en, line 7, is over 1,048,576 characters long"),

@@ -120,14 +120,14 @@ def by_recomputing(models, source, options):
         candidates = []
         for total, tokens, attended in going:
             outputs = [by_the_paper(model, source, [END, *tokens]) for model in models]
-            chances = torch.stack([each[0][-1].softmax(0) for each in outputs]).mean(0).log()
-            chances[UNKNOWN] -= options.unkpen
+            log_probs = torch.stack([each[0][-1].softmax(0) for each in outputs]).mean(0).log()
+            log_probs[UNKNOWN] -= options.unkpen
             attention = sum(each[1][-1] for each in outputs)
             place = int(attention[: max(len(source) - 1, 1)].argmax())
-            allowed = {*range(len(chances))} - {PAD} - (set() if tokens else {END})
+            allowed = {*range(len(log_probs))} - {PAD} - (set() if tokens else {END})
             for word in allowed if len(tokens) < limit else [END]:
                 candidates.append(
-                    (total + chances[word].item(), [*tokens, word], [*attended, place])
+                    (total + log_probs[word].item(), [*tokens, word], [*attended, place])
                 )
         candidates.sort(reverse=True)
         finished += [each for each in candidates[: options.beam] if each[1][-1] == END]

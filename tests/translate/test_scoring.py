@@ -1,5 +1,6 @@
 import random
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,9 +30,17 @@ def test_bleu_on_tokens_is_sacrebleus_without_its_tokeniser(seed):
 
 def test_an_unknown_reference_word_matches_nothing():
     assert "BLEU4 = 0.00, 75.0/" in on_tokens(["a b <unk> d"], ["a b <unk> d"])
-    [line] = by_sacrebleu(["a b <unk> d"], ["a b <<unk>> d"], required=True)
+    line = by_sacrebleu(["a b <unk> d"], ["a b <<unk>> d"])
     assert " 75.0/" in line
     assert on_tokens([""], [""]).startswith("BLEU4 = 0.00")
+
+
+def test_a_missing_extra_is_one_clear_error(monkeypatch):
+    Path("ref").write_text("a b\n")
+    monkeypatch.setitem(sys.modules, "sacrebleu", None)
+    done = translate("score", "-s", "ref", "-r", "ref", status=1)
+    assert 'run `pip install "thinwire[translate]"`' in done.stderr
+    assert not done.stdout
 
 
 def test_the_command():

@@ -36,7 +36,7 @@ def _train(arguments: list[str]) -> int:
     from thinwire.recipes.start import start
 
     options = _parse(CaptionTraining, "caption train", arguments)
-    return start(options, ["caption", "train", *arguments], lambda: prepare(options), train)
+    return start(options, ["caption", "train", *arguments], prepare, train)
 
 
 def _test(arguments: list[str]) -> int:

@@ -15,7 +15,7 @@ def _train(arguments: list[str]) -> int:
     from thinwire.recipes.start import start
 
     options = parse(ImageTraining, "image train", arguments)
-    return start(options, ["image", "train", *arguments], lambda: prepare(options), train)
+    return start(options, ["image", "train", *arguments], prepare, train)
 
 
 def _evaluate(arguments: list[str]) -> int:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 
 from thinwire.cli.parsing import choose_action, parse
-from thinwire.recipes.robot import roles
-from thinwire.recipes.robot.options import Learning, Sampling, Together
+from thinwire.recipes.robot import commands
+from thinwire.recipes.robot.options import SamplerOptions, TrainerOptions, TrainOptions
 from thinwire.recipes.robot.stores.address import without_password
 from thinwire.terminal import plain
 
@@ -19,18 +19,18 @@ def main(arguments: list[str]) -> int:
 
 def _train(arguments: list[str]) -> int:
     """Start a trainer and its samplers on this machine, and supervise them."""
-    options = parse(Together, "robot train", arguments)
-    return roles.run_together(options, list(_for_the_trainer(arguments)))
+    options = parse(TrainOptions, "robot train", arguments)
+    return commands.run_together(options, list(_for_the_trainer(arguments)))
 
 
 def _trainer(arguments: list[str]) -> int:
     """Train on the episodes that samplers send."""
-    return roles.run_trainer(parse(Learning, "robot trainer", arguments), arguments)
+    return commands.run_trainer(parse(TrainerOptions, "robot trainer", arguments), arguments)
 
 
 def _samplers(arguments: list[str]) -> int:
     """Play episodes for a trainer."""
-    return roles.run_samplers(parse(Sampling, "robot samplers", arguments))
+    return commands.run_samplers(parse(SamplerOptions, "robot samplers", arguments))
 
 
 def _evaluate(arguments: list[str]) -> int:

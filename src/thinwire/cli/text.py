@@ -1,7 +1,5 @@
 """`thinwire text train|sample`."""
 
-import functools
-
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.terminal import plain
 
@@ -13,12 +11,10 @@ def main(arguments: list[str]) -> int:
 def _train(arguments: list[str]) -> int:
     """Train a byte-level language model on text files."""
     from thinwire.recipes.start import start
-    from thinwire.recipes.text.corpus import load_corpus
-    from thinwire.recipes.text.train import TextTraining, train
+    from thinwire.recipes.text.train import TextTraining, prepare, train
 
     options = parse(TextTraining, "text train", arguments)
-    load = functools.partial(load_corpus, options.files, options.shape.context)
-    return start(options, ["text", "train", *arguments], load, train)
+    return start(options, ["text", "train", *arguments], prepare, train)
 
 
 def _sample(arguments: list[str]) -> int:

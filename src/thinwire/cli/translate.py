@@ -40,8 +40,7 @@ def _train(arguments: list[str]) -> int:
     options = _parse(TranslationTraining, "translate train", arguments)
     if options.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    load = functools.partial(prepare, options)
-    return start(options, ["translate", "train", *arguments], load, train)
+    return start(options, ["translate", "train", *arguments], prepare, train)
 
 
 def _generate(arguments: list[str]) -> int:

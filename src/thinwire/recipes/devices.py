@@ -2,7 +2,7 @@
 
 import torch
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 
 
 def choose_device(*, needs_gpu: bool = False) -> torch.device:

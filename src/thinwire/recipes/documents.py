@@ -1,22 +1,20 @@
 """Small files that are read whole, however an editor saved them: text, JSON and YAML."""
 
-import gzip
 import json
 import reprlib
-import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.extras import from_extra
-from thinwire.recipes.memory import holding
+from thinwire.recipes.memory import must_fit_in_memory
+from thinwire.recipes.reading import open_text, require_text
 
 MAX_BYTES = 2**30
 MAX_YAML_BYTES = 2**20
 
-_CHUNK_BYTES = 2**20
+_PIECE_CHARACTERS = 2**20
 
 
 def brief(value: object) -> str:
@@ -25,27 +23,14 @@ def brief(value: object) -> str:
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    if not path.exists() or path.is_dir():
-        raise UsageError(f"there is no file {path}")
-    try:
-        with path.open("rb") as file, holding(path):
-            source = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
-            raw, is_huge = bytearray(), path.stat().st_size > limit
-            while not is_huge and (chunk := source.read(_CHUNK_BYTES)):
-                raw += chunk
-                is_huge = len(raw) > limit
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ThinwireError(f"{path} is a damaged gzip file ({error})") from None
-    if is_huge:
-        raise UsageError(f"{path} is over the limit of {limit >> 20:,} MiB")
-    if raw.startswith(LFS_POINTER):
-        raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-    try:
-        with holding(path):
-            return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ThinwireError(f"{path}, line {line:,}, is not UTF-8; save it as that") from None
+    pieces, size = [], 0
+    with open_text(path) as file, must_fit_in_memory(path):
+        while piece := file.read(_PIECE_CHARACTERS):
+            pieces.append(piece)
+            if max(size := size + len(piece), path.stat().st_size) > limit:
+                raise UsageError(f"{path} is over the limit of {limit >> 20:,} MiB")
+        require_text(text := "".join(pieces), path)
+    return text
 
 
 def read_json(path: Path) -> Any:
@@ -57,7 +42,7 @@ def read_json(path: Path) -> Any:
         return content
 
     try:
-        with holding(path):
+        with must_fit_in_memory(path):
             return json.loads(read_text(path), strict=False, object_pairs_hook=mapping)
     except json.JSONDecodeError as error:
         raise ThinwireError(

@@ -6,25 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from thinwire.basics.run_folders import make_run_folder
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, files
+
+MODEL, BEST = "model.safetensors", "best.safetensors"
+MODEL_FILES = (MODEL, BEST, "checkpoint*.pt")
 
 _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_OF_A_RUN = (
-    *(".*.partial", ".gitignore", ".lock", ".rank-*", "run.json", "attempt-*", "diagnosis.json"),
-    *("model.safetensors", "best.safetensors", "checkpoint*.pt", "step-*", "unusable-*"),
-    *("metrics.jsonl", "tensorboard", "bad-samples.jsonl", "previous-*", "anchors"),
-    *("between-saves", ".closing-*"),
-    *("replay", "store", "samplers", "set-aside"),
-)
 
 
 def open_run_folder(folder: Path) -> None:
-    """Make it, private and ignored by git, before anything is written there."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"--run-dir {folder} is a file, not a folder")
-    make_run_folder(folder, _OF_A_RUN)
+    others = ("anchors", "replay", "store", "samplers", "set-aside")
+    files.open_run_folder(folder, [*MODEL_FILES, *others])
+
+
+def move_run_aside(folder: Path) -> None:
+    """What an earlier run has left, when there is no checkpoint to resume it from."""
+    files.move_aside(folder, [*MODEL_FILES, "metrics.jsonl", "tensorboard", "bad-samples.jsonl"])
 
 
 @contextmanager
@@ -50,10 +48,10 @@ def visible_files(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> li
     """Every file below `folder`, in sorted order. Links are followed, but not in circles."""
     if (real := folder.resolve()) in _ancestors:
         return []
-    files = []
+    found = []
     for entry in visible_entries(folder):
         if entry.is_file() or not entry.exists():  # A broken link is a file to complain of.
-            files.append(entry)
+            found.append(entry)
         elif entry.is_dir():
-            files += visible_files(entry, _ancestors | {real})
-    return files
+            found += visible_files(entry, _ancestors | {real})
+    return found

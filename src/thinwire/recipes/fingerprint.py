@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire.basics.files import checksum
-
 _CHUNK_BYTES = 2**24
 
 
@@ -26,7 +24,7 @@ def fingerprint_of(parts: Iterable[Any], earlier: Fingerprint | None = None) -> 
     stamps = _combined(pieces, _stamp)
     if earlier and earlier.stamps == stamps:
         return earlier
-    return Fingerprint(_combined(pieces, checksum), stamps)
+    return Fingerprint(_combined(pieces, _checksum), stamps)
 
 
 def _combined(pieces: list[Path | str], describe: Callable[[Path], str]) -> str:
@@ -38,6 +36,11 @@ def _combined(pieces: list[Path | str], describe: Callable[[Path], str]) -> str:
             text = "unreadable"
         total.update(f"{text}\n".encode())
     return total.hexdigest()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _stamp(path: Path) -> str:

@@ -1,38 +1,45 @@
 """Loaders over a recipe's files."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch.utils.data import Dataset
 
 import thinwire
-
-T = TypeVar("T")
 
 SECONDS_FOR_A_SAMPLE = 60
 
 
 def loader_of(
-    samples: Dataset[T], size: int, device: torch.device, workers: int, **options: Any
-) -> thinwire.DataLoader[T]:
+    samples: Dataset[Any], size: int, job: thinwire.Job, workers: int, **options: Any
+) -> thinwire.DataLoader[Any]:
+    """Unless `options` say otherwise, for held-out data, which is the same in every run."""
     return thinwire.DataLoader(
         samples,
         size,
         num_workers=workers,
         persistent_workers=workers > 0,
         timeout=SECONDS_FOR_A_SAMPLE if workers else 0,
-        pin_memory=device.type == "cuda",
-        **{"seed": 0, **options},  # Held-out data are the same for every run.
+        pin_memory=job.device.type == "cuda",
+        **(options if options.get("shuffle") else {"seed": 0, "even": False, **options}),
     )
 
 
-def steps_done_by(loader: thinwire.DataLoader[Any], per_step: int) -> Callable[[int], int]:
-    """A task's `steps_done`, for a loader that drops each epoch's last, short step."""
+class Epochs:
+    """Shuffled passes over the training samples, each without its last, short step."""
 
-    def steps_done(_: int) -> int:
-        position = loader.state_dict()
-        left = position["samples"] - sum(position["done"].values())
-        return (loader.epoch + 1) * (position["samples"] // per_step) - max(left, 0) // per_step
+    def __init__(
+        self, samples: Any, size: int, job: thinwire.Job, unit: str, **options: Any
+    ) -> None:
+        self._per_step = size * job.world_size
+        self.steps_each = len(samples) // self._per_step
+        if not self.steps_each:
+            raise thinwire.UsageError(
+                f"one step takes {self._per_step:,} {unit}, but there are only {len(samples):,}; "
+                "lower --batch-size"
+            )
+        self.loader = loader_of(samples, size, job, shuffle=True, drop_last=True, **options)
 
-    return steps_done
+    def steps_done(self, _: int) -> int:
+        position = self.loader.state_dict()
+        left = max(position["samples"] - sum(position["done"].values()), 0)
+        return (self.loader.epoch + 1) * self.steps_each - left // self._per_step

@@ -1,73 +1,77 @@
 """Rank 0's record of a run, on the screen and in the run folder."""
 
 import dataclasses
+import math
+import sys
+import time
 from collections.abc import Mapping
-from typing import Self
+from contextlib import ExitStack
 
 import thinwire
-from thinwire.data.ledger import FaultList
-from thinwire.diagnose.explain import BAD_SAMPLES
-from thinwire.recipes import run_folder
-from thinwire.recipes.files import writing_in
+from thinwire.console import in_bytes, plain, progress_bar
+from thinwire.recipes.files import move_run_aside
 from thinwire.recipes.options import Training
-from thinwire.recipes.progress import Display
 from thinwire.recipes.task import Task
-from thinwire.terminal import in_bytes
-from thinwire.worker.metrics import Metrics
+
+_SECONDS_BETWEEN_LINES = 5
 
 
 class Log:
+    """A terminal gets one live line. Anywhere else, standard output gets plain ones."""
+
     def __init__(
         self,
         job: thinwire.Job,
         task: Task,
         options: Training,
         wire: thinwire.Wire,
-        done: int,
-        last: int | None,
+        steps: tuple[int, int | None],
+        stack: ExitStack,
     ) -> None:
-        self._task, self._wire, self._folder = task, wire, options.run_dir
-        self._has_peers = job.world_size > 1
-        stats = wire.stats()
-        facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
+        """`steps` are the one that was restored and the last. `stack` closes what it opens."""
+        (done, self._last), stats, folder = steps, wire.stats(), options.run_dir
+        self._wire, self._has_peers, self._printed_at = wire, job.world_size > 1, -math.inf
         if not done:
-            run_folder.move_aside(self._folder)
-        with writing_in(self._folder):
-            bad_samples = FaultList(self._folder / BAD_SAMPLES)
-            for fault in task.left_out:
-                bad_samples.add(fault, task.loader.epoch)
-        self._metrics = Metrics(self._folder, dataclasses.asdict(options) | facts, done)
-        self.display = Display(last)
+            move_run_aside(folder)
+        thinwire.record_bad_samples(folder, task.left_out, task.loader.epoch)
+        facts = {"ranks": job.world_size, "compress": stats.spec, "kernels": stats.kernels}
+        settings = dataclasses.asdict(options) | facts
+        self._metrics = stack.enter_context(thinwire.Metrics(folder, settings, done))
         size = sum(param.numel() for param in task.model.parameters())
-        self.display.print(
+        _print(
             f"training {size:,} parameters on {job.world_size} rank{'s' * self._has_peers} "
             f"({job.device.type}), with {stats.spec} on {stats.kernels} kernels"
         )
+        bar = progress_bar("training", self._last, done=done, redirect=True)
+        self._bar = stack.enter_context(bar) if sys.stdout.isatty() else None
 
-    def training(self, step: int, own_values: Mapping[str, float]) -> None:
+    def advance(self) -> None:
+        if self._bar:
+            self._bar(1)
+
+    def training(self, step: int, values: Mapping[str, float]) -> None:
         stats = self._wire.stats()
-        values = {**own_values, "wire/bytes_sent": stats.bytes_sent, "wire/ratio": stats.ratio}
-        self._metrics.record(step, values)
-        self.display.show_training(step, values, stats.ratio if self._has_peers else None)
+        traffic = {"wire/bytes_sent": stats.bytes_sent, "wire/ratio": stats.ratio}
+        self._metrics.record(step, {**values, **traffic})
+        text = f"loss {values['train/loss']:.4f}  {values['time/step'] * 1000:.0f} ms/step"
+        text += f"  {stats.ratio:.1f}× fewer bytes" * self._has_peers
+        if self._bar:
+            self._bar(0, text)
+        elif step == self._last or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            self._print_step(step, text)
 
     def evaluation(self, step: int, scores: Mapping[str, float]) -> None:
         self._metrics.record(step, scores)
-        self.display.show_evaluation(step, scores)
-
-    def save_model(self, done: int, *, is_best: bool) -> None:
-        task = self._task
-        for name in task.model_files(done, is_best):
-            run_folder.save_model(self._folder, task.model, task.recipe, task.details, name)
+        self._print_step(step, "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
 
     def finish(self, seconds: float) -> None:
-        text = f"trained for {seconds:.1f} s"
-        if self._has_peers:
-            text += f", and sent {in_bytes(self._wire.stats().bytes_sent)} a rank"
-        self.display.print(text)
+        sent = f", and sent {in_bytes(self._wire.stats().bytes_sent)} a rank"
+        _print(f"trained for {seconds:.1f} s{sent * self._has_peers}")
 
-    def __enter__(self) -> Self:
-        return self
+    def _print_step(self, step: int, text: str) -> None:
+        _print(f"step {step}{f'/{self._last}' if self._last else ''}  {text}")
 
-    def __exit__(self, *exception: object) -> None:
-        self.display.close()
-        self._metrics.__exit__(*exception)
+
+def _print(text: str) -> None:
+    print(plain(text), flush=True)

@@ -1,10 +1,11 @@
 """The training loop that all recipes share."""
 
+import inspect
 import itertools
 import math
 import time
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire
-from thinwire.recipes import resuming
-from thinwire.recipes.data_record import check_unrecorded_data
+from thinwire.console import say
+from thinwire.recipes.files import MODEL_FILES
 from thinwire.recipes.log import Log
+from thinwire.recipes.loop_state import LoopState
+from thinwire.recipes.model_files import save_model
 from thinwire.recipes.options import Training
-from thinwire.recipes.run_folder import on_rank_0
 from thinwire.recipes.task import Task
-from thinwire.sync.torch_internals import BUFFER_SYNC_ARGUMENT
-from thinwire.terminal import say
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,8 +32,13 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
     if options.compile:
         model.compile()
     torch.manual_seed(options.seed + job.rank)  # Weights are shared by now; dropout must differ.
-    run = resuming.Run(task, options, job.device)
-    resuming.clear_if_asked(options.run_dir, fresh=options.fresh)
+    run = LoopState(job, task, options)
+    if all(job.gather(options.fresh)):
+        thinwire.start_afresh(options.run_dir, MODEL_FILES)
+
+    def evaluate() -> dict[str, float]:
+        with wire.synced():
+            return _evaluate(task)
 
     with ExitStack() as stack:
         saved = thinwire.Checkpoints(
@@ -50,25 +55,18 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             loader=task.loader,
             held_out=task.held_out,
         )
-        restored = _restore(stack.enter_context(saved), task, run, wire, options.run_dir)
+        restored = run.resume(stack.enter_context(saved), evaluate)
         first = task.steps_done(restored)
         ends = (task.steps and restored + task.steps - first, task.last_step)
         last = min((each for each in ends if each is not None), default=None)
-        is_over = (last is not None and restored >= last) or _is_spent(task, first)
-        run.data.begin(is_over=is_over)
-        if is_over:
-            run.require_same_command(options)
-        if run.data.has_changed:
-            run.best = None
-            run.changes.append("the data has changed")
+        is_over = (last is not None and restored >= last) or _is_over(task, first)
+        run.begin(job, is_over=is_over)
         if restored and job.rank == 0:
             news = "this run has finished, at" if is_over else "resuming from"
             say("; ".join([f"{news} step {restored} in {options.run_dir}", *run.changes]))
         if is_over:
             return
-        logs: list[Log] = []
-        on_rank_0(lambda: logs.append(Log(job, task, options, wire, restored, last)))
-        log = stack.enter_context(logs[0]) if logs else None
+        log = job.on_rank_0(lambda: Log(job, task, options, wire, (restored, last), stack))
         if log and options.fresh:
             say("to resume this run, give the same command without --fresh")
 
@@ -80,7 +78,7 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             run.losses.append(_train_step(model, task, next(batches), scaler, options, job.device))
             timed += 1
             if log:
-                log.display.advance(step)
+                log.advance()
 
             evaluating = (done + 1) % task.evaluate_every == 0 or step == last
             recording, score = evaluating or step % options.log_every == 0, None
@@ -94,11 +92,11 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
                     raise thinwire.ThinwireError(f"the loss is {loss} at step {step}; lower --lr")
             if evaluating:
                 with wire.synced():
-                    score = _judge(task, run, step, done + 1, log)
+                    score = _evaluate_and_save(job, task, run, step, done + 1, log)
                 if not options.save_every or step % options.save_every:
                     saved.save(step, score)
             saved.step(step, score)
-            if step == last or _is_spent(task, done + 1):
+            if step == last or _is_over(task, done + 1):
                 break
             if recording:
                 timed, started = 0, time.perf_counter()
@@ -106,25 +104,13 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             log.finish(run.seconds)
 
 
-def _restore(
-    saved: thinwire.Checkpoints, task: Task, run: resuming.Run, wire: thinwire.Wire, folder: Path
-) -> int:
-    def held_out_loss() -> float:
-        with wire.synced():
-            return _evaluate(task)[task.steady_loss]
-
-    restored = resuming.restore(saved, run.data)
-    if run.data.is_unrecorded:
-        check_unrecorded_data(saved, run.data, folder, task.steady_loss, held_out_loss)
-        resuming.restore(saved, run.data)
-    return restored
-
-
-def _is_spent(task: Task, done: int) -> bool:
+def _is_over(task: Task, done: int) -> bool:
     return task.schedule is not None and task.schedule.is_over(done)
 
 
-def _judge(task: Task, run: resuming.Run, step: int, done: int, log: Log | None) -> float:
+def _evaluate_and_save(
+    job: thinwire.Job, task: Task, run: LoopState, step: int, done: int, log: Log | None
+) -> float:
     scores = _evaluate(task)
     if log:
         log.evaluation(step, scores)
@@ -134,13 +120,17 @@ def _judge(task: Task, run: resuming.Run, step: int, done: int, log: Log | None)
     earlier, run.best = run.best, score if run.best is None else better(run.best, score)
     if task.schedule:
         task.schedule.note(done, score)
-    on_rank_0(lambda: log.save_model(done, is_best=run.best != earlier) if log else None)
+    for name in task.model_files(done, run.best != earlier):
+        job.on_rank_0(partial(save_model, run.folder, task.model, task.recipe, task.details, name))
     return score
 
 
 def _wrap(model: nn.Module) -> DistributedDataParallel:
     # Training never reads batch-norm statistics, so they are shared only before evaluating.
-    settings: dict[str, Any] = {BUFFER_SYNC_ARGUMENT: False}
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    settings: dict[str, Any] = {
+        "forward_sync_buffers" if is_renamed else "broadcast_buffers": False
+    }
     return DistributedDataParallel(model, **settings)
 
 

@@ -4,13 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
-def holding(subject: object) -> Iterator[None]:
+def must_fit_in_memory(subject: object) -> Iterator[None]:
     try:
         yield
     except MemoryError:

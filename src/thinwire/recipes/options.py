@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
-from thinwire.errors import UsageError
-from thinwire.launch.options import Launch
-from thinwire.recipes.run_folder import MODEL
-from thinwire.sync.methods.spec import families, family, rules_in
+import thinwire
+from thinwire import Launch, UsageError
+from thinwire.recipes.files import MODEL
+
+OptionalInt = Annotated[int | None, arg(metavar="INT")]
+OptionalFloat = Annotated[float | None, arg(metavar="FLOAT")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +49,11 @@ class Training(Launch):
 
     @property
     def method(self) -> str:
-        return family(self.spec)
+        return thinwire.methods.family(self.spec)
 
     @property
     def uses_dgc(self) -> bool:
-        return "dgc" in families(self.spec)
+        return uses_dgc(self.spec)
 
     @property
     def spec(self) -> str:
@@ -59,6 +61,7 @@ class Training(Launch):
 
     def spec_with_dgc_defaults(self, **defaults: float) -> str:
         """The spec, with these options added to each `dgc` that does not set them itself."""
+        from thinwire.methods import family, rules_in
 
         def completed(spec: str) -> str:
             given = [setting for setting in spec.partition(":")[2].split(",") if setting.strip()]
@@ -67,6 +70,12 @@ class Training(Launch):
             return f"dgc:{','.join(given + added)}" if family(spec) == "dgc" else spec
 
         return ";".join(f"{pattern}={completed(spec)}" for pattern, spec in rules_in(self.spec))
+
+
+def uses_dgc(spec: str) -> bool:
+    from thinwire.methods import family, rules_in  # With torch, which `robot --help` does without.
+
+    return any(family(each) == "dgc" for _, each in rules_in(spec))
 
 
 def require_positive(options: object, *names: str, or_zero: bool = False) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from thinwire.terminal import plain
+from thinwire.console import plain
 
 _SECONDS_BETWEEN_PLAIN_LINES = 5
 

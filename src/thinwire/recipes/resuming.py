@@ -1,102 +1,79 @@
-"""What a recipe remembers of its own run, so that the same command carries it on."""
+"""What a run checkpoints about itself, so that only the same command and data carry it on."""
 
-import dataclasses
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import thinwire
-from thinwire.comm import control
-from thinwire.launch.options import Launch
-from thinwire.launch.variables import ATTEMPT_VARIABLE
-from thinwire.recipes import run_folder
-from thinwire.recipes.data_record import DataRecord
-from thinwire.recipes.options import Training
-from thinwire.recipes.task import Task
-from thinwire.worker.checkpoints.directory import CheckpointDirectory
+from thinwire.files import move_aside
+from thinwire.recipes.files import MODEL_FILES
+from thinwire.recipes.fingerprint import Fingerprint, fingerprint_of
 
-_RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-_WITHOUT_EFFECT = {field.name for field in dataclasses.fields(Launch)} - {"compress"} | {
-    *("fresh", "allow_new_data", "keep", "save_every", "log_every", "evaluate_every"),
-    *("workers", "max_bad", "compile", "cpu", "cuda", "no_epoch_checkpoints"),
-    # Where the data lies does not matter, since its fingerprint says what it is.
-    *("files", "data", "cfgs_file", "dataset_file", "feature_root", "dur_file"),
-    "densecap_references",
-}
+FORMAT = 2
+"""Of the state that a recipe checkpoints as `run`."""
+AFRESH = "--fresh moves that run aside and starts again"
 
 
-class Run:
-    """`identity` may never change within a run. The other settings may, with a note."""
+class RunState:
+    """`identity` may never change within a run, and its `data` only if the user allows that."""
 
-    def __init__(self, task: Task, options: Training, device: torch.device) -> None:
-        identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
-        settings = dataclasses.asdict(options)
-        self._identity = _as_json({**identity, **(task.identity or task.details)})
-        self._settings = _as_json({k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT})
-        self._device = device
-        self.data = DataRecord(task.data, options.run_dir, may_change=options.allow_new_data)
-        self.changes: list[str] = []
-        self.losses: list[Tensor] = []
-        """Since the last record."""
+    def __init__(
+        self, identity: Mapping[str, Any], data: Sequence[Any], folder: Path, allow_new_data: bool
+    ) -> None:
+        self.identity, self.folder = as_json(identity), folder
+        self._data, self._allow_new_data = data, allow_new_data
+        self._fingerprint: Fingerprint | None = None
+        self.has_new_data = False
         self.seconds = 0.0
-        self.best: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            **self.data.state_dict(),
-            "identity": self._identity,
-            "settings": self._settings,
-            "losses": [loss.item() for loss in self.losses],
-            "seconds": self.seconds,
-            "best": self.best,
-        }
+        data = self._fingerprint and self._fingerprint._asdict()
+        return {"format": FORMAT, "data": data, "identity": self.identity, "seconds": self.seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if changed := differences(state["identity"], self._identity):
+        if changed := differences(state["identity"], self.identity):
             raise thinwire.UsageError("; ".join(changed))
-        self.data.load_state_dict(state)
-        self.changes = differences(state["settings"], self._settings)
-        self.losses = [torch.tensor(loss, device=self._device) for loss in state["losses"]]
-        self.seconds, self.best = state["seconds"], state["best"]
+        if (version := state.get("format", 1)) > FORMAT:
+            raise thinwire.ThinwireError(f"it has format {version}; upgrade thinwire to read it")
+        self.seconds = state["seconds"]
+        if state.get("data"):
+            earlier = Fingerprint(**state["data"])
+            self._fingerprint = fingerprint_of(self._data, earlier)
+            if self._fingerprint.content != earlier.content:
+                self.note_new_data()
 
-    def require_same_command(self, options: Training) -> None:
-        if self.changes:
-            raise thinwire.UsageError(
-                f"{options.run_dir} holds a run that has come as far already, with other settings "
-                f"({'; '.join(self.changes)}). Choose another --run-dir; or {run_folder.AFRESH}"
-            )
+    def restore(self, saved: thinwire.Checkpoints) -> int:
+        try:
+            return saved.restore()
+        except thinwire.ThinwireError as error:
+            if self.has_new_data and not self._allow_new_data:
+                raise self._other_data() from None
+            raise type(error)(f"{error} Or {AFRESH}.") from None
+
+    def begin(self, job: thinwire.Job, *, is_over: bool) -> None:
+        """Call it on every rank, after the restore and before anything is written."""
+        self.has_new_data = any(job.gather(self.has_new_data))
+        if self.has_new_data and is_over:
+            raise self._other_data()
+        if self.has_new_data:
+            job.on_rank_0(lambda: move_aside(self.folder, MODEL_FILES, "models"))
+        if not (self._fingerprint or is_over):
+            self._fingerprint = fingerprint_of(self._data)
+
+    def note_new_data(self) -> None:
+        self.has_new_data = True
+        if not self._allow_new_data:
+            raise self._other_data()
+
+    def _other_data(self) -> thinwire.UsageError:
+        return thinwire.UsageError(
+            f"{self.folder} holds a run on other data. Choose another --run-dir; or {AFRESH}; "
+            "or --allow-new-data trains that run's model further, if it has steps left"
+        )
 
 
-def clear_if_asked(folder: Path, *, fresh: bool, also: Sequence[str] = ()) -> None:
-    """After a restart, what lies in the folder is this very run."""
-    is_first = all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
-    if control.least(fresh and is_first):  # A machine that joins late counts from 0.
-        directory = CheckpointDirectory(folder)
-        unfinished = sorted(path.name for path in folder.glob(".closing-*"))
-        names = [
-            *unfinished,
-            *(entry.name for entry in directory.entries()),
-            "between-saves",
-            *also,
-        ]
-        directory.as_keeper(lambda: run_folder.move_aside(folder, names), "move the run aside")
-
-
-def restore(saved: thinwire.Checkpoints, data: DataRecord) -> int:
-    try:
-        return saved.restore()
-    except thinwire.ThinwireError as error:
-        if data.is_refused:
-            raise data.refusal() from None
-        raise type(error)(f"{error} Or {run_folder.AFRESH}.") from None
-
-
-def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 

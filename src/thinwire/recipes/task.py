@@ -1,15 +1,14 @@
 """What a recipe gives the training loop."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import thinwire
-from thinwire.data.faults import Fault
-from thinwire.recipes.run_folder import BEST, MODEL
+from thinwire.recipes.files import BEST, MODEL
 
 
 class Schedule(Protocol):
@@ -22,7 +21,7 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """What one rank trains, on what, and how it is judged."""
+    """What one rank trains, on what, and how it is evaluated."""
 
     recipe: str
     details: Mapping[str, Any]
@@ -30,7 +29,7 @@ class Task:
     identity: Mapping[str, Any] | None = None
     """What may never change within a run, if that is not `details`."""
     data: Sequence[Any]
-    """All that it is trained and judged on, as the parts of a fingerprint."""
+    """All that it is trained and evaluated on, as the parts of a fingerprint."""
     model: nn.Module
     model_files: Callable[[int, bool], Sequence[str]] = lambda _, best: [MODEL, *[BEST] * best]
     """Where to save it, given the steps done and whether it is the best so far."""
@@ -52,8 +51,8 @@ class Task:
     """Makes those batches in another way. Each of their parts has a tensor's `to`."""
     held_out: thinwire.DataLoader[Any] | None = None
     """The loader that `evaluate` uses, if any, so that its bad samples are listed too."""
-    left_out: Sequence[Fault] = ()
-    """Bad samples that were found beforehand, to be listed with the loaders' own."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The errors of bad samples that were found beforehand, to be listed with the loaders' own."""
     loss: Callable[..., Tensor]
     """Takes the model, then the tensors of a batch."""
     loss_unit: float = 1.0

@@ -5,14 +5,13 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from thinwire.comm import control
+from thinwire.comm import control, membership
 from thinwire.data import presence
 from thinwire.errors import UsageError, warn
 from thinwire.worker.joining import join_store, keep_collectives_on_loopback
@@ -24,18 +23,42 @@ _RESTART_COUNTS = ("THINWIRE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_REST
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """This process's place in the job. Call its methods on every rank, in the same order."""
+class _FixedPlace(NamedTuple):
+    """In place of the membership, for a process that a rank has started."""
 
     rank: int
-    """Its number in the whole job, from 0."""
-    world_size: int
-    """The number of ranks."""
-    local_rank: int
-    """Its number on this machine."""
-    device: torch.device
-    """Its GPU, or else the CPU."""
+    size: int
+
+
+class Job:
+    """This process's place in the job, from `init`. Call its methods on every rank, in one order.
+
+    Attributes:
+        local_rank: Its number on this machine.
+        device: Its GPU, or else the CPU.
+    """
+
+    def __init__(
+        self, members: membership.Membership | _FixedPlace, local_rank: int, device: torch.device
+    ) -> None:
+        self._members, self.local_rank, self.device = members, local_rank, device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (_FixedPlace(self.rank, self.world_size), self.local_rank, self.device)
+
+    def __repr__(self) -> str:
+        names = ("rank", "world_size", "local_rank", "device")
+        return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @property
+    def rank(self) -> int:
+        """Its number in the whole job, from 0."""
+        return self._members.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._members.size
 
     @property
     def restarts(self) -> int:
@@ -88,9 +111,7 @@ def join(timeout: timedelta | None) -> Job:
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     if is_new and is_importing_again() and (ranks := whole_number("WORLD_SIZE", 1)) > 1:
         # A loader's worker that joined in its rank's name would hang the job.
-        return Job(
-            rank=whole_number("RANK"), world_size=ranks, local_rank=local_rank, device=device
-        )
+        return Job(_FixedPlace(whole_number("RANK"), ranks), local_rank, device)
     if gpus:
         torch.cuda.set_device(device)
     if is_new:
@@ -98,9 +119,7 @@ def join(timeout: timedelta | None) -> Job:
         _start_group(choose_backend(gpus, sharing), place.job if place else "", timeout)
         atexit.register(_leave_group)
     presence.report()
-    return Job(
-        rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=local_rank, device=device
-    )
+    return Job(membership.current(), local_rank, device)
 
 
 def is_importing_again() -> bool:

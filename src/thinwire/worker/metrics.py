@@ -24,7 +24,7 @@ EVENTS = "tensorboard"
 
 
 class Metrics:
-    """Records a run in `metrics.jsonl` and for TensorBoard. Use it on one rank, in a `with` block.
+    """Records a run in `metrics.jsonl` and for TensorBoard. Use it on one rank, and close it.
 
     A full disk does not stop training: records wait in memory until there is room.
 
@@ -75,13 +75,17 @@ class Metrics:
         """Return a run's records: first its settings, and then a dict for each `record`."""
         return read_records(Path(folder))
 
+    def close(self) -> None:
+        """Write what is left, as the end of a `with` block does, or raise a `ThinwireError`."""
+        self.__exit__(None)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._flush()
-        self._lines.close()
-        self._events.close()
+        self._lines.file.close()
+        self._events.file.close()
         if self._failure and not kind:
             raise ThinwireError(self._failure)
 
@@ -110,15 +114,12 @@ class _Appender:
 
     def __init__(self, path: Path, length: int) -> None:
         self.pending = bytearray()
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(length)
+        self.file = path.open("ab", buffering=0)
+        self.file.truncate(length)
 
     def flush(self) -> None:
         while self.pending:
-            del self.pending[: self._file.write(bytes(self.pending))]
-
-    def close(self) -> None:
-        self._file.close()
+            del self.pending[: self.file.write(bytes(self.pending))]
 
 
 def _without_secrets(value: Any) -> Any:

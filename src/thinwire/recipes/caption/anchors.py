@@ -84,10 +84,10 @@ def match_anchors(
         overlaps = iou(segments[near] - start, anchors) * is_usable
         negatives.append(is_usable & (overlaps < rule.negative - 1e-6).all(axis=0))
         best[near] = np.maximum(best[near], overlaps.max(axis=1))
-        events, chosen = np.nonzero(overlaps >= _bar(best[near], rule)[:, None])
+        events, chosen = np.nonzero(overlaps >= _threshold(best[near], rule)[:, None])
         found.append([near[events], np.full(len(events), number), chosen, overlaps[events, chosen]])
     *places, overlaps = map(np.concatenate, zip(*found, strict=True))
-    positives = np.stack(places, axis=1)[overlaps >= _bar(best, rule)[places[0]]]
+    positives = np.stack(places, axis=1)[overlaps >= _threshold(best, rule)[places[0]]]
     is_negative = np.stack(negatives)
     is_negative[positives[:, 1], positives[:, 2]] = False
     return {
@@ -97,5 +97,5 @@ def match_anchors(
     }
 
 
-def _bar(best: NDArray[np.float64], rule: Rule) -> NDArray[np.float64]:
+def _threshold(best: NDArray[np.float64], rule: Rule) -> NDArray[np.float64]:
     return np.minimum(best, rule.positive) - 1e-6

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.documents import brief, read_json
 
 Entries = dict[str, dict[str, Any]]

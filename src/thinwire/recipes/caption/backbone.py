@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.recipes.caption.frames import Moment
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.caption.frames import RowFrames
 from thinwire.recipes.extras import from_extra
 
 SIDES = range(16, 1025)
@@ -35,11 +35,11 @@ class Backbone:
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(f"{name} cannot take pictures of side {self.side}: {error}") from None
 
-    def streams(self, moments: Iterable[Moment]) -> list[NDArray[np.float32]]:
-        """Appearance, and if the moments have it, motion: how the picture changes."""
-        at_once, moments = max(_PIXELS_AT_ONCE[self._device.type] // self.side**2, 1), iter(moments)
+    def streams(self, frames: Iterable[RowFrames]) -> list[NDArray[np.float32]]:
+        """Appearance, and if the frames have it, motion: how the picture changes."""
+        at_once, frames = max(_PIXELS_AT_ONCE[self._device.type] // self.side**2, 1), iter(frames)
         appearance, motion = [], []
-        while batch := list(itertools.islice(moments, at_once)):
+        while batch := list(itertools.islice(frames, at_once)):
             pictures = torch.from_numpy(np.stack([each.picture for each in batch]))
             appearance.append(self._rows_of(pictures))
             if later := [each.later for each in batch if each.later is not None]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.caption import annotations, features
 from thinwire.recipes.caption.annotations import Event
+from thinwire.recipes.caption.bad_videos import BadVideos
 from thinwire.recipes.caption.durations import Durations
-from thinwire.recipes.caption.problems import Problems
 from thinwire.recipes.caption.sources import Sources
 
 _SECONDS_OF_SLACK = 2.0
@@ -55,7 +55,7 @@ class Corpus:
         if not self._root.is_dir():
             raise UsageError(f"there is no folder {self._root}; set feature_root to the features'")
         self.extraction = features.Extraction.of(self._root)
-        self.problems = Problems(sources.max_bad)
+        self.bad_videos = BadVideos(sources.max_bad)
         self.remarks: list[str] = []
         self._durations = self._read_durations()
 
@@ -70,7 +70,7 @@ class Corpus:
     def videos(self, subset: str, streams: int, *, with_events: bool) -> list[Video]:
         found = []
         for name, entry in self._subsets[subset].items():
-            with self.problems.noting(f"video {name}"):
+            with self.bad_videos.noting(f"video {name}"):
                 found.append(self._video(name, entry, subset, streams, with_events))
         return found
 
@@ -79,7 +79,7 @@ class Corpus:
             for file, found, wanted in zip(video.files, video.widths, widths, strict=True):
                 if found != wanted:
                     error = f"{file} has rows of {found:,} numbers, and {whose} have {wanted:,}"
-                    self.problems.add(f"video {video.name}", error)
+                    self.bad_videos.add(f"video {video.name}", error)
         return [video for video in videos if video.widths == widths]
 
     def _files_of(self, subset: str, video: str) -> list[Path]:
@@ -113,7 +113,7 @@ class Corpus:
     def _events(self, name: str, entry: dict[str, Any], seconds: float) -> Iterator[Event]:
         listed = annotations.list_of(annotations.fields_of(entry, "annotations")[0], "annotations")
         for number, each in enumerate(listed, 1):
-            with self.problems.noting(f"video {name}, event {number}"):
+            with self.bad_videos.noting(f"video {name}, event {number}"):
                 event = annotations.event_of(*annotations.fields_of(each, "segment", "sentence"))
                 segment = f"its segment [{event.start:g}, {event.end:g}] in {self._annotations}"
                 if event.start > event.end:

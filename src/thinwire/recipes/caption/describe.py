@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tyro.conf import Positional, arg
 
-from thinwire.basics.files import replacing
-from thinwire.errors import UsageError
+from thinwire import UsageError
+from thinwire.files import replacing
 from thinwire.recipes.caption import features, saved
 from thinwire.recipes.caption.annotations import Event
 from thinwire.recipes.caption.backbone import Backbone
-from thinwire.recipes.caption.frames import Reel
+from thinwire.recipes.caption.frames import FrameReader
 from thinwire.recipes.caption.inference import Selection, find_events, read_windows, stride_for
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.files import writing_in
@@ -68,13 +68,15 @@ def describe(options: Describing) -> list[Event]:
         )
     shape = captioner.model.to(device).shape
     backbone = Backbone(options.backbone or extraction.backbone, extraction.image_size, device)
-    streams = backbone.streams(reel := Reel(options.video, backbone.side, motion=extraction.motion))
+    streams = backbone.streams(
+        reader := FrameReader(options.video, backbone.side, motion=extraction.motion)
+    )
     if streams[0].shape[1] != shape.streams[0]:
         raise UsageError(f"the model was trained on another backbone: {extraction.backbone}")
-    footage = _Extracted(streams[: len(shape.streams)], len(streams[0]), reel.duration)
-    windows = read_windows(footage, shape, stride_for(shape, None))
+    source = _Extracted(streams[: len(shape.streams)], len(streams[0]), reader.duration)
+    windows = read_windows(source, shape, stride_for(shape, None))
     selection = Selection(
-        threshold=options.threshold, at_least=0, overlap=options.overlap, at_most=footage.rows
+        threshold=options.threshold, at_least=0, overlap=options.overlap, at_most=source.rows
     )
     events = joined(find_events(captioner, [windows], selection)[0])
     if options.vtt:

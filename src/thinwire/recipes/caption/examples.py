@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.caption.corpus import Video
 from thinwire.recipes.caption.model import Example
 from thinwire.recipes.caption.shape import Shape
-from thinwire.recipes.caption.words import Vocabulary
+from thinwire.recipes.caption.vocabulary import Vocabulary
 
 
 class Examples(Dataset[Example]):
@@ -43,9 +43,9 @@ class Examples(Dataset[Example]):
         number, event = self._events[index]
         video, match = self._videos[number], self._matches[number]
         # The loader has seeded torch for this sample and epoch.
-        dice = np.random.default_rng(index if self._is_fixed else torch.initial_seed())
+        rng = np.random.default_rng(index if self._is_fixed else torch.initial_seed())
         fitting = match["positives"][match["positives"][:, 0] == event]
-        window = dice.choice(fitting[:, 1])
+        window = rng.choice(fitting[:, 1])
         positives = fitting[fitting[:, 1] == window, 2]
         negatives = np.flatnonzero(np.unpackbits(match["negatives"][window]))
         start = int(match["starts"][window])
@@ -57,11 +57,11 @@ class Examples(Dataset[Example]):
         return Example(
             features,
             torch.tensor(video.segments()[event], dtype=torch.float32) - start,
-            self._drawn(positives, dice),
-            self._drawn(negatives if len(negatives) else np.array([-1]), dice),
+            self._drawn(positives, rng),
+            self._drawn(negatives if len(negatives) else np.array([-1]), rng),
             torch.tensor(words),
         )
 
-    def _drawn(self, anchors: NDArray[Any], dice: np.random.Generator) -> torch.Tensor:
+    def _drawn(self, anchors: NDArray[Any], rng: np.random.Generator) -> torch.Tensor:
         """Some come twice only if there are too few."""
-        return torch.from_numpy(np.resize(dice.permutation(anchors), self._anchors_each)).long()
+        return torch.from_numpy(np.resize(rng.permutation(anchors), self._anchors_each)).long()

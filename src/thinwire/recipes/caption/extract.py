@@ -8,19 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from tyro.conf import Positional, arg
 
-from thinwire.basics.files import flush, replacing
-from thinwire.data.progress_bar import progress_bar
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.console import plain, progress_bar, say
+from thinwire.files import replacing
 from thinwire.recipes.caption import features
 from thinwire.recipes.caption.backbone import Backbone
-from thinwire.recipes.caption.frames import SUFFIXES, Reel
-from thinwire.recipes.caption.problems import Problems
-from thinwire.recipes.caption.shape import Whole
+from thinwire.recipes.caption.bad_videos import BadVideos
+from thinwire.recipes.caption.frames import SUFFIXES, FrameReader
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.files import visible_files, writing_in
-from thinwire.recipes.memory import holding
-from thinwire.recipes.options import require_positive
-from thinwire.terminal import plain, say
+from thinwire.recipes.memory import must_fit_in_memory
+from thinwire.recipes.options import OptionalInt, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +31,7 @@ class Extracting:
     """Where the features go, in the same subfolders."""
     backbone: str = "facebook/dinov2-small"
     """An image model's name on Hugging Face, or its folder."""
-    image_size: Whole = None
+    image_size: OptionalInt = None
     """The side that frames are brought to: by default, the backbone's own."""
     motion: bool = False
     """Add a second stream, from how each frame changes. It takes twice as long."""
@@ -51,18 +49,18 @@ def extract(options: Extracting) -> None:
         root, features.Extraction(backbone=name, image_size=backbone.side, motion=options.motion)
     )
 
-    problems, made = Problems(options.max_bad), 0
+    bad_videos, made = BadVideos(options.max_bad), 0
     with progress_bar("extracting", len(videos)) as advance, writing_in(root):
         for stem, video in videos.items():
             files = [root / f"{stem}{ending}" for ending in features.ENDINGS[: 1 + options.motion]]
             # It says which file they are from, and is written last.
             record, streams = (root / stem).with_name(f".{stem.name}.source"), []
-            with problems.noting(f"video {stem.name}"):
+            with bad_videos.noting(f"video {stem.name}"):
                 source = f"{video.stat().st_size} {video.stat().st_mtime_ns}\n".encode()
                 if not (record.exists() and record.read_bytes() == source and _are_sound(files)):
-                    with holding(video):
+                    with must_fit_in_memory(video):
                         streams = backbone.streams(
-                            Reel(video, backbone.side, motion=options.motion)
+                            FrameReader(video, backbone.side, motion=options.motion)
                         )
             if streams:
                 record.unlink(missing_ok=True)
@@ -71,10 +69,10 @@ def extract(options: Extracting) -> None:
                 record.write_bytes(source)
                 made += 1
             advance(1)
-    kept = len(videos) - made - len(problems.faults)
+    kept = len(videos) - made - len(bad_videos.errors)
     summary = f"extracted {made:,} of {len(videos):,} videos into {root}"
     print(plain(summary + f", where {kept:,} were already" * bool(kept)), flush=True)
-    for remark in problems.settle():
+    for remark in bad_videos.check_limit():
         say(remark, "warning")
 
 
@@ -113,11 +111,7 @@ def _are_sound(files: list[Path]) -> bool:
 def _write(file: Path, stream: NDArray[np.float32]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     stream = np.ascontiguousarray(stream)
-    with replacing(file) as partial:
-        with partial.open("wb") as sink:
-            # Not np.save, whose error on a full disk gives no cause.
-            np.lib.format.write_array_header_1_0(
-                sink, np.lib.format.header_data_from_array_1_0(stream)
-            )
-            sink.write(stream.data)
-        flush(partial)
+    with replacing(file, durable=True) as partial, partial.open("wb") as sink:
+        # Not np.save, whose error on a full disk gives no cause.
+        np.lib.format.write_array_header_1_0(sink, np.lib.format.header_data_from_array_1_0(stream))
+        sink.write(stream.data)

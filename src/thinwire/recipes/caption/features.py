@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinwire.basics.files import LFS_POINTER, replacing
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.files import replacing
 from thinwire.recipes.documents import read_json
 from thinwire.recipes.files import writing_in
+from thinwire.recipes.reading import require_fetched
 
 ENDINGS = ("_resnet.npy", "_bn.npy")
 """Of appearance and of motion, whatever network made them."""
@@ -53,7 +54,7 @@ class Extraction:
             raise ThinwireError(f"{path} was not written by `thinwire caption extract`") from None
 
 
-class Footage(Protocol):
+class VideoFeatures(Protocol):
     @property
     def rows(self) -> int: ...
 
@@ -104,8 +105,7 @@ def _mapped(path: Path) -> NDArray[Any]:
         raise ThinwireError(f"{path} cannot be read: {error.strerror}") from None
     except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
         with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`") from None
+            require_fetched(path, file.read(64))
         raise ThinwireError(f"{path} is cut short, or is not a .npy of numbers ({error})") from None
     # A pooling layer leaves sides of length 1.
     if array.ndim < 2 or array.dtype.kind not in "fiu" or not 0 < array.size == _cells(array):

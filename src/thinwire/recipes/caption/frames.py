@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.caption.features import SECONDS_PER_ROW
 from thinwire.recipes.extras import from_extra
 
@@ -24,24 +24,24 @@ _JUMP_SECONDS = 1.0
 _MAY_LACK_SECONDS, _MAY_LACK_SHARE = 1.0, 0.05
 
 
-class Moment(NamedTuple):
+class RowFrames(NamedTuple):
     """Upright RGB pictures, as bytes."""
 
     picture: NDArray[np.uint8]
     later: NDArray[np.uint8] | None
 
 
-class Reel:
-    """A `Moment` for each row, and after those its `duration`."""
+class FrameReader:
+    """It gives the frames of each row, and after those knows the video's `duration`."""
 
     def __init__(self, path: Path, side: int, *, motion: bool) -> None:
         self._path, self._side, self._motion = path, side, motion
         self.duration = 0.0
 
-    def __iter__(self) -> Iterator[Moment]:
+    def __iter__(self) -> Iterator[RowFrames]:
         pictures = self._pictures()
         for picture in pictures:
-            yield Moment(picture, next(pictures, picture) if self._motion else None)
+            yield RowFrames(picture, next(pictures, picture) if self._motion else None)
 
     def _pictures(self) -> Iterator[NDArray[np.uint8]]:
         """What shows in the middle of each row, and for motion a little later too."""

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.caption.anchors import Spans, iou, usable, window_starts
 from thinwire.recipes.caption.annotations import Event
-from thinwire.recipes.caption.features import Footage
+from thinwire.recipes.caption.features import VideoFeatures
 from thinwire.recipes.caption.proposals import shifted
 from thinwire.recipes.caption.saved import Captioner
 from thinwire.recipes.caption.shape import Shape
@@ -34,7 +34,7 @@ class Selection:
 
 
 class Windows(NamedTuple):
-    footage: Footage
+    source: VideoFeatures
     starts: list[int]
     features: list[Tensor]
 
@@ -47,10 +47,10 @@ def stride_for(shape: Shape, given: int | None) -> int:
     return given or max(shape.slide_window_size // 2, 1)
 
 
-def read_windows(footage: Footage, shape: Shape, stride: int) -> Windows:
+def read_windows(source: VideoFeatures, shape: Shape, stride: int) -> Windows:
     length = shape.slide_window_size
-    starts = window_starts(footage.rows, length, stride)
-    return Windows(footage, starts, [footage.window(start, length) for start in starts])
+    starts = window_starts(source.rows, length, stride)
+    return Windows(source, starts, [source.window(start, length) for start in starts])
 
 
 @torch.inference_mode()
@@ -90,10 +90,10 @@ def _select(
     video: Windows, anchors: Spans, logits: NDArray[np.float64], segments: Spans, rule: Selection
 ) -> tuple[list[Event], NDArray[np.intp]]:
     """The events, still without sentences, and their places among all of the windows' anchors."""
-    footage, starts = video.footage, np.array(video.starts)
-    last_row = footage.duration / footage.seconds_per_row
+    source, starts = video.source, np.array(video.starts)
+    last_row = source.duration / source.seconds_per_row
     spans = (segments + starts[:, None, None]).clip(0, last_row).reshape(-1, 2)
-    is_sound = _answers_for(anchors, starts) & usable(anchors, footage.rows)
+    is_sound = _answers_for(anchors, starts) & usable(anchors, source.rows)
     places = np.flatnonzero(is_sound.ravel() & (spans[:, 1] - spans[:, 0] > _SHORTEST_ROWS))
     places = places[np.argsort(-logits.ravel()[places], kind="stable")]
     scores = torch.from_numpy(logits.ravel()).sigmoid().numpy()
@@ -102,7 +102,7 @@ def _select(
     while len(places) and len(kept) < rule.at_most:
         kept.append(places[0])
         places = places[1:][iou(spans[places[:1]], spans[places[1:]])[0] <= rule.overlap]
-    times = np.minimum(spans[kept] * footage.seconds_per_row, footage.duration).tolist()
+    times = np.minimum(spans[kept] * source.seconds_per_row, source.duration).tolist()
     events = [Event(a, b, "", score) for (a, b), score in zip(times, scores[kept], strict=True)]
     return events, np.array(kept, np.intp)
 

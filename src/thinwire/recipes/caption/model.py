@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, smooth_l1_loss
 
 from thinwire.recipes.caption import proposals
-from thinwire.recipes.caption.shape import Regime, Shape
+from thinwire.recipes.caption.shape import Settings, Shape
 from thinwire.recipes.caption.transformer import Decoder, Encoder
-from thinwire.recipes.caption.words import END, PAD, START, UNKNOWN
+from thinwire.recipes.caption.vocabulary import END, PAD, START, UNKNOWN
 
 LOSSES = ("cls", "reg", "sent", "mask")
 
@@ -29,13 +29,13 @@ class Example(NamedTuple):
 class MaskedTransformer(nn.Module):
     anchors: Tensor
 
-    def __init__(self, shape: Shape, words: int, regime: Regime | None = None) -> None:
+    def __init__(self, shape: Shape, words: int, settings: Settings | None = None) -> None:
         super().__init__()
-        self.shape, regime = shape, regime or Regime()
-        self.encoder = Encoder(shape, regime.in_emb_dropout, regime.attn_dropout)
+        self.shape, settings = shape, settings or Settings()
+        self.encoder = Encoder(shape, settings.in_emb_dropout, settings.attn_dropout)
         self.proposer = proposals.Proposer(shape)
         self.masker = None if shape.mask == "binary" else proposals.Masker(shape)
-        self.decoder = Decoder(shape, words, regime.cap_dropout)
+        self.decoder = Decoder(shape, words, settings.cap_dropout)
         self.register_buffer("anchors", torch.from_numpy(shape.anchors()).float(), persistent=False)
 
     def forward(self, batch: Example, sample_prob: float = 0.0) -> Tensor:

@@ -7,11 +7,17 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
-from thinwire.errors import UsageError
-from thinwire.recipes.caption.shape import PRESETS, Number, Regime, Sizes, Whole, overridden
+from thinwire import UsageError
+from thinwire.recipes.caption.shape import PRESETS, Settings, Sizes, overridden
 from thinwire.recipes.caption.sources import Sources
-from thinwire.recipes.options import Training, require_positive, require_share
-from thinwire.recipes.run_folder import BEST
+from thinwire.recipes.files import BEST
+from thinwire.recipes.options import (
+    OptionalFloat,
+    OptionalInt,
+    Training,
+    require_positive,
+    require_share,
+)
 
 _MOST_ANCHORS = 2**16
 
@@ -36,21 +42,21 @@ class CaptionTraining(Sources, Training):
     """Leave out the motion stream, though some videos have one."""
     min_word_count: int = 5
     """Words that the training captions have less often are unknown."""
-    slide_window_stride: Whole = None
+    slide_window_stride: OptionalInt = None
     """Rows between a long video's windows: by default, half a window."""
     pos_thresh: float = 0.7
     """An anchor with this IoU with an event is positive."""
     neg_thresh: float = 0.3
     """One with less than this with every event is negative."""
-    train_sample: Whole = None
+    train_sample: OptionalInt = None
     """Anchors in each example: half positive, and half negative."""
-    max_epochs: Whole = None
+    max_epochs: OptionalInt = None
     """Passes over the events."""
-    batch_size: Whole = None
+    batch_size: OptionalInt = None
     """Events in each rank's batch."""
     optim: Literal["sgd", "adam"] | None = None
     """sgd has Nesterov's momentum of 0.95, and a weight decay of 1e-5."""
-    lr: Annotated[Number, arg(aliases=["--learning-rate"])] = None
+    lr: Annotated[OptionalFloat, arg(aliases=["--learning-rate"])] = None
     """By default 0.1 for sgd, and 0.2 / --d-model for adam."""
     patience_epoch: int = 1
     """Epochs without a better validation loss to bear before the rate shrinks."""
@@ -70,11 +76,11 @@ class CaptionTraining(Sources, Training):
     """Blend the learned mask with the segment's window, by the proposal's score."""
     sample_prob: float = 0.0
     """Scheduled sampling: how often the decoder is fed its own word."""
-    in_emb_dropout: Number = None
+    in_emb_dropout: OptionalFloat = None
     """The share of rows to drop."""
-    attn_dropout: Number = None
+    attn_dropout: OptionalFloat = None
     """Dropout in the encoder."""
-    cap_dropout: Number = None
+    cap_dropout: OptionalFloat = None
     """Dropout in the decoder."""
     workers: Annotated[int, arg(aliases=["--num-workers"])] = 0
     """Processes that load features, for each rank."""
@@ -89,7 +95,7 @@ class CaptionTraining(Sources, Training):
         return self.run_dir / BEST
 
     @property
-    def regime(self) -> Regime:
+    def settings(self) -> Settings:
         preset = PRESETS[self.preset][1]
         return overridden(
             dataclasses.replace(preset, optim="sgd") if self.uses_dgc else preset, self
@@ -114,16 +120,16 @@ class CaptionTraining(Sources, Training):
         require_positive(self, "pos_thresh", "reduce_factor")
         require_share(self, "in_emb_dropout", "attn_dropout", "cap_dropout")
         require_share(self, "sample_prob", "pos_thresh", "neg_thresh", "reduce_factor", or_one=True)
-        regime = self.regime
+        settings = self.settings
         if self.neg_thresh > self.pos_thresh:
             raise UsageError("--neg-thresh must not be above --pos-thresh")
-        if regime.batch_size < 2:
+        if settings.batch_size < 2:
             raise UsageError("--batch-size must be 2 or more, for the batch norms")
-        if not 2 <= regime.train_sample <= _MOST_ANCHORS:
+        if not 2 <= settings.train_sample <= _MOST_ANCHORS:
             raise UsageError(f"--train-sample must be from 2 to {_MOST_ANCHORS}")
         if self.gated_mask and not self.mask_weight:
             raise UsageError("--gated-mask needs a --mask-weight above 0, such as 1")
-        if self.uses_dgc and regime.optim != "sgd":
+        if self.uses_dgc and settings.optim != "sgd":
             raise UsageError("dgc needs --optim sgd; with adam use thin")
         if not self.train_data_folder:
             raise UsageError("--train-data-folder needs a subset")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinwire.basics.files import replacing
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.files import replacing
 from thinwire.recipes.caption.annotations import Event, event_of, fields_of, list_of, subsets_of
 from thinwire.recipes.documents import read_json
 from thinwire.recipes.files import writing_in

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.caption.features import Extraction
 from thinwire.recipes.caption.model import MaskedTransformer
 from thinwire.recipes.caption.shape import Shape, overridden
-from thinwire.recipes.caption.words import Vocabulary
-from thinwire.recipes.run_folder import BEST, load_model
+from thinwire.recipes.caption.vocabulary import Vocabulary
+from thinwire.recipes.files import BEST
+from thinwire.recipes.model_files import load_model
 
 RECIPE = "caption"
 

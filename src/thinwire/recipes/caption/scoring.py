@@ -11,12 +11,11 @@ from typing import Annotated, Any
 import numpy as np
 from tyro.conf import Positional, arg
 
-from thinwire.data.progress_bar import progress_bar
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.recipes.caption import language, recall
+from thinwire import ThinwireError, UsageError
+from thinwire.console import progress_bar, say, table
+from thinwire.recipes.caption import language_metrics, recall
 from thinwire.recipes.caption.annotations import Event
 from thinwire.recipes.caption.results import Events, Predictions, read_predictions, read_references
-from thinwire.terminal import say, table
 
 THRESHOLDS = (0.3, 0.5, 0.7, 0.9)
 MOST_PREDICTIONS = 1000
@@ -66,7 +65,7 @@ def score(predictions: Predictions, references: Sequence[Events]) -> dict[str, A
             total.update({"precision": best[0], "recall": best[1]})
         best_first = sorted(events, key=lambda event: -event.score)
         ranked.append(recall.overlaps_of(best_first, _pooled(truths[video])))
-    names = _judge_captions(found, truths, totals) if predictions.has_sentences else []
+    names = _score_captions(found, truths, totals) if predictions.has_sentences else []
 
     by_threshold = {
         str(threshold): {
@@ -82,7 +81,7 @@ def score(predictions: Predictions, references: Sequence[Events]) -> dict[str, A
         **{name: float(np.mean([row[name] for row in rows])) for name in rows[0]},
         "proposal_auc": 100 * recall.area_under_recall(ranked),
         "by_threshold": by_threshold,
-        "skipped": [name for name in language.METRICS if name not in names],
+        "skipped": [name for name in language_metrics.METRICS if name not in names],
     }
 
 
@@ -107,13 +106,13 @@ def _pooled(truths: list[list[Event]]) -> list[Event]:
     return [event for each in truths for event in each]
 
 
-def _judge_captions(
+def _score_captions(
     found: Events, truths: dict[str, list[list[Event]]], totals: _Totals
 ) -> list[str]:
     """Add each video's scores to `totals`, and return their names."""
     found = {video: events[:MOST_PREDICTIONS] for video, events in found.items() if events}
     sentences = {e.sentence for v, events in found.items() for e in events + _pooled(truths[v])}
-    judge = language.Judge(sorted(sentences))
+    scorer = language_metrics.CaptionScorer(sorted(sentences))
     if lost := [
         each for each in sentences if not each.isascii() and not re.search("[a-zA-Z]", each)
     ]:
@@ -121,20 +120,22 @@ def _judge_captions(
             f"{len(lost):,} captions have no Latin letters, and this scorer reads no others",
             "warning",
         )
-    if not judge.has_java:
+    if not scorer.has_java:
         say(
             "there is no Java, so METEOR is skipped, and a simpler tokenizer may move the other "
             "caption scores a little. Debian's package is default-jre-headless",
             "warning",
         )
-    with closing(judge), progress_bar("scoring", len(found)) as advance:
+    with closing(scorer), progress_bar("scoring", len(found)) as advance:
         for video, events in found.items():
             overlaps = recall.overlaps_of(events, true := _pooled(truths[video]))
             for threshold, total in totals.items():
                 pairs = []
                 for event, matched in zip(events, overlaps > threshold, strict=True):
                     partners = [true[at].sentence for at in np.flatnonzero(matched)]
-                    pairs += [(event.sentence, each) for each in partners or [language.NONSENSE]]
-                total.update(judge.scores(pairs))
+                    pairs += [
+                        (event.sentence, each) for each in partners or [language_metrics.NONSENSE]
+                    ]
+                total.update(scorer.scores(pairs))
             advance(1)
-    return [name for name in language.METRICS if judge.has_java or name != "meteor"]
+    return [name for name in language_metrics.METRICS if scorer.has_java or name != "meteor"]

@@ -2,15 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from tyro.conf import arg
-
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.caption.anchors import Spans, anchor_spans
+from thinwire.recipes.options import OptionalInt
 
-Whole = Annotated[int | None, arg(metavar="INT")]
-Number = Annotated[float | None, arg(metavar="FLOAT")]
 T = TypeVar("T")
 
 _LARGEST = {
@@ -58,24 +55,24 @@ class Shape:
 class Sizes:
     """The model's sizes: by default the preset's, or those of --start-from."""
 
-    d_model: Whole = None
+    d_model: OptionalInt = None
     """The model's width."""
-    d_hidden: Whole = None
+    d_hidden: OptionalInt = None
     """The feed-forward layers' width."""
-    n_layers: Whole = None
+    n_layers: OptionalInt = None
     """Layers of the encoder, and of the decoder."""
-    n_heads: Whole = None
+    n_heads: OptionalInt = None
     """Attention heads."""
-    slide_window_size: Whole = None
+    slide_window_size: OptionalInt = None
     """Rows that the model sees at once."""
-    stride_factor: Whole = None
+    stride_factor: OptionalInt = None
     """Anchors of k rows lie ceil(k / this) rows apart."""
-    max_sentence_len: Whole = None
+    max_sentence_len: OptionalInt = None
     """Tokens in a caption, with its two markers."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regime:
+class Settings:
     """How a preset trains. The defaults are the paper's."""
 
     max_epochs: int = 20
@@ -88,10 +85,10 @@ class Regime:
 
 
 PRESETS = {
-    "paper": (Shape(), Regime()),
+    "paper": (Shape(), Settings()),
     "small": (
         Shape(d_model=64, d_hidden=128, n_heads=2, slide_window_size=192, stride_factor=10),
-        Regime(
+        Settings(
             max_epochs=5,
             batch_size=16,
             optim="adam",

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from tyro.conf import arg
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.documents import brief, read_yaml
 
 _File = Annotated[Path | None, arg(metavar="FILE")]

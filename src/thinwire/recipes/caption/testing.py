@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from tyro.conf import arg
 
-from thinwire.data.progress_bar import progress_bar
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.console import progress_bar, say
 from thinwire.recipes.caption import saved
 from thinwire.recipes.caption.corpus import Corpus, Video
 from thinwire.recipes.caption.inference import Selection, find_events, read_windows, stride_for
@@ -19,11 +19,10 @@ from thinwire.recipes.caption.results import (
     write_results,
 )
 from thinwire.recipes.caption.scoring import score
-from thinwire.recipes.caption.shape import Sizes, Whole
+from thinwire.recipes.caption.shape import Sizes
 from thinwire.recipes.caption.sources import Sources
 from thinwire.recipes.devices import choose_device
-from thinwire.recipes.options import require_positive, require_share
-from thinwire.terminal import say
+from thinwire.recipes.options import OptionalInt, require_positive, require_share
 
 _NEAR_DUPLICATES = 0.9
 
@@ -40,7 +39,7 @@ class Testing(Sources):
     """Where they go."""
     batch_size: int = 8
     """Videos to work on at once."""
-    slide_window_stride: Whole = None
+    slide_window_stride: OptionalInt = None
     """Rows between a long video's windows: by default, half a window."""
     pos_thresh: float = 0.7
     """Anchors that score more are candidates."""
@@ -87,11 +86,11 @@ def caption_subset(options: Testing) -> dict[str, Any] | None:
     references = [] if options.no_score else [read_references(path, subset) for path in paths]
     videos = corpus.videos(subset, len(shape.streams), with_events=False)
     videos = corpus.of_widths(videos, shape.streams, "the model's")
-    corpus.problems.settle()
+    corpus.bad_videos.check_limit()
     options.results_dir.mkdir(parents=True, exist_ok=True)
 
     found = _caption(captioner, corpus, videos, options)
-    for remark in corpus.remarks + corpus.problems.settle():
+    for remark in corpus.remarks + corpus.bad_videos.check_limit():
         say(remark, "warning")
     if not found:
         raise ThinwireError(f"the subset {subset} has no video that can be used")
@@ -123,10 +122,10 @@ def _caption(
         for first in range(0, len(videos), options.batch_size):
             batch = {}
             for video in videos[first : first + options.batch_size]:
-                with corpus.problems.noting(f"video {video.name}"):
+                with corpus.bad_videos.noting(f"video {video.name}"):
                     batch[video.name] = read_windows(video, shape, stride)
                 advance(1)
-            corpus.problems.settle()
+            corpus.bad_videos.check_limit()
             if batch:
                 events = find_events(captioner, list(batch.values()), selection)
                 found |= dict(zip(batch, events, strict=True))

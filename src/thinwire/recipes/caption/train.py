@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import thinwire
-from thinwire.basics.randomness import derive_seed
-from thinwire.data.faults import Fault
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError, derive_seed
 from thinwire.recipes.caption import anchors, saved
 from thinwire.recipes.caption.corpus import Corpus, Video, usual_widths
 from thinwire.recipes.caption.examples import Examples
@@ -20,10 +19,10 @@ from thinwire.recipes.caption.model import LOSSES, Example, MaskedTransformer
 from thinwire.recipes.caption.options import CaptionTraining
 from thinwire.recipes.caption.plateau import Plateau
 from thinwire.recipes.caption.shape import PRESETS, Shape, overridden
-from thinwire.recipes.caption.words import Vocabulary, frequent_words
+from thinwire.recipes.caption.vocabulary import Vocabulary, frequent_words
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.files import open_run_folder
-from thinwire.recipes.loading import loader_of, steps_done_by
+from thinwire.recipes.loading import Epochs, loader_of
 from thinwire.recipes.loop import fit
 from thinwire.recipes.task import Task
 
@@ -33,7 +32,7 @@ class Prepared:
     captioner: saved.Captioner
     training: Examples
     validation: Examples
-    left_out: list[Fault]
+    left_out: dict[str, str]
     remarks: list[str]
 
 
@@ -50,7 +49,7 @@ def prepare(options: CaptionTraining) -> Prepared:
         widths = first.model.shape.streams if first else usual_widths(splits[0])
         whose = "the model's" if first else "most"
         splits = [corpus.of_widths(videos, widths, whose) for videos in splits]
-    remarks = corpus.remarks + corpus.problems.settle()
+    remarks = corpus.remarks + corpus.bad_videos.check_limit()
     for videos, name in zip(splits, (" or ".join(subsets), options.val_data_folder), strict=True):
         if not any(video.events for video in videos):
             raise ThinwireError(f"the subset {name} has no event that can be used")
@@ -72,13 +71,13 @@ def prepare(options: CaptionTraining) -> Prepared:
         vocabulary = _vocabulary(splits[0], options.min_word_count)
     torch.manual_seed(options.seed)
     shape = dataclasses.replace(shape, mask=options.mask)
-    model = MaskedTransformer(shape, len(vocabulary), options.regime)
+    model = MaskedTransformer(shape, len(vocabulary), options.settings)
     if first:  # One of the two may lack the mask's network.
         model.load_state_dict(first.model.state_dict(), strict=False)
     captioner = saved.Captioner(model, vocabulary, corpus.extraction)
     training = _examples(splits[0], captioner, options, is_fixed=False)
     validation = _examples(splits[1], captioner, options, is_fixed=True)
-    return Prepared(captioner, training, validation, corpus.problems.faults, remarks)
+    return Prepared(captioner, training, validation, corpus.bad_videos.errors, remarks)
 
 
 def _shape(options: CaptionTraining, widths: tuple[int, ...], remarks: list[str]) -> Shape:
@@ -111,36 +110,27 @@ def _examples(
     shape = captioner.model.shape
     stride = stride_for(shape, options.slide_window_stride)
     rule = anchors.Rule(shape.slide_window_size, stride, options.pos_thresh, options.neg_thresh)
-    outlines = [(video.rows, video.segments()) for video in videos]
+    layouts = [(video.rows, video.segments()) for video in videos]
     open_run_folder(options.run_dir)
-    matches = anchors.match_all(outlines, shape.anchors(), rule, options.run_dir / "anchors")
-    each = options.regime.train_sample // 2
+    matches = anchors.match_all(layouts, shape.anchors(), rule, options.run_dir / "anchors")
+    each = options.settings.train_sample // 2
     return Examples(
         videos, matches, captioner.vocabulary, shape, anchors_each=each, is_fixed=is_fixed
     )
 
 
 def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
-    regime, model = options.regime, data.captioner.model.to(job.device)
-    per_step = regime.batch_size * job.world_size * options.accumulate
-    if not (per_epoch := len(data.training) // per_step):
-        raise UsageError(
-            f"one step takes {per_step:,} events, but there are only {len(data.training):,}; "
-            "lower --batch-size"
-        )
-    spare = options.max_bad - len(data.left_out)
-    loading = functools.partial(
-        loader_of, device=job.device, workers=options.workers, max_bad=spare
-    )
-    size = regime.batch_size * options.accumulate
-    loader = loading(data.training, size, shuffle=True, drop_last=True, seed=options.seed)
-    held_out = loading(data.validation, regime.batch_size, even=False)
+    settings, model = options.settings, data.captioner.model.to(job.device)
+    spare, size = options.max_bad - len(data.left_out), settings.batch_size * options.accumulate
+    loading: dict[str, Any] = {"workers": options.workers, "max_bad": spare}
+    epochs = Epochs(data.training, size, job, "events", seed=options.seed, **loading)
+    held_out = loader_of(data.validation, settings.batch_size, job, **loading)
     weights = torch.tensor(options.loss_weights, device=job.device)
 
     def loss(model: nn.Module, *batch: Tensor) -> Tensor:
         return (model(Example(*batch), options.sample_prob) * weights).sum()
 
-    if regime.optim == "adam":
+    if settings.optim == "adam":
         rate = options.lr or 0.2 / model.shape.d_model
         optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
     else:
@@ -155,7 +145,7 @@ def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
         details=details,
         identity={
             **details["shape"],
-            "optim": regime.optim,
+            "optim": settings.optim,
             "extraction": details["extraction"],
             "vocabulary": derive_seed(details["words"]),
         },
@@ -164,16 +154,16 @@ def train(job: thinwire.Job, data: Prepared, options: CaptionTraining) -> None:
         optimizer=optimizer,
         spec=options.spec_with_dgc_defaults(clip=options.grad_norm),
         clip=options.grad_norm,
-        steps=regime.max_epochs * per_epoch,
-        steps_done=steps_done_by(loader, per_step),
+        steps=settings.max_epochs * epochs.steps_each,
+        steps_done=epochs.steps_done,
         rate=schedule.rate,
         schedule=schedule,
-        loader=loader,
+        loader=epochs.loader,
         held_out=held_out,
         left_out=data.left_out,
         loss=loss,
         evaluate=lambda model: _validate(model, held_out, weights),
-        evaluate_every=per_epoch,
+        evaluate_every=epochs.steps_each,
         score="validation/loss",
         best="min",
         steady_loss="validation/reg",

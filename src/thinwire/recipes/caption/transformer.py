@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
 from thinwire.recipes.caption.shape import Shape
-from thinwire.recipes.caption.words import START
+from thinwire.recipes.caption.vocabulary import START
 
 KeysAndValues = tuple[Tensor, Tensor]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.image.splits import MAX_BYTES, Images, Split, numbered_classes
+from thinwire.recipes.reading import require_fetched
 
 _PIXELS = 3 * 32 * 32
 _PUBLISHED_SIZES = (50_000, 10_000)
@@ -45,8 +45,7 @@ def _read_batch(path: Path) -> tuple[Any, Any]:
         raise ThinwireError(f"{path} has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(LFS_POINTER):
-        raise ThinwireError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    require_fetched(path, start)
     return _read_pickle(path) if _PICKLE.match(start) else _read_records(path)
 
 

@@ -14,15 +14,15 @@ from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
+from thinwire.console import say
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import BUILT_IN, build_model
-from thinwire.recipes.image.pixels import View
 from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
+from thinwire.recipes.image.transforms import View
 from thinwire.recipes.loading import loader_of
+from thinwire.recipes.model_files import load_model
 from thinwire.recipes.options import require_positive
-from thinwire.recipes.run_folder import load_model
-from thinwire.terminal import say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +50,8 @@ def evaluate(options: Evaluation) -> dict[str, float]:
     require_positive(options, "workers", "max_bad", or_zero=True)
     saved = load_model(options.run_dir, "image")
     with saved.reading_details() as details:
-        name, classes, view = (
-            str(details["model"]),
-            list(details["classes"]),
-            View(**details["view"]),
-        )
+        name, classes = str(details["model"]), list(details["classes"])
+        view = View(**details["view"])
     if name not in BUILT_IN and not options.model:
         raise thinwire.UsageError(
             f"{saved.path} was trained with a model from outside thinwire. If you trust that "
@@ -68,14 +65,7 @@ def evaluate(options: Evaluation) -> dict[str, float]:
     split = _labelled_as_in_training(images, classes, options.data)
     job = thinwire.init()
     samples = Samples(split, view)
-    batches = loader_of(
-        samples,
-        options.batch_size,
-        job.device,
-        options.workers,
-        even=False,
-        max_bad=options.max_bad,
-    )
+    batches = loader_of(samples, options.batch_size, job, options.workers, max_bad=options.max_bad)
     return score(model.to(job.device).eval(), batches, view, job.device)
 
 
@@ -107,11 +97,11 @@ def held_out(images: Images, place: Path) -> Split:
 
 def _labelled_as_in_training(images: Images, classes: list[str], place: Path) -> Split:
     split = held_out(images, place)
-    if strangers := [
+    if unknown := [
         images.classes[n] for n in np.unique(split.labels) if images.classes[n] not in classes
     ]:
         raise thinwire.UsageError(
-            f"{place} has the class {strangers[0]!r}, which the model was not trained on"
+            f"{place} has the class {unknown[0]!r}, which the model was not trained on"
         )
     numbers = np.array([classes.index(name) if name in classes else -1 for name in images.classes])
     return dataclasses.replace(split, labels=numbers[split.labels])

@@ -1,15 +1,15 @@
 """Image files, sorted as SPLIT/CLASS/FILE."""
 
-import importlib.util
 import warnings
 from pathlib import Path
 
 import numpy as np
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.extras import from_extra
 from thinwire.recipes.files import visible_entries, visible_files
 from thinwire.recipes.image.splits import MAX_PIXELS, Images, Pixels, Split
+from thinwire.recipes.reading import LFS_POINTER
 
 _TRAINING = ("train", "training")
 _TESTING = ("test", "testing", "val", "valid", "validation")
@@ -29,10 +29,10 @@ def read_folders(root: Path) -> Images | None:
     test = next((labelled[name] for name in _TESTING if name in labelled), None)
     if not (classes := train or test):
         return None
-    _require_pillow()
+    from_extra("image", "PIL")
     names = [folder.name for folder in classes]
-    if strangers := [folder for folder in test or () if folder.name not in names]:
-        raise ThinwireError(f"{strangers[0]} is a class that {classes[0].parent} does not have")
+    if unknown := [folder for folder in test or () if folder.name not in names]:
+        raise ThinwireError(f"{unknown[0]} is a class that {classes[0].parent} does not have")
     skipped: list[Path] = []
     splits = [_split(folders, names, skipped) if folders else None for folders in (train, test)]
     return Images(splits[0], splits[1], names, _remarks(skipped))
@@ -53,7 +53,7 @@ class ImageFiles:
 
 def every_image(root: Path) -> tuple[ImageFiles, list[str]]:
     """In any layout. A class is the first folder below the split, or below `root` if none is."""
-    _require_pillow()
+    from_extra("image", "PIL")
     files: list[Path] = []
     skipped: list[Path] = []
     for file in visible_files(root):
@@ -67,11 +67,6 @@ def every_image(root: Path) -> tuple[ImageFiles, list[str]]:
         classes.append(next(iter(folders[splits[0] + 1 if splits else 0 :]), ""))
     numbers = {name: number for number, name in enumerate(sorted(set(classes) - {""}))}
     return ImageFiles(files, [numbers.get(name, 0) for name in classes]), _remarks(skipped)
-
-
-def _require_pillow() -> None:
-    if importlib.util.find_spec("PIL") is None:
-        raise UsageError("image folders need Pillow; run `pip install pillow`")
 
 
 def _remarks(skipped: list[Path]) -> list[str]:

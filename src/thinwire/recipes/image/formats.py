@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.files import visible_entries
 from thinwire.recipes.image.cifar import read_cifar
 from thinwire.recipes.image.folders import read_folders
 from thinwire.recipes.image.idx import read_idx
 from thinwire.recipes.image.splits import Images
-from thinwire.recipes.memory import holding
+from thinwire.recipes.memory import must_fit_in_memory
 
 _DEPTH = 2
 """Archives unpack into a folder of their own, and torchvision adds another."""
@@ -20,7 +20,7 @@ def load_images(root: Path) -> Images:
         raise UsageError(f"{root} is not a folder{advice}")
     level = [root]
     for _ in range(_DEPTH + 1):
-        with holding(f"the data in {root}"):
+        with must_fit_in_memory(f"the data in {root}"):
             found = {folder: images for folder in level if (images := _read(folder))}
         if len(found) > 1:
             raise UsageError(

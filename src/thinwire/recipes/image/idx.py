@@ -1,18 +1,14 @@
-"""IDX files, as MNIST and Fashion-MNIST come: plain or gzipped."""
+"""IDX files, as MNIST and Fashion-MNIST come: plain or compressed."""
 
-import gzip
 import math
 import struct
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from io import BufferedIOBase
+from collections.abc import Sequence
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.image.splits import (
     MAX_BYTES,
     MAX_PIXELS,
@@ -21,7 +17,8 @@ from thinwire.recipes.image.splits import (
     Split,
     numbered_classes,
 )
-from thinwire.recipes.memory import holding
+from thinwire.recipes.memory import must_fit_in_memory
+from thinwire.recipes.reading import open_bytes, require_fetched
 
 _CHUNK_BYTES = 2**22
 _UNSIGNED_BYTES = b"\0\0\x08"
@@ -70,10 +67,10 @@ def _pair(stack: Path, shapes: dict[Path, tuple[int, ...]]) -> Split:
 
 
 def _shape(path: Path) -> tuple[int, ...] | None:
-    with _opened(path) as file:
+    with open_bytes(path) as file:
+        if "ubyte" in path.name:
+            require_fetched(path, file.peek(64))
         magic = file.read(4)
-        if "ubyte" in path.name and magic == LFS_POINTER[:4]:
-            raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
         if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
             return None
         return struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
@@ -85,8 +82,8 @@ def _values(path: Path, shape: tuple[int, ...]) -> Pixels:
         raise ThinwireError(f"{path} declares {size:,} bytes, and the limit is {MAX_BYTES:,}")
     if math.prod(shape[1:3]) > MAX_PIXELS:
         raise ThinwireError(f"{path} declares images over the limit of {MAX_PIXELS:,} pixels")
-    with _opened(path) as file, holding(f"{path}, which declares {size:,} bytes,"):
-        if not isinstance(file, gzip.GzipFile):
+    with open_bytes(path) as file, must_fit_in_memory(f"{path}, which declares {size:,} bytes,"):
+        if isinstance(getattr(file, "raw", None), FileIO):  # It is not compressed.
             _require_length(path, path.stat().st_size - header, shape)
         file.read(header)
         data, length = np.empty(size, np.uint8), 0
@@ -100,12 +97,3 @@ def _require_length(path: Path, length: int, shape: tuple[int, ...]) -> None:
     if length != math.prod(shape):
         problem = "is cut short" if length < math.prod(shape) else "is too long"
         raise ThinwireError(f"{path} {problem} for its declared shape {shape}; fetch it again")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[BufferedIOBase]:
-    with path.open("rb") as file:
-        try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
-            raise ThinwireError(f"{path} is damaged ({error}); fetch it again") from None

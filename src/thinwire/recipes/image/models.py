@@ -2,14 +2,15 @@
 
 import copy
 import inspect
+import pkgutil
 
 import torch
 from torch import Tensor, nn
 
-from thinwire.basics.factories import import_named
-from thinwire.errors import UsageError
-from thinwire.recipes.image.pixels import View
+from thinwire import UsageError
+from thinwire.recipes.extras import import_from_current_folder_too
 from thinwire.recipes.image.resnet import ResNet
+from thinwire.recipes.image.transforms import View
 
 BUILT_IN = {"resnet20": 3, "resnet110": 18}
 
@@ -36,7 +37,8 @@ def _call_factory(name: str, classes: int) -> nn.Module:
             "package.module:factory, such as torchvision.models:resnet50"
         )
     try:
-        factory = import_named(name)
+        import_from_current_folder_too()
+        factory = pkgutil.resolve_name(name)
         parameters = inspect.signature(factory).parameters.values()
         told = any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in parameters)
         model = factory(num_classes=classes) if told else factory()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from thinwire.recipes.image.pixels import View, stored_image
 from thinwire.recipes.image.presets import Augmentation
 from thinwire.recipes.image.splits import Split
+from thinwire.recipes.image.transforms import View, stored_image
 
 
 class Samples(Dataset[tuple[Tensor, int]]):

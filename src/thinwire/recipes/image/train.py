@@ -14,23 +14,19 @@ from torch.nn.functional import cross_entropy
 from tyro.conf import Positional, arg
 
 import thinwire
-from thinwire.comm import control
+from thinwire.console import say
 from thinwire.recipes.image.evaluate import held_out, score
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
-from thinwire.recipes.image.pixels import MAX_SIDE, View, stored_image
 from thinwire.recipes.image.presets import PRESETS, Augmentation, Schedule
 from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
-from thinwire.recipes.loading import loader_of, steps_done_by
+from thinwire.recipes.image.transforms import MAX_SIDE, View, stored_image
+from thinwire.recipes.loading import Epochs, loader_of
 from thinwire.recipes.loop import fit
-from thinwire.recipes.options import Training, require_positive
-from thinwire.recipes.run_folder import load_model
+from thinwire.recipes.model_files import load_model
+from thinwire.recipes.options import OptionalFloat, OptionalInt, Training, require_positive
 from thinwire.recipes.task import Task
-from thinwire.terminal import say
-
-_Whole = Annotated[int | None, arg(metavar="INT")]
-_Number = Annotated[float | None, arg(metavar="FLOAT")]
 
 _LARGEST_KEPT_SIDE = 64
 _FALLBACK_SIDE = 32
@@ -52,17 +48,17 @@ class ImageTraining(Training):
     """Random changes to training images. Name only those that cannot change an image's class."""
     model: Annotated[str | None, arg(metavar="NAME")] = None
     """resnet20, resnet110, or package.module:factory."""
-    epochs: _Whole = None
+    epochs: OptionalInt = None
     """Passes over the data. The schedule stretches to fit."""
-    batch_size: _Whole = None
+    batch_size: OptionalInt = None
     """Images in each rank's batch."""
-    lr: _Number = None
+    lr: OptionalFloat = None
     """Learning rate for one batch. The peak is this × ranks × --accumulate."""
-    weight_decay: _Number = None
+    weight_decay: OptionalFloat = None
     """SGD's weight decay."""
-    warmup_epochs: _Number = None
+    warmup_epochs: OptionalFloat = None
     """Warm-up of the rate, and under `cifar` of dgc's density: 5, or a tenth of a short run."""
-    image_size: _Whole = None
+    image_size: OptionalInt = None
     """The side that images are brought to."""
     workers: int = 0
     """Processes that load images, for each rank."""
@@ -114,24 +110,14 @@ def prepare(options: ImageTraining) -> Prepared:
 
 def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
     schedule, model = options.schedule, data.model.to(job.device)
-    view, preset = _as_in_the_run(data.view, options), options.preset or "cifar"
-    per_step = schedule.batch_size * job.world_size * options.accumulate
-    if not (per_epoch := len(data.train) // per_step):
-        raise thinwire.UsageError(
-            f"one step takes {per_step:,} images, but there are only {len(data.train):,}; "
-            "lower --batch-size"
-        )
-    loading = functools.partial(
-        loader_of, device=job.device, workers=options.workers, max_bad=options.max_bad
+    view, preset = _as_in_the_run(job, data.view, options), options.preset or "cifar"
+    loading: dict[str, Any] = {"workers": options.workers, "max_bad": options.max_bad}
+    samples, size = Samples(data.train, view, data.augment), schedule.batch_size
+    epochs = Epochs(samples, size * options.accumulate, job, "images", seed=options.seed, **loading)
+    testing, per_epoch = (
+        loader_of(Samples(data.test, view), size, job, **loading),
+        epochs.steps_each,
     )
-    loader = loading(
-        Samples(data.train, view, data.augment),
-        schedule.batch_size * options.accumulate,
-        shuffle=True,
-        drop_last=True,
-        seed=options.seed,
-    )
-    testing = loading(Samples(data.test, view), schedule.batch_size, even=False)
 
     warmup_steps = round(schedule.warmup_epochs * per_epoch) if schedule.warms_up_density else 0
     details, seen_as = {"model": schedule.model, "classes": data.classes}, dataclasses.asdict(view)
@@ -147,8 +133,8 @@ def train(job: thinwire.Job, data: Prepared, options: ImageTraining) -> None:
         rate=functools.partial(
             schedule.rate, per_epoch=per_epoch, ranks=job.world_size, accumulate=options.accumulate
         ),
-        steps_done=steps_done_by(loader, per_step),
-        loader=loader,
+        steps_done=epochs.steps_done,
+        loader=epochs.loader,
         held_out=testing,
         loss=lambda model, images, labels: cross_entropy(model(view.normalise(images)), labels),
         evaluate=lambda model: score(model, testing, view, job.device),
@@ -203,7 +189,7 @@ def _choose_view(images: Images, split: Split, options: ImageTraining) -> tuple[
     return dataclasses.replace(view, style="whole") if is_whole else view, remarks
 
 
-def _as_in_the_run(view: View, options: ImageTraining) -> View:
+def _as_in_the_run(job: thinwire.Job, view: View, options: ImageTraining) -> View:
     """A model that has learned from cropped images goes on with those, and the other way round."""
     style = view.style
     if style != "imagenet" and not options.fresh:
@@ -211,4 +197,4 @@ def _as_in_the_run(view: View, options: ImageTraining) -> View:
             saved = load_model(options.run_dir, "image")
             with saved.reading_details() as details:
                 style = "whole" if details["view"]["style"] == "whole" else "cifar"
-    return dataclasses.replace(view, style=control.gather(style)[0])
+    return dataclasses.replace(view, style=job.gather(style)[0])

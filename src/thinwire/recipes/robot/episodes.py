@@ -14,7 +14,7 @@ from thinwire.recipes.robot.spaces import Arrays, Spaces
 MAX_BYTES = 2**28
 
 
-class Name(NamedTuple):
+class EpisodeName(NamedTuple):
     """A sampler draws its own name at each start, and counts its episodes from 0."""
 
     sampler: str
@@ -24,7 +24,7 @@ class Name(NamedTuple):
         return f"{self.sampler}-{self.number}"
 
     @classmethod
-    def parse(cls, text: str) -> "Name | None":
+    def parse(cls, text: str) -> "EpisodeName | None":
         match = re.fullmatch(r"([0-9a-f]{16})-(0|[1-9][0-9]{0,17})", text)
         return cls(match[1], int(match[2])) if match else None
 

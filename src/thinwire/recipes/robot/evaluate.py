@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from tyro.conf import Positional, arg
 
-from thinwire.data.progress_bar import progress_bar
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.console import progress_bar
+from thinwire.recipes.model_files import load_model
 from thinwire.recipes.options import require_positive, require_seed
-from thinwire.recipes.robot.film import filming, require_film
 from thinwire.recipes.robot.opengl import headless_back_end
-from thinwire.recipes.robot.options import RUN_DIR, Choosing, Environment
+from thinwire.recipes.robot.options import RUN_DIR, Environment, TaskOptions
 from thinwire.recipes.robot.policy import RECIPE, Policy
 from thinwire.recipes.robot.simulator import Simulator
 from thinwire.recipes.robot.spaces import Arrays
-from thinwire.recipes.run_folder import load_model
+from thinwire.recipes.robot.video import require_video_path, video_writer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation(Choosing):
+class Evaluation(TaskOptions):
     """Run a policy without noise, on the task that it was trained on unless --env names another."""
 
     run: Annotated[Positional[Path | None], arg(metavar="DIR")] = None
@@ -50,7 +50,7 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
     has_a_run = options.run or options.policy == "trained"
     environment, trained = _load(options) if has_a_run else (options.environment(), None)
     if options.video:
-        require_film(options.video)
+        require_video_path(options.video)
         with suppress(ThinwireError):  # For MuJoCo's own tasks. Others draw without OpenGL.
             headless_back_end()
     with ExitStack() as stack:
@@ -61,17 +61,19 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
             raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
         act = trained if trained and options.policy == "trained" else _baseline(options, simulator)
         rate = round(simulator.env.metadata.get("render_fps") or 30)
-        film = stack.enter_context(filming(options.video, rate)) if options.video else None
+        add_frame = (
+            stack.enter_context(video_writer(options.video, rate)) if options.video else None
+        )
 
-        def act_on_film(observation: Arrays) -> Any:
-            assert film
-            film(simulator.picture())
+        def act_and_record(observation: Arrays) -> Any:
+            assert add_frame
+            add_frame(simulator.picture())
             return act(observation)
 
         advance, results = stack.enter_context(progress_bar("playing", options.episodes)), []
         for number in range(options.episodes):
-            is_filmed = film and number < options.video_episodes
-            episode = simulator.play(act_on_film if is_filmed else act, options.seed + number)
+            is_recorded = add_frame and number < options.video_episodes
+            episode = simulator.play(act_and_record if is_recorded else act, options.seed + number)
             results.append((episode.total_reward, len(episode), episode.success))
             advance(1)
     returns, lengths, successes = zip(*results, strict=True)
@@ -104,8 +106,8 @@ def _load(options: Evaluation) -> tuple[Environment, Policy]:
 
 def _baseline(options: Evaluation, simulator: Simulator) -> Callable[[Arrays], Any]:
     if options.policy == "random":
-        dice = np.random.default_rng(options.seed)
-        return lambda _: dice.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)
+        rng = np.random.default_rng(options.seed)
+        return lambda _: rng.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)
     if not (script := getattr(simulator.env.unwrapped, "scripted_action", None)):
         raise UsageError("only peg-in-hole has a scripted controller")
     return lambda _: script()

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from thinwire.errors import UsageError
-from thinwire.recipes.products import Linear
+from thinwire import UsageError
+from thinwire.recipes.fast_linear import Linear
 from thinwire.recipes.robot.pooling import NormedPool
 from thinwire.recipes.robot.settings import Layers, Settings
 from thinwire.recipes.robot.spaces import Spaces
@@ -16,7 +16,7 @@ Observations = Mapping[str, Tensor]
 _OUTPUT_RANGE = 3e-3
 
 
-class Dense(nn.Module):
+class MLP(nn.Module):
     """Layers with ReLUs, and then a plain one if there are `outputs`."""
 
     def __init__(self, inputs: int, layers: Layers, outputs: int = 0) -> None:
@@ -38,7 +38,7 @@ class Dense(nn.Module):
         return x
 
 
-class Senses(nn.Module):
+class ObservationEncoder(nn.Module):
     """An observation as one row: its image's features, and then its vector."""
 
     def __init__(self, spaces: Spaces, layers: Layers) -> None:
@@ -68,8 +68,8 @@ class Senses(nn.Module):
 class Actor(nn.Module):
     def __init__(self, spaces: Spaces, image: Layers, main: Layers) -> None:
         super().__init__()
-        self.senses = Senses(spaces, image)
-        self.main = Dense(self.senses.width, main, spaces.actions)
+        self.senses = ObservationEncoder(spaces, image)
+        self.main = MLP(self.senses.width, main, spaces.actions)
 
     def forward(self, observations: Observations) -> Tensor:
         return self.main(self.senses(observations)).tanh()
@@ -78,9 +78,9 @@ class Actor(nn.Module):
 class _Critic(nn.Module):
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__()
-        self.senses = Senses(spaces, settings.critic_image)
-        self.action = Dense(spaces.actions, settings.critic_action)
-        self.main = Dense(self.senses.width + self.action.width, settings.critic_main, 1)
+        self.senses = ObservationEncoder(spaces, settings.critic_image)
+        self.action = MLP(spaces.actions, settings.critic_action)
+        self.main = MLP(self.senses.width + self.action.width, settings.critic_main, 1)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
         return self.main(torch.cat([features, self.action(actions)], dim=1))

@@ -9,11 +9,12 @@ from contextlib import suppress
 
 import psutil
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 
 _PACKAGES = {"egl": "libegl1 and libgl1-mesa-dri, or the GPU's driver", "osmesa": "libosmesa6"}
 _TRIAL = """
 import mujoco
+mujoco.set_mju_user_warning(print)
 with mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8) as renderer:
     renderer.render()
 """

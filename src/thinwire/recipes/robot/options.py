@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +10,15 @@ from typing import Annotated, Any, Self
 
 from tyro.conf import arg
 
-from thinwire.diagnose.secrets import redact
-from thinwire.errors import UsageError
-from thinwire.launch.options import Launch
+from thinwire import Launch, UsageError
+from thinwire.console import redact
+from thinwire.recipes.options import OptionalFloat, OptionalInt, require_positive, require_seed
 from thinwire.recipes.robot.settings import FOR_THE_PEG, Layers, require_in_range
 from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
 
 PEG, PEG_CAMERA = "thinwire/PegInHole-v0", "thinwire/PegInHoleCamera-v0"
 RUN_DIR = Path("runs/robot")
 MAX_SAMPLERS = 256
-
-_Whole = Annotated[int | None, arg(metavar="INT")]
-_Number = Annotated[float | None, arg(metavar="FLOAT")]
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Environment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choosing:
+class TaskOptions:
     env: Annotated[str | None, arg(metavar="ID")] = None
     """A Gymnasium task, or module:ID for your own. A new run's default is thinwire/PegInHole-v0."""
     env_options: Annotated[tuple[str, ...], arg(metavar="KEY=VALUE ...")] = ()
@@ -78,7 +76,7 @@ class Choosing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meeting(Choosing):
+class CommonOptions(TaskOptions):
     config: Annotated[Path | None, arg(metavar="FILE")] = None
     """The catalyst-rl tutorial's config.yml. Flags override it."""
     run_dir: Annotated[Path | None, arg(aliases=["--logdir"], metavar="DIR")] = None
@@ -87,7 +85,7 @@ class Meeting(Choosing):
     """redis://[USER:PASSWORD@]HOST[:PORT][/DB]. By default, SQLite in the run folder."""
     prefix: Annotated[str | None, arg(metavar="NAME")] = None
     """Keeps runs on one Redis apart: by default, robot."""
-    seed: _Whole = None
+    seed: OptionalInt = None
     """Fixes the first weights and the batches' draws: by default 0. Episodes always differ."""
 
     @property
@@ -120,17 +118,16 @@ class Meeting(Choosing):
 
     def check(self) -> None:
         self.environment()
-        if not 0 <= (self.seed or 0) < 2**32:
-            raise UsageError(f"--seed must be from 0 to {2**32 - 1}; got {self.seed}")
+        require_seed(self.seed or 0)
         if self.prefix is not None and not re.fullmatch(r"[\w.:-]{1,100}", self.prefix):
             raise UsageError("--prefix takes up to 100 letters, digits and the marks _.:-")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling(Meeting):
+class SamplerOptions(CommonOptions):
     """Play episodes for a trainer, until it has finished. The task is by default the trainer's."""
 
-    samplers: Annotated[_Whole, arg(aliases=["--train"])] = None
+    samplers: Annotated[OptionalInt, arg(aliases=["--train"])] = None
     """Processes, each with a simulator: by default 1."""
     sampler_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
     """Start a sampler again when one step takes this long. By default it is only reported."""
@@ -144,12 +141,12 @@ class Sampling(Meeting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learning(Meeting, Launch):
+class TrainerOptions(CommonOptions, Launch):
     """Train with TD3 on what samplers send. Flags left at None follow --config, or the task."""
 
-    max_updates: _Whole = None
+    max_updates: OptionalInt = None
     """Stop after so many updates in all."""
-    max_minutes: _Number = None
+    max_minutes: OptionalFloat = None
     """Stop after so long in all."""
     fresh: bool = False
     """Start again, and move any earlier run to previous-N/."""
@@ -161,31 +158,31 @@ class Learning(Meeting, Launch):
     """Episodes that may wait in the database. Samplers pause while it is full."""
     hidden: Annotated[tuple[int, ...] | None, arg(metavar="UNITS ...")] = None
     """The layers of the actor, and of each critic."""
-    batch_size: _Whole = None
+    batch_size: OptionalInt = None
     """Transitions in each rank's batch."""
-    n_step: _Whole = None
+    n_step: OptionalInt = None
     """Rewards that are added up before a critic's value takes over."""
-    gamma: _Number = None
+    gamma: OptionalFloat = None
     """The discount."""
-    actor_lr: _Number = None
+    actor_lr: OptionalFloat = None
     """Adam's rate for the actor."""
-    critic_lr: _Number = None
+    critic_lr: OptionalFloat = None
     """And for the critics."""
-    actor_delay: _Whole = None
+    actor_delay: OptionalInt = None
     """Updates of the critics for each of the actor and the targets."""
-    noise: _Number = None
+    noise: OptionalFloat = None
     """Exploration in nine episodes of ten, for actions from -1 to 1."""
-    buffer_size: _Whole = None
+    buffer_size: OptionalInt = None
     """Frames that each machine's replay buffer holds."""
-    min_transitions: _Whole = None
+    min_transitions: OptionalInt = None
     """Collected with random actions, before the first update."""
-    max_updates_per_sample: _Number = None
+    max_updates_per_sample: OptionalFloat = None
     """The trainer waits rather than draw more transitions than this for each one collected."""
-    min_updates_per_sample: _Number = None
+    min_updates_per_sample: OptionalFloat = None
     """The samplers wait rather than let it draw fewer."""
-    log_every: _Whole = None
+    log_every: OptionalInt = None
     """Updates between records of the metrics."""
-    save_every: _Whole = None
+    save_every: OptionalInt = None
     """Updates between checkpoints. One is also saved each minute."""
 
     def given(self) -> dict[str, Any]:
@@ -202,9 +199,9 @@ class Learning(Meeting, Launch):
         Layers(widths=self.hidden or ())
         for name, value in self.given().items():
             require_in_range(name, value, f"--{name.replace('_', '-')}")
-        for name in ("max_updates", "max_minutes", "keep", "queue_size"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise UsageError(f"--{name.replace('_', '-')} must be above 0; got {value}")
+        require_positive(self, "max_updates", "keep", "queue_size")
+        if self.max_minutes != math.inf:
+            require_positive(self, "max_minutes")
         if not 0 <= (self.noise or 0) <= 10:
             raise UsageError(f"--noise must be from 0 to 10; got {self.noise}")
         if self.machines[1] > 1 and not self.db:
@@ -212,7 +209,7 @@ class Learning(Meeting, Launch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Together(Learning, Sampling):
+class TrainOptions(TrainerOptions, SamplerOptions):
     """Start a trainer and its samplers, and keep them going. Flags left at None follow the task."""
 
 

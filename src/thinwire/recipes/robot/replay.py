@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.basics.files import flush, replacing
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.console import in_bytes, say
+from thinwire.files import replacing
 from thinwire.recipes.documents import read_json
 from thinwire.recipes.files import writing_in
-from thinwire.recipes.robot.episodes import Episode, Name
+from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.spaces import Arrays, Spaces
-from thinwire.terminal import in_bytes, say
 
 FORMAT = 1
 _REMEMBERED = 1024
@@ -87,17 +87,16 @@ class Replay:
         with writing_in(folder):
             with (folder / _SLOTS).open("wb") as file:
                 file.truncate(size)  # It takes no room until it is written.
-            replay = cls(folder, index)
-            replay._commit()
-        return replay
+            _write_index(folder, index)
+        return cls(folder, index)
 
     def refresh(self) -> None:
         self.index = read_index(self._folder) or self.index
 
-    def has(self, name: Name) -> bool:
+    def has(self, name: EpisodeName) -> bool:
         return name.number == self.index.latest.get(name.sampler) or str(name) in self.index.recent
 
-    def add(self, episodes: Mapping[Name, Episode]) -> None:
+    def add(self, episodes: Mapping[EpisodeName, Episode]) -> None:
         """When it returns they are on the disk. After a kill, all of them are or none."""
         index, steps = self.index, sum(map(len, episodes.values()))
         slots = np.concatenate([self._slots_of(episode) for episode in episodes.values()])
@@ -120,11 +119,11 @@ class Replay:
                 "lost: make room, and run the same command"
             ) from None
 
-    def sample(self, count: int, n_step: int, gamma: float, dice: np.random.Generator) -> Batch:
+    def sample(self, count: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
         index, slots = self.index, self._slots
         places, wanting = np.empty(count, np.int64), np.arange(count)
         while len(wanting):  # An episode's last frame starts no transition.
-            places[wanting] = dice.integers(index.first, index.end, len(wanting)) % index.capacity
+            places[wanting] = rng.integers(index.first, index.end, len(wanting)) % index.capacity
             wanting = wanting[slots["left"][places[wanting]] == 0]
         steps, ahead = np.minimum(slots["left"][places], n_step), np.arange(n_step)
         # Never past the episode: on a full tmpfs, even reading an unwritten page is a crash.
@@ -163,11 +162,13 @@ class Replay:
 
     def _commit(self, **changes: Any) -> None:
         index = dataclasses.replace(self.index, **changes)
-        with replacing(self._folder / _INDEX) as partial:
-            partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(index)}))
-            flush(partial)
-        flush(self._folder)
+        _write_index(self._folder, index)
         self.index = index
+
+
+def _write_index(folder: Path, index: Index) -> None:
+    with replacing(folder / _INDEX, durable=True) as partial:
+        partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(index)}))
 
 
 def _layout_of(spaces: Spaces) -> np.dtype[Any]:

@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from thinwire.basics.randomness import derive_seed
-from thinwire.errors import UsageError
-from thinwire.recipes.robot import notes
-from thinwire.recipes.robot.episodes import Episode, Name
-from thinwire.recipes.robot.options import Environment, Sampling
+from thinwire import UsageError, derive_seed
+from thinwire.recipes.robot import protocol
+from thinwire.recipes.robot.episodes import Episode, EpisodeName
+from thinwire.recipes.robot.options import Environment, SamplerOptions
 from thinwire.recipes.robot.packets import Malformed, unpack
 from thinwire.recipes.robot.policy import Policy
 from thinwire.recipes.robot.simulator import Simulator
 from thinwire.recipes.robot.spaces import Arrays
 from thinwire.recipes.robot.stores.opening import open_store
 from thinwire.recipes.robot.stores.store import Unreachable
-from thinwire.recipes.robot.waiting import Phase, Waiting
+from thinwire.recipes.robot.waiting import Phase, WaitReporter
 
 T = TypeVar("T")
 
@@ -33,14 +32,14 @@ class Finished(Exception):
 
 
 class Sampler:
-    def __init__(self, options: Sampling, number: int, beat: Callable[[Phase], None]) -> None:
+    def __init__(self, options: SamplerOptions, number: int, beat: Callable[[Phase], None]) -> None:
         """`number` counts from 1. `beat` tells the supervisor that this process is not stuck."""
         self._store, self._beat = open_store(options), beat
-        self._waiting = Waiting(f"sampler {number}")
+        self._waiting = WaitReporter(f"sampler {number}")
         self._noise_share = number / (options.samplers or 1)
-        self._name = Name(os.urandom(8).hex(), 0)
+        self._name = EpisodeName(os.urandom(8).hex(), 0)
         # With its name, since a restart or another machine must not play the same episodes.
-        self._dice = np.random.default_rng(derive_seed(options.seed, self._name))
+        self._rng = np.random.default_rng(derive_seed(options.seed, self._name))
         self._last_at_work = self._introduced_to = ""
         self._policy: Policy | None = None
         self._exploration, self._fetched, self._fetch_every = np.ones((1, 2)), ("", -1), 1
@@ -67,8 +66,8 @@ class Sampler:
             except Malformed as error:
                 self._waiting.pause("the trainer to write again", f": {error}", is_trouble=True)
 
-    def _status(self) -> notes.Status | None:
-        status = notes.read_status(self._store)
+    def _status(self) -> protocol.Status | None:
+        status = protocol.read_status(self._store)
         if status and status.has_finished and status.trainer == self._last_at_work:
             raise Finished
         if not status or status.has_finished:
@@ -93,8 +92,8 @@ class Sampler:
             other = f"; the one on {self._store} has {status.environment}"
             self._waiting.pause(f"a trainer of {self._environment}", other)
             return None
-        if status.trainer != self._introduced_to or not self._store.read(notes.SPACES):
-            notes.write_spaces(self._store, status.trainer, self._simulator.spaces)
+        if status.trainer != self._introduced_to or not self._store.read(protocol.SPACES):
+            protocol.write_spaces(self._store, status.trainer, self._simulator.spaces)
             self._introduced_to = status.trainer
         is_due = self._name.number % self._fetch_every == 0
         if status.weights < 0:
@@ -105,8 +104,8 @@ class Sampler:
         return status.run
 
     def _fetch(self) -> None:
-        packet = self._store.read(notes.WEIGHTS)
-        with notes.reading(self._store, notes.WEIGHTS):
+        packet = self._store.read(protocol.WEIGHTS)
+        with protocol.reading(self._store, protocol.WEIGHTS):
             header, arrays = unpack(packet or b"")
             policy = Policy(header, {name: torch.tensor(each) for name, each in arrays.items()})
             exploration = np.array(header["exploration"], float).reshape(-1, 2)
@@ -116,19 +115,17 @@ class Sampler:
         self._policy, self._exploration = policy, exploration
 
     def _play(self) -> Episode:
-        dice, policy, size = self._dice, self._policy, self._simulator.spaces.actions
+        rng, policy, size = self._rng, self._policy, self._simulator.spaces.actions
         noises, shares = self._exploration.T
-        noise = float(dice.choice(noises, p=shares / shares.sum())) * self._noise_share
+        noise = float(rng.choice(noises, p=shares / shares.sum())) * self._noise_share
 
         def act(observation: Arrays) -> NDArray[np.float32]:
             self._beat(Phase.PLAYING)
             if policy is None:
-                return dice.uniform(-1, 1, size).astype(np.float32)
-            return (
-                (policy(observation) + dice.normal(0, noise, size)).clip(-1, 1).astype(np.float32)
-            )
+                return rng.uniform(-1, 1, size).astype(np.float32)
+            return (policy(observation) + rng.normal(0, noise, size)).clip(-1, 1).astype(np.float32)
 
-        episode = self._simulator.play(act, int(dice.integers(FIRST_SEED, 2**31)))
+        episode = self._simulator.play(act, int(rng.integers(FIRST_SEED, 2**31)))
         return dataclasses.replace(episode, noise=noise if policy else 1.0)
 
     def _is_delivered(self, packet: bytes) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.robot.spaces import Spaces
 
 MAX_WIDTH, MAX_DEPTH = 8192, 16

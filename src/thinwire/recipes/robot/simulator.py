@@ -2,16 +2,15 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.basics.factories import also_import_from
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.recipes.extras import from_extra
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.extras import from_extra, import_from_current_folder_too
 from thinwire.recipes.robot.episodes import MAX_BYTES, Episode
+from thinwire.recipes.robot.mujoco_warnings import show_mujoco_warnings
 from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 
@@ -22,6 +21,7 @@ class Simulator:
     def __init__(self, environment: Environment, *, renders: bool = False) -> None:
         self._gym, name = from_extra("robot", "gymnasium"), environment.id
         self.env = self._make(environment, renders)
+        show_mujoco_warnings()
         actions, box = self.env.action_space, self._gym.spaces.Box
         if not (isinstance(actions, box) and actions.dtype.kind == "f" and actions.is_bounded()):
             raise UsageError(f"TD3 needs continuous actions within bounds; {name} has {actions}")
@@ -78,7 +78,7 @@ class Simulator:
         if environment.id in (PEG, PEG_CAMERA):
             from_extra("robot", "mujoco")
         if ":" in environment.id:
-            also_import_from(Path.cwd())
+            import_from_current_folder_too()
         options = environment.options | ({"render_mode": "rgb_array"} if renders else {})
         try:
             return self._gym.make(environment.id, disable_env_checker=True, **options)

@@ -44,7 +44,7 @@ class _Learner:
     def __init__(self, net: nn.Module, lr: float, tau: float, clip: float) -> None:
         self.net, self.target = net, copy.deepcopy(net).requires_grad_(False)
         self.weights = list[Tensor](net.parameters())
-        self._following = list[Tensor](self.target.parameters())
+        self._target_weights = list[Tensor](self.target.parameters())
         self.optimizer = torch.optim.Adam(self.weights, lr, fused=True)
         self.lr, self._tau, self._clip = lr, tau, clip
         self.synchronised = net
@@ -63,7 +63,7 @@ class _Learner:
         for weight in self.weights:
             weight.requires_grad = True
 
-    def descend(self) -> None:
+    def step(self) -> None:
         if self._clip:
             nn.utils.clip_grad_value_(self.weights, self._clip, foreach=True)
         self.optimizer.step()
@@ -71,8 +71,8 @@ class _Learner:
             weight.grad = None
 
     @torch.no_grad()
-    def follow(self) -> None:
-        torch._foreach_lerp_(self._following, self.weights, self._tau)
+    def update_target(self) -> None:
+        torch._foreach_lerp_(self._target_weights, self.weights, self._tau)
 
 
 class TD3:
@@ -120,10 +120,10 @@ class TD3:
     def update(self, batch: Transitions, number: int) -> dict[str, Tensor]:
         settings, actor, critics = self._settings, self.actor, self.critics
         values, features = critics.synchronised(batch.before, batch.actions)
-        wanted = self._wanted(batch)[:, None].expand_as(values)
-        loss = huber_loss(values, wanted, delta=settings.huber_delta)
+        targets = self._target_values(batch)[:, None].expand_as(values)
+        loss = huber_loss(values, targets, delta=settings.huber_delta)
         loss.backward()
-        critics.descend()
+        critics.step()
         losses = {"loss/critic": loss.detach()}
 
         if number % settings.actor_delay == 0:
@@ -132,15 +132,15 @@ class TD3:
                 values = self._critics.values(features, actor.synchronised(batch.before))
             loss = -values.amin(dim=1).mean()
             loss.backward()
-            actor.descend()
+            actor.step()
             losses["loss/actor"] = loss.detach()
             if number // settings.actor_delay % settings.target_period == 0:
-                actor.follow()
-                critics.follow()
+                actor.update_target()
+                critics.update_target()
         return losses
 
     @torch.no_grad()
-    def _wanted(self, batch: Transitions) -> Tensor:
+    def _target_values(self, batch: Transitions) -> Tensor:
         limit = self._settings.target_noise_clip
         noise = torch.empty_like(batch.actions).normal_(0, self._settings.target_noise)
         actions = self.actor.target(batch.after).add_(noise.clamp_(-limit, limit)).clamp_(-1, 1)

@@ -13,22 +13,20 @@ import torch
 from torch import Tensor
 
 import thinwire
-from thinwire.basics.randomness import derive_seed
-from thinwire.comm import control
-from thinwire.diagnose.secrets import redact
-from thinwire.recipes import resuming
-from thinwire.recipes.data_record import DataRecord
+from thinwire import derive_seed
+from thinwire.console import plain, redact, say
+from thinwire.methods import family
+from thinwire.recipes.files import MODEL, move_run_aside
+from thinwire.recipes.model_files import save_model
+from thinwire.recipes.resuming import RunState
 from thinwire.recipes.robot import policy
-from thinwire.recipes.robot.options import Environment, Learning
-from thinwire.recipes.robot.report import Report
+from thinwire.recipes.robot.collector import Collected, Collector
+from thinwire.recipes.robot.log import Log
+from thinwire.recipes.robot.options import Environment, TrainerOptions
 from thinwire.recipes.robot.settings import NETWORKS, settings_for
-from thinwire.recipes.robot.sources import sources_of
-from thinwire.recipes.robot.supply import Stock, Supply
+from thinwire.recipes.robot.task_files import task_files_of
 from thinwire.recipes.robot.td3 import TD3, split_into
-from thinwire.recipes.robot.waiting import PAUSE_SECONDS, Waiting
-from thinwire.recipes.run_folder import MODEL, move_aside, on_rank_0, save_model
-from thinwire.sync.methods.spec import family
-from thinwire.terminal import plain, say
+from thinwire.recipes.robot.waiting import PAUSE_SECONDS, WaitReporter
 
 _ROUND_SECONDS = 0.25
 """Between two looks at the store, and at requests to stop."""
@@ -37,44 +35,37 @@ _SECONDS_BETWEEN_SAVES = 60
 _NEVER = 2**62
 
 
-@dataclasses.dataclass
-class _Progress:
-    identity: dict[str, Any]
-    data: DataRecord
-    updates: int = 0
-    drawn: int = 0
-    seconds: float = 0.0
+class _Progress(RunState):
+    updates = drawn = 0
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"updates": self.updates, "drawn": self.drawn, "seconds": self.seconds}
-        return {**self.data.state_dict(), "identity": self.identity, **counts}
+        return {**super().state_dict(), "updates": self.updates, "drawn": self.drawn}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        earlier = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
-        if differences := resuming.differences(earlier, self.identity):
-            raise thinwire.UsageError("; ".join(differences))
-        self.data.load_state_dict(state)
-        self.updates, self.drawn, self.seconds = state["updates"], state["drawn"], state["seconds"]
+        identity = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
+        super().load_state_dict({**state, "identity": identity})
+        self.updates, self.drawn = state["updates"], state["drawn"]
 
 
 class Trainer:
-    def __init__(self, job: thinwire.Job, options: Learning, environment: Environment) -> None:
+    def __init__(
+        self, job: thinwire.Job, options: TrainerOptions, environment: Environment
+    ) -> None:
         self._job, self._options, self._seed = job, options, options.seed or 0
-        self._supply = Supply(job, options, environment)
-        self._spaces = spaces = self._supply.spaces()
+        self._collector = Collector(job, options, environment)
+        self._spaces = spaces = self._collector.spaces()
         self._settings = settings = settings_for(spaces, options.given())
         torch.manual_seed(self._seed)
         self._td3, spec = TD3(spaces, settings, job.device), options.compress or "dense"
         if job.world_size > 1 or options.compress:
             self._td3.share(spec)
         torch.manual_seed(derive_seed(self._seed, job.rank))
-        self._replay = self._supply.open(spaces, settings.buffer_size)
+        self._replay = self._collector.open(spaces, settings.buffer_size)
         self._details = policy.details_of(environment, spaces, settings)
         networks = {name: str(getattr(settings, name)) for name in NETWORKS}
-        self._progress = _Progress(
-            {"task": str(environment), "method": family(spec), **networks},
-            DataRecord(sources_of(environment), options.folder, may_change=options.allow_new_data),
-        )
+        identity = {"task": str(environment), "method": family(spec), **networks}
+        files = task_files_of(environment)
+        self._progress = _Progress(identity, files, options.folder, options.allow_new_data)
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._per_update = settings.batch_size * job.world_size
 
@@ -84,66 +75,67 @@ class Trainer:
             saved = thinwire.Checkpoints(
                 options.folder, every=_NEVER, keep=options.keep, run=progress, **td3.stateful()
             )
-            resuming.restore(stack.enter_context(saved), progress.data)
-            progress.data.begin(is_over=self._is_over())
+            progress.restore(stack.enter_context(saved))
+            progress.begin(self._job, is_over=self._is_over())
             td3.set_rates()
-            reports: list[Report] = []
-            on_rank_0(lambda: reports.append(self._begin()))
-            report = stack.enter_context(reports[0]) if reports else None
+            log = self._job.on_rank_0(lambda: self._begin(stack))
             if progress.updates:
                 self._publish()
             try:
-                self._train(saved, report)
+                self._train(saved, log)
             except SystemExit:  # A request to stop, which has saved a checkpoint.
                 self._save_model()
                 raise
-            on_rank_0(self._save_model)
-        self._supply.finish()
+            self._job.on_rank_0(self._save_model)
+        self._collector.finish()
         if self._job.rank == 0:
             model = options.folder / MODEL
             print(plain(f"trained for {progress.seconds:.1f} s; the model is in {model}"))
 
-    def _begin(self) -> Report:
+    def _begin(self, stack: ExitStack) -> Log:
         options, done, ranks = self._options, self._progress.updates, self._job.world_size
         if done:
             kept = self._replay.index.transitions
             say(f"resuming from update {done:,} in {options.folder}, with {kept:,} transitions")
         elif (options.folder / MODEL).exists():  # Its checkpoints are gone.
-            move_aside(options.folder)
+            move_run_aside(options.folder)
         task = self._progress.identity["task"]
         place = f"{ranks} rank{'s' * (ranks > 1)} ({self._job.device.type})"
-        print(plain(f"training on {task} with {place}, through {self._supply}"), flush=True)
+        print(plain(f"training on {task} with {place}, through {self._collector}"), flush=True)
         facts = {"task": task, "ranks": ranks, "seed": self._seed}
         learning = {
             k: None if v == math.inf else v for k, v in dataclasses.asdict(self._settings).items()
         }
-        return Report(options.folder, facts | learning | {"compress": options.compress}, done)
+        settings = facts | learning | {"compress": options.compress}
+        return Log(stack.enter_context(thinwire.Metrics(options.folder, settings, done)), done)
 
-    def _train(self, saved: thinwire.Checkpoints, report: Report | None) -> None:
+    def _train(self, saved: thinwire.Checkpoints, log: Log | None) -> None:
         progress, settings, options = self._progress, self._settings, self._options
-        waiting, stock = Waiting("the trainer"), self._supply.exchange(0)
+        waiting, collected = WaitReporter("the trainer"), self._collector.exchange(0)
         began, pace = time.monotonic() - progress.seconds, 1
         saved_at, saved_update, recorded = progress.seconds, progress.updates, progress.updates
         last, is_over = options.max_updates or _NEVER, self._is_over()
         while not is_over:
             # Ranks go by rank 0's clock, so that they decide alike.
-            stock = self._supply.exchange(self._wanted(stock), [time.monotonic() - began, pace])
-            progress.seconds, pace = stock.lead
-            if report:
-                report.note(stock.outcomes)
+            collected = self._collector.exchange(
+                self._wanted(collected), [time.monotonic() - began, pace]
+            )
+            progress.seconds, pace = collected.from_rank_0
+            if log:
+                log.note(collected.outcomes)
             periods = (settings.log_every, settings.publish_every, settings.save_every)
             ends = (last - progress.updates, *(each - progress.updates % each for each in periods))
-            if count := min(self._allowed(stock), pace, *ends):
+            if count := min(self._allowed(collected), pace, *ends):
                 waiting.end()
                 pace = self._update(count)
-            elif report:
-                waiting.pause("episodes", self._shortage(stock))
+            elif log:
+                waiting.pause("episodes", self._shortage(collected))
             else:
                 time.sleep(PAUSE_SECONDS)
 
             done, is_over = progress.updates, self._is_over()
             if done > recorded and (done % settings.log_every == 0 or is_over):
-                self._record(stock, report, is_last=is_over)
+                self._record(collected, log, is_last=is_over)
                 recorded = done
             if count and done % settings.publish_every == 0:
                 self._publish()
@@ -158,23 +150,27 @@ class Trainer:
         is_late = progress.seconds >= (options.max_minutes or math.inf) * 60
         return is_late or progress.updates >= (options.max_updates or _NEVER)
 
-    def _wanted(self, stock: Stock) -> float:
+    def _wanted(self, collected: Collected) -> float:
         """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
-        if stock.is_anywhere_empty:  # The others' episodes must not block that machine's.
-            return max(self._settings.min_transitions - stock.transitions, 1)
+        if collected.is_anywhere_empty:  # The others' episodes must not block that machine's.
+            return max(self._settings.min_transitions - collected.transitions, 1)
         settings, drawn = self._settings, self._progress.drawn + self._per_update
         ratio = min(settings.min_updates_per_sample, settings.max_updates_per_sample)
-        return settings.min_transitions + (drawn / ratio if ratio else math.inf) - stock.transitions
+        return (
+            settings.min_transitions
+            + (drawn / ratio if ratio else math.inf)
+            - collected.transitions
+        )
 
-    def _allowed(self, stock: Stock) -> int:
-        if stock.is_anywhere_empty or stock.transitions < self._settings.min_transitions:
+    def _allowed(self, collected: Collected) -> int:
+        if collected.is_anywhere_empty or collected.transitions < self._settings.min_transitions:
             return 0
-        spare = self._settings.max_updates_per_sample * stock.transitions - self._progress.drawn
+        spare = self._settings.max_updates_per_sample * collected.transitions - self._progress.drawn
         return int(min(max(spare, 0), _NEVER) // self._per_update)
 
-    def _shortage(self, stock: Stock) -> str:
-        have = f" on {self._supply}: it has {stock.transitions:,} transitions"
-        if stock.is_anywhere_empty or stock.transitions < self._settings.min_transitions:
+    def _shortage(self, collected: Collected) -> str:
+        have = f" on {self._collector}: it has {collected.transitions:,} transitions"
+        if collected.is_anywhere_empty or collected.transitions < self._settings.min_transitions:
             return (
                 f"{have}, and starts at {self._settings.min_transitions:,}. Are samplers running?"
             )
@@ -183,9 +179,9 @@ class Trainer:
     def _update(self, count: int) -> int:
         """It returns how many updates would make a good round."""
         progress, settings, started = self._progress, self._settings, time.monotonic()
-        dice = np.random.default_rng(derive_seed(self._seed, self._job.rank, progress.updates))
+        rng = np.random.default_rng(derive_seed(self._seed, self._job.rank, progress.updates))
         size = settings.batch_size
-        drawn = self._replay.sample(count * size, settings.n_step, settings.gamma, dice)
+        drawn = self._replay.sample(count * size, settings.n_step, settings.gamma, rng)
         for batch in split_into(drawn, size, self._job.device):
             progress.updates += 1
             for name, loss in self._td3.update(batch, progress.updates).items():
@@ -194,18 +190,21 @@ class Trainer:
         in_time = count * _ROUND_SECONDS / (time.monotonic() - started)
         return max(int(min(in_time, _ROUND_BYTES / (2 * size * self._spaces.observation_bytes))), 1)
 
-    def _record(self, stock: Stock, report: Report | None, *, is_last: bool) -> None:
+    def _record(self, collected: Collected, log: Log | None, *, is_last: bool) -> None:
         own = {name: torch.stack(each).mean().item() for name, each in self._losses.items()}
         self._losses.clear()
-        everyone = control.gather(own)
+        everyone = self._job.gather(own)
         values = {name: sum(each[name] for each in everyone) / len(everyone) for name in own}
-        if report:
-            values |= {"replay/episodes": stock.episodes, "replay/transitions": stock.transitions}
+        if log:
+            values |= {
+                "replay/episodes": collected.episodes,
+                "replay/transitions": collected.transitions,
+            }
             values |= {"time/training": self._progress.seconds, **self._td3.traffic()}
-            report.record(self._progress.updates, values, is_last=is_last)
+            log.record(self._progress.updates, values, is_last=is_last)
 
     def _require_finite(self) -> None:
-        if not control.least(self._td3.is_finite()):
+        if not all(self._job.gather(self._td3.is_finite())):
             raise thinwire.ThinwireError(
                 f"the weights are not finite at update {self._progress.updates:,}; lower "
                 "--critic-lr and --actor-lr, or scale the task's rewards down"
@@ -213,16 +212,16 @@ class Trainer:
 
     def _publish(self) -> None:
         self._require_finite()
-        if herald := self._supply.herald:
+        if publisher := self._collector.publisher:
             settings = self._settings
-            manner = {"exploration": settings.exploration, "fetch_every": settings.fetch_every}
+            sampling = {"exploration": settings.exploration, "fetch_every": settings.fetch_every}
             with self._td3.shared_actor() as actor:
-                herald.offer(actor, self._progress.updates, self._details | manner)
+                publisher.offer(actor, self._progress.updates, self._details | sampling)
 
     def _save(self, saved: thinwire.Checkpoints) -> None:
         self._require_finite()
         saved.save(self._progress.updates)
-        on_rank_0(self._save_model)
+        self._job.on_rank_0(self._save_model)
 
     def _save_model(self) -> None:
         if self._job.rank == 0:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.documents import brief, read_yaml
 from thinwire.recipes.robot.settings import Layers, Settings, require_in_range
 

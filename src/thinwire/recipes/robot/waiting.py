@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 
-from thinwire.terminal import say
+from thinwire.console import say
 
 PAUSE_SECONDS = 0.05
 
@@ -24,7 +24,7 @@ class Phase(enum.IntEnum):
     FINISHED = enum.auto()
 
 
-class Waiting:
+class WaitReporter:
     def __init__(self, who: str) -> None:
         self._who, self._since = who, math.inf
         self._said_at: dict[str, float] = {}

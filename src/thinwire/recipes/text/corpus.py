@@ -1,39 +1,27 @@
 """Text files to one string of UTF-8 bytes, the same however an editor saved them."""
 
-import codecs
-import gzip
-import io
 import sysconfig
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import UsageError
 from thinwire.recipes.files import visible_files
-from thinwire.recipes.memory import holding
+from thinwire.recipes.memory import must_fit_in_memory
+from thinwire.recipes.reading import NotText, open_text, require_text
 
 MAX_BYTES = 2**31
 HELD_OUT = 0.05
 
 _PIECE_CHARACTERS = 2**20
-_ANNEX_POINTER = b"/annex/objects/"
 _NEVER_SKIPPED = {
     *(".txt", ".md", ".rst", ".tex", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".html"),
     *(".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz", ".parquet"),
 }
 """In a folder, such a file may well hold text that was meant to be trained on."""
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass(frozen=True)
@@ -41,10 +29,6 @@ class Corpus:
     train: Tensor
     validation: Tensor
     remarks: list[str]
-
-
-class _NotText(ThinwireError):
-    pass
 
 
 def load_corpus(paths: Sequence[Path], context: int) -> Corpus:
@@ -60,9 +44,9 @@ def load_corpus(paths: Sequence[Path], context: int) -> Corpus:
     for file in files:
         start = len(text)
         try:
-            with holding(f"the text, as far as {file},"):
+            with must_fit_in_memory(f"the text, as far as {file},"):
                 _append(text, file)
-        except _NotText:
+        except NotText:
             if file in paths or _NEVER_SKIPPED.intersection(map(str.lower, file.suffixes)):
                 raise
             del text[start:]
@@ -84,50 +68,18 @@ def load_corpus(paths: Sequence[Path], context: int) -> Corpus:
 
 def _append(text: bytearray, path: Path) -> None:
     """Piece by piece, so that memory holds it only once. It ends in one newline."""
-    start = end = len(text)
-    for piece in _pieces_of(path):
-        if "\0" in piece:
-            raise _NotText(
-                f"{path} holds zero bytes, so it is not text. If it is an archive, unpack it; if "
-                "it is UTF-16, save it as UTF-8"
-            )
-        try:
-            data = piece.encode()
-        except UnicodeEncodeError as error:
-            line = text.count(b"\n", start) + piece.count("\n", 0, error.start) + 1
-            raise ThinwireError(
-                f"{path}, line {line:,}, is not UTF-8. Convert it from its own encoding, as with "
-                "`iconv -f windows-1252 -t utf-8`; or if it is an archive, unpack it"
-            ) from None
-        if len(text) == start and data.startswith(LFS_POINTER):
-            raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-        if len(text) == start and data.startswith(_ANNEX_POINTER):
-            raise ThinwireError(f"{path} is a git-annex pointer; run `git annex get`")
-        if len(text) + len(data) > MAX_BYTES:
-            raise _too_large()
-        if content := len(data.rstrip(b"\n")):
-            end = len(text) + content
-        text += data
-    text[end:] = b"\n" * (end > start)
-
-
-def _pieces_of(path: Path) -> Iterator[str]:
     if not path.exists():
-        raise _NotText(f"{path} is a link that leads nowhere")
-    with path.open("rb") as file:
-        source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        try:
-            start = source.peek(4)
-            encoding = next(
-                (e for mark, e in _MARKS.items() if start.startswith(mark)), "utf-8-sig"
-            )
-            decoded = io.TextIOWrapper(source, encoding, "surrogateescape")
-            while piece := decoded.read(_PIECE_CHARACTERS):
-                yield piece
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ThinwireError(f"{path} is a damaged gzip file ({error})") from None
-        except UnicodeError:
-            raise _NotText(f"{path} is damaged {encoding.upper()}") from None
+        raise NotText(f"{path} is a link that leads nowhere")
+    start, end, line = len(text), len(text), 1
+    with open_text(path) as file:
+        while piece := file.read(_PIECE_CHARACTERS):
+            data, line = require_text(piece, path, line), line + piece.count("\n")
+            if len(text) + len(data) > MAX_BYTES:
+                raise _too_large()
+            if content := len(data.rstrip(b"\n")):
+                end = len(text) + content
+            text += data
+    text[end:] = b"\n" * (end > start)
 
 
 def _too_large() -> UsageError:

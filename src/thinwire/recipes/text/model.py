@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 from thinwire.recipes.options import require_positive
 
 VOCABULARY = 256

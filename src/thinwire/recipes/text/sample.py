@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from tyro.conf import Positional
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.recipes.model_files import load_model
 from thinwire.recipes.options import require_positive, require_seed
-from thinwire.recipes.run_folder import load_model
 from thinwire.recipes.text.model import ByteTransformer, Shape
 
 

@@ -15,9 +15,9 @@ from tyro.conf import Positional, arg
 
 import thinwire
 from thinwire.recipes.loop import fit
-from thinwire.recipes.options import Training, require_positive
+from thinwire.recipes.options import OptionalFloat, Training, require_positive
 from thinwire.recipes.task import Task
-from thinwire.recipes.text.corpus import Corpus
+from thinwire.recipes.text.corpus import Corpus, load_corpus
 from thinwire.recipes.text.model import ByteTransformer, Shape
 
 Optimizer = Literal["auto", "adamw", "sgd"]
@@ -42,7 +42,7 @@ class TextTraining(Training):
     """Sequences in each rank's batch."""
     optimizer: Optimizer = "auto"
     """`auto` is AdamW, or momentum SGD under dgc."""
-    lr: Annotated[float | None, arg(metavar="FLOAT")] = None
+    lr: OptionalFloat = None
     """Peak learning rate: by default 0.002 for AdamW and 0.3 for SGD."""
     clip: float = 1.0
     """Limit on the gradient's norm, or 0 for none."""
@@ -57,6 +57,10 @@ class TextTraining(Training):
         require_positive(self, "clip", or_zero=True)
         if self.uses_dgc and self.optimizer == "adamw":
             raise thinwire.UsageError("dgc works only with --optimizer sgd; with AdamW use thin")
+
+
+def prepare(options: TextTraining) -> Corpus:
+    return load_corpus(options.files, options.shape.context)
 
 
 def train(job: thinwire.Job, corpus: Corpus, options: TextTraining) -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from tyro.conf import arg
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
+from thinwire.recipes.options import OptionalInt
 
 Layers = tuple[tuple[int, int], ...]
 """The channels and the width of each convolution."""
@@ -48,7 +49,6 @@ ARCHITECTURES = {
     "fconv_wmt_en_fr": Shape(768, 512, _EN_FR, _EN_FR),
 }
 
-_Size = Annotated[int | None, arg(metavar="INT")]
 _Layers = Annotated[str | None, arg(metavar="LAYERS")]
 
 
@@ -62,11 +62,11 @@ class Architecture:
     """Other channels and widths, as in '[(256, 3)] * 4 + [(512, 1)]'."""
     decoder_layers: _Layers = None
     """Likewise."""
-    encoder_embed_dim: _Size = None
+    encoder_embed_dim: OptionalInt = None
     """Another size for the embeddings, which is the same on both sides."""
-    decoder_embed_dim: _Size = None
+    decoder_embed_dim: OptionalInt = None
     """Likewise."""
-    decoder_out_embed_dim: _Size = None
+    decoder_out_embed_dim: OptionalInt = None
     """Another size for the output embedding."""
 
     def shape(self) -> Shape:
@@ -96,7 +96,6 @@ def _layers(text: str | None) -> Layers | None:
     for term in "".join(text.split()).split("+"):
         if not (match := _REPEATED.fullmatch(term)):
             raise UsageError(f"layers are written as '[(256, 3)] * 4 + [(512, 1)]'; got {text!r}")
-        layers += [(int(a), int(b)) for a, b in re.findall(_LAYER, match[1])] * int(
-            match["times"] or 1
-        )
+        times = int(match["times"] or 1)
+        layers += [(int(a), int(b)) for a, b in re.findall(_LAYER, match[1])] * times
     return tuple(layers)

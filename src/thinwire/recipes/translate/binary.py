@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.reading import require_fetched
 from thinwire.recipes.translate.dictionary import Dictionary
 
 Ids = NDArray[np.integer]
@@ -62,10 +62,10 @@ class Side:
         shifts = self._offsets[numbers] // self._offsets_an_id - (ends - lengths)
         ids = self._ids[np.arange(ends[-1]) + shifts.repeat(lengths)].astype(np.int64)
         ids -= self._first_id
-        if len(strays := np.flatnonzero((ids < 0) | (ids >= len(self.dictionary)))):
-            line = numbers[ends.searchsorted(strays[0], "right")] + 1
+        if len(unknown := np.flatnonzero((ids < 0) | (ids >= len(self.dictionary)))):
+            line = numbers[ends.searchsorted(unknown[0], "right")] + 1
             raise ThinwireError(
-                f"{self.path}, line {line:,}, has id {ids[strays[0]]:,}, but "
+                f"{self.path}, line {line:,}, has id {ids[unknown[0]]:,}, but "
                 f"{self.dictionary.path} ends at {len(self.dictionary) - 1:,}. They come from "
                 "different runs of preprocess"
             )
@@ -109,6 +109,5 @@ def _mapped(path: Path) -> Ids:
     if not path.stat().st_size:
         return np.empty(0, np.uint8)
     data = np.asarray(np.memmap(path, np.uint8, "r"))
-    if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
-        raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    require_fetched(path, data[:64].tobytes())
     return data

@@ -9,10 +9,11 @@ from typing import Annotated
 
 from tyro.conf import arg
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.recipes.extras import from_extra
+from thinwire.recipes.reading import STANDARD_INPUT, shown
 from thinwire.recipes.translate.dictionary import SPECIALS, UNKNOWN
-from thinwire.recipes.translate.lines import STANDARD_INPUT, read_lines, require_aligned, shown
-from thinwire.terminal import say
+from thinwire.recipes.translate.lines import read_lines, require_aligned
 
 UNKNOWN_IN_REFERENCE = "<<unk>>"
 """It matches nothing that a model can write."""
@@ -31,7 +32,7 @@ class Scoring:
     ignore_case: bool = False
     """Compare in lower case."""
     sacrebleu: bool = False
-    """Print only sacreBLEU, and fail if it is not installed."""
+    """Print only sacreBLEU."""
 
 
 def score(options: Scoring) -> list[str]:
@@ -39,19 +40,21 @@ def score(options: Scoring) -> list[str]:
     require_aligned({options.sys: len(translations), options.ref: len(references)})
     if not references:
         raise ThinwireError(f"{shown(options.ref)} is empty")
-    standard = by_sacrebleu(
-        translations, references, lowercase=options.ignore_case, required=options.sacrebleu
-    )
+    standard = by_sacrebleu(translations, references, lowercase=options.ignore_case)
     if options.ignore_case:
         translations, references = ([*map(str.lower, each)] for each in (translations, references))
-    return standard if options.sacrebleu else [on_tokens(translations, references), *standard]
+    return [standard] if options.sacrebleu else [on_tokens(translations, references), standard]
+
+
+def as_reference(words: Sequence[str]) -> list[str]:
+    return [UNKNOWN_IN_REFERENCE if word == SPECIALS[UNKNOWN] else word for word in words]
 
 
 def on_tokens(translations: Sequence[str], references: Sequence[str]) -> str:
     matches, counts, reference_length = Counter[int](), Counter[int](), 0
     for translation, reference in zip(translations, references, strict=True):
         ours = translation.split()
-        theirs = [UNKNOWN_IN_REFERENCE if w == SPECIALS[UNKNOWN] else w for w in reference.split()]
+        theirs = as_reference(reference.split())
         reference_length += len(theirs)
         for order in _ORDERS:
             matches[order] += (_grams(ours, order) & _grams(theirs, order)).total()
@@ -67,27 +70,16 @@ def on_tokens(translations: Sequence[str], references: Sequence[str]) -> str:
 
 
 def by_sacrebleu(
-    translations: Sequence[str],
-    references: Sequence[str],
-    *,
-    required: bool,
-    lowercase: bool = False,
-) -> list[str]:
-    """Its line with its signature, or none if it is not installed."""
-    try:
-        from sacrebleu.metrics import BLEU
-    except ImportError:
-        if required:
-            raise ThinwireError("--sacrebleu needs that package: pip install sacrebleu") from None
-        say("for sacreBLEU too, pip install sacrebleu", "note")
-        return []
-    metric = BLEU(lowercase=lowercase, force=True)
+    translations: Sequence[str], references: Sequence[str], *, lowercase: bool = False
+) -> str:
+    """Its line, with its signature."""
+    metric = from_extra("translate", "sacrebleu").BLEU(lowercase=lowercase, force=True)
     # Its tokeniser would cut the markers into pieces, which could match.
     result = metric.corpus_score(
         [line.replace(SPECIALS[UNKNOWN], "unknownword") for line in translations],
         [[line.replace(UNKNOWN_IN_REFERENCE, "unknownreference") for line in references]],
     )
-    return [f"sacre{result.format(signature=str(metric.get_signature()))}"]
+    return f"sacre{result.format(signature=str(metric.get_signature()))}"
 
 
 def _grams(words: list[str], order: int) -> Counter[tuple[str, ...]]:

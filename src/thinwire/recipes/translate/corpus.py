@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from tyro.conf import Positional, arg
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.translate import subwords
 from thinwire.recipes.translate.binary import Ids, Side
 from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, Dictionary, too_long

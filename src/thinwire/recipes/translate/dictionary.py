@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.translate.lines import read_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from thinwire.errors import ThinwireError
-from thinwire.recipes.run_folder import SavedModel
+from thinwire import ThinwireError
+from thinwire.recipes.model_files import SavedModel
 
 _NAMES = {
     r"embed_tokens\.weight": "embedding.words",

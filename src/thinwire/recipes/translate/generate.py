@@ -13,17 +13,20 @@ import numpy as np
 import torch
 from tyro.conf import UseAppendAction, arg
 
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.recipes.options import require_positive
+from thinwire import ThinwireError, UsageError
+from thinwire.console import say
+from thinwire.recipes.devices import choose_device
+from thinwire.recipes.extras import from_extra
+from thinwire.recipes.options import OptionalInt, require_positive
+from thinwire.recipes.reading import STANDARD_INPUT, shown
 from thinwire.recipes.translate import bleu, saved
 from thinwire.recipes.translate.binary import Ids, Side
 from thinwire.recipes.translate.corpus import Corpus, DataOptions
 from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, SPECIALS, UNKNOWN, too_long
-from thinwire.recipes.translate.lines import STANDARD_INPUT, read_lines, shown
+from thinwire.recipes.translate.lines import read_lines
 from thinwire.recipes.translate.search import Beam, Hypothesis, Search
 from thinwire.recipes.translate.sentences import Sentences
 from thinwire.recipes.translate.subwords import Splitter, joined
-from thinwire.terminal import say
 
 _USUAL_BATCH, _MOST_BUFFERED = 32, 1_000_000
 _OTHER_JOININGS = ("wordpiece", "letter", "silence", "_EOW", "none")
@@ -67,12 +70,12 @@ class Generating(_Translating):
 
     gen_subset: str = "test"
     """The split."""
-    max_tokens: Annotated[int | None, arg(metavar="INT")] = None
+    max_tokens: OptionalInt = None
     """Limit on a batch's sentences times its longest source, in place of the default size."""
     quiet: bool = False
     """Print only the scores."""
     sacrebleu: bool = False
-    """Fail if sacreBLEU is not installed."""
+    """fairseq's flag. sacreBLEU is printed either way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,15 +88,13 @@ class Interactive(_Translating):
     """Lines to read before translating them. More are faster."""
 
 
-class _Desk:
+class _Generator:
     """The models, and how their results are written."""
 
     def __init__(self, options: _Translating) -> None:
         options.check()
         self.corpus, self._options = Corpus(options), options
-        self._device = torch.device(
-            "cuda" if torch.cuda.is_available() and not options.cpu else "cpu"
-        )
+        self._device = torch.device("cpu") if options.cpu else choose_device()
         paths = [Path(each) for given in options.path for each in given.split(":")]
         models = [saved.load(path, self.corpus)[0].to(self._device) for path in paths]
         self._search = Search(models, options.search)
@@ -122,11 +123,8 @@ class _Desk:
 
     def lines(self, number: int, source: Sequence[str], found: list[Hypothesis]) -> Iterator[str]:
         for each in found[: self._options.search.nbest]:
-            words, score, attended = (
-                self.words_of(each, source),
-                each.score * _BITS,
-                each.attended[:-1],
-            )
+            words, score = self.words_of(each, source), each.score * _BITS
+            attended = each.attended[:-1]
             yield f"H-{number}\t{score}\t{self.as_tokens(words)}"
             yield f"D-{number}\t{score}\t{self.as_text(words)}"
             yield f"P-{number}\t{' '.join(f'{one * _BITS:.4f}' for one in each.token_scores)}"
@@ -136,35 +134,36 @@ class _Desk:
 
 def generate(options: Generating) -> Iterator[str]:
     require_positive(options, "max_tokens")
-    desk, started = _Desk(options), time.perf_counter()
-    source, target = desk.corpus.split(options.gen_subset, needs_target=False)
+    generator, started = _Generator(options), time.perf_counter()
+    source, target = generator.corpus.split(options.gen_subset, needs_target=False)
+    if target:
+        from_extra("translate", "sacrebleu")  # Before the work, and not after it.
     size = options.batch_size or (None if options.max_tokens else _USUAL_BATCH)
-    batches = desk.corpus.batches([source], options.max_tokens, size)
-    for remark in desk.corpus.remarks:
+    batches = generator.corpus.batches([source], options.max_tokens, size)
+    for remark in generator.corpus.remarks:
         say(remark, "warning")
     translations, references, tokens = [], [], 0
     for numbers in batches:
-        results = desk.translate(*source.gather(numbers))
+        results = generator.translate(*source.gather(numbers))
         sources, targets = _words(source, numbers), _words(target, numbers) if target else None
         for place, (number, found) in enumerate(zip(numbers.tolist(), results, strict=True)):
             tokens += len(found[0].tokens)
-            translations.append(desk.as_text(desk.words_of(found[0], sources[place])))
-            lines = [f"S-{number}\t{desk.as_tokens(sources[place])}"]
+            translations.append(generator.as_text(generator.words_of(found[0], sources[place])))
+            lines = [f"S-{number}\t{generator.as_tokens(sources[place])}"]
             if targets:
-                words = [
-                    bleu.UNKNOWN_IN_REFERENCE if w == SPECIALS[UNKNOWN] else w
-                    for w in targets[place]
-                ]
-                references.append(desk.as_text(words))
-                lines.append(f"T-{number}\t{desk.as_tokens(words)}")
-            yield from () if options.quiet else (*lines, *desk.lines(number, sources[place], found))
+                words = bleu.as_reference(targets[place])
+                references.append(generator.as_text(words))
+                lines.append(f"T-{number}\t{generator.as_tokens(words)}")
+            yield from (
+                () if options.quiet else (*lines, *generator.lines(number, sources[place], found))
+            )
     seconds, count = time.perf_counter() - started, len(translations)
     say(
         f"translated {count:,} sentences ({tokens:,} tokens) in {seconds:.1f} s "
         f"({count / seconds:.2f} sentences/s, {tokens / seconds:.2f} tokens/s)"
     )
     if references:
-        yield from bleu.by_sacrebleu(translations, references, required=options.sacrebleu)
+        yield bleu.by_sacrebleu(translations, references)
         result = bleu.on_tokens(translations, references)
         yield f"Generate {options.gen_subset} with beam={options.search.beam}: {result}"
 
@@ -172,8 +171,8 @@ def generate(options: Generating) -> Iterator[str]:
 def interactive(options: Interactive) -> Iterator[str]:
     if not 1 <= options.buffer_size <= _MOST_BUFFERED:
         raise UsageError(f"--buffer-size must be from 1 to {_MOST_BUFFERED:,}")
-    desk, size = _Desk(options), options.batch_size or _USUAL_BATCH
-    model, dictionary = desk.corpus.subword_model, desk.corpus.dictionaries[0]
+    generator, size = _Generator(options), options.batch_size or _USUAL_BATCH
+    model, dictionary = generator.corpus.subword_model, generator.corpus.dictionaries[0]
     split = Splitter.read(model) if model else Splitter()
     if options.input == STANDARD_INPUT and os.isatty(0):
         say("type a sentence and press Enter; Ctrl-D ends")
@@ -190,11 +189,11 @@ def interactive(options: Interactive) -> Iterator[str]:
         by_length = sorted(buffer, key=lambda number: len(buffer[number]))
         for numbers in (by_length[at : at + size] for at in range(0, len(buffer), size)):
             ids = [dictionary.encode(buffer[number]) for number in numbers]
-            found = desk.translate(np.concatenate(ids), np.array([*map(len, ids)]))
+            found = generator.translate(np.concatenate(ids), np.array([*map(len, ids)]))
             results |= dict(zip(numbers, found, strict=True))
         for number, words in buffer.items():
-            yield f"S-{number}\t{desk.as_tokens(dictionary.decode(dictionary.encode(words)))}"
-            yield from desk.lines(number, words, results[number])
+            yield f"S-{number}\t{generator.as_tokens(dictionary.decode(dictionary.encode(words)))}"
+            yield from generator.lines(number, words, results[number])
 
 
 def _words(side: Side, numbers: Ids) -> list[list[str]]:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinwire.recipes.products import linear
-from thinwire.sync.torch_internals import uncompiled
+from thinwire.recipes.fast_linear import linear
 
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
 
-@uncompiled  # Its loop would be compiled again for each number of rows.
+# Its loop would be compiled again for each number of rows. `torch.compiler.disable` does the same,
+# but imports the compiler, which takes seconds.
+@torch._disable_dynamo
 def summed_loss(
     rows: Tensor, weight: Tensor, bias: Tensor, words: Tensor, smoothing: float
 ) -> Tensor:
@@ -39,13 +40,13 @@ class _Loss(torch.autograd.Function):
         gradients = [torch.zeros_like(tensor) for tensor in (rows, weight, bias) if learns]
         count = max(_LOGITS_AT_ONCE.get(rows.device.type, 2**24) // len(weight), 256)
         for part in (slice(start, start + count) for start in range(0, len(rows), count)):
-            chances = linear(rows[part], weight, bias).log_softmax(1, dtype=weight.dtype)
+            log_probs = linear(rows[part], weight, bias).log_softmax(1, dtype=weight.dtype)
             wanted = words[part, None]
-            total -= right * chances.gather(1, wanted).sum()
+            total -= right * log_probs.gather(1, wanted).sum()
             if smoothing:
-                total -= each * chances.sum()
+                total -= each * log_probs.sum()
             if learns:
-                errors = chances.exp_().sub_(each) if smoothing else chances.exp_()
+                errors = log_probs.exp_().sub_(each) if smoothing else log_probs.exp_()
                 errors.scatter_(1, wanted, errors.gather(1, wanted) - right)
                 gradients[0][part] = linear(errors, weight.T)
                 gradients[1] += linear(errors.T, rows[part].T)

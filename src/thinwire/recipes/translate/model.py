@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import glu
 
-from thinwire.recipes.products import linear
+from thinwire.recipes.fast_linear import linear
 from thinwire.recipes.translate.architectures import Layers, Shape
 from thinwire.recipes.translate.dictionary import END, FIRST_POSITION, POSITIONS
 from thinwire.recipes.translate.dropout import Dropout
@@ -18,7 +18,7 @@ HALF = math.sqrt(0.5)
 """Keeps the variance of a sum of two."""
 
 
-class Map(nn.Module):
+class NormedLinear(nn.Module):
     """Linear, with weight normalisation. A convolution is one of these over windows."""
 
     def __init__(self, inputs: int, outputs: int, variance: float = 1.0) -> None:
@@ -34,7 +34,7 @@ class Map(nn.Module):
         return linear(rows, self.weight(), self.bias)
 
 
-class Memory(NamedTuple):
+class EncoderOutput(NamedTuple):
     """What the decoder attends to, as sentences by positions."""
 
     keys: Tensor
@@ -59,26 +59,26 @@ class Layer(nn.Module):
     def __init__(self, inputs: int, channels: int, width: int, dropout: float) -> None:
         super().__init__()
         self.width = width
-        self.shortcut = nn.Identity() if inputs == channels else Map(inputs, channels)
-        self.convolution = Map(width * inputs, 2 * channels, 4 * (1 - dropout))
+        self.shortcut = nn.Identity() if inputs == channels else NormedLinear(inputs, channels)
+        self.convolution = NormedLinear(width * inputs, 2 * channels, 4 * (1 - dropout))
 
 
 class AttendingLayer(Layer):
     def __init__(self, inputs: int, channels: int, width: int, dropout: float, size: int) -> None:
         super().__init__(inputs, channels, width, dropout)
-        self.query, self.answer = Map(channels, size), Map(size, channels)
+        self.query, self.answer = NormedLinear(channels, size), NormedLinear(size, channels)
 
 
 class Encoder(nn.Module):
     def __init__(self, words: int, shape: Shape, dropout: float) -> None:
         super().__init__()
         self.embedding, self.dropout = Embedding(words, shape.embedding), Dropout(dropout)
-        self.first = Map(shape.embedding, shape.encoder[0][0], 1 - dropout)
+        self.first = NormedLinear(shape.embedding, shape.encoder[0][0], 1 - dropout)
         self.layers: Any = nn.ModuleList(Layer(*each, dropout) for each in _sizes(shape.encoder))
-        self.last = Map(shape.encoder[-1][0], shape.embedding)
+        self.last = NormedLinear(shape.encoder[-1][0], shape.embedding)
         self._share = 1 / (2 * len(shape.decoder))
 
-    def forward(self, source: Sentences) -> Memory:
+    def forward(self, source: Sentences) -> EncoderOutput:
         embedded = self.dropout(self.embedding(source.tokens, source.positions))
         state = self.first(embedded)
         for layer in self.layers:
@@ -90,21 +90,21 @@ class Encoder(nn.Module):
         values = (keys + embedded) * (HALF * source.lengths.sqrt()[source.owners, None])
         is_padding = torch.arange(source.longest, device=keys.device) >= source.lengths[:, None]
         hidden = keys.new_zeros(is_padding.shape).masked_fill_(is_padding, -math.inf)
-        return Memory(source.spread(keys), source.spread(values), hidden[:, None])
+        return EncoderOutput(source.spread(keys), source.spread(values), hidden[:, None])
 
 
 class Decoder(nn.Module):
     def __init__(self, words: int, shape: Shape, dropout: float) -> None:
         super().__init__()
         self.embedding, self.dropout = Embedding(words, shape.embedding), Dropout(dropout)
-        self.first = Map(shape.embedding, shape.decoder[0][0], 1 - dropout)
+        self.first = NormedLinear(shape.embedding, shape.decoder[0][0], 1 - dropout)
         self.layers: Any = nn.ModuleList(
             AttendingLayer(*each, dropout, shape.embedding) for each in _sizes(shape.decoder)
         )
-        self.last = Map(shape.decoder[-1][0], shape.output_embedding)
-        self.vocabulary = Map(shape.output_embedding, words, 1 - dropout)
+        self.last = NormedLinear(shape.decoder[-1][0], shape.output_embedding)
+        self.vocabulary = NormedLinear(shape.output_embedding, words, 1 - dropout)
 
-    def forward(self, target: Sentences, memory: Memory) -> Tensor:
+    def forward(self, target: Sentences, memory: EncoderOutput) -> Tensor:
         """For each token, given those before it: what `vocabulary` turns into logits."""
         earlier = target.tokens.roll(1).masked_fill_(target.positions == 0, END)
         embedded = self.dropout(self.embedding(earlier, target.positions))

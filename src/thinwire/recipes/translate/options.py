@@ -6,13 +6,17 @@ from typing import Annotated, Literal
 
 from tyro.conf import arg
 
-from thinwire.errors import UsageError
-from thinwire.recipes.options import Training, require_positive, require_share
+from thinwire import UsageError
+from thinwire.recipes.options import (
+    OptionalFloat,
+    OptionalInt,
+    Training,
+    require_positive,
+    require_share,
+)
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.architectures import Architecture
 from thinwire.recipes.translate.corpus import DataOptions
-
-_Count = Annotated[int | None, arg(metavar="INT")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +35,7 @@ class TranslationTraining(DataOptions, Training):
     """Stop after so many updates, if not 0."""
     max_tokens: int = 6000
     """Limit on a batch's sentences times its longest one."""
-    max_sentences: Annotated[_Count, arg(aliases=["--batch-size"])] = None
+    max_sentences: Annotated[OptionalInt, arg(aliases=["--batch-size"])] = None
     """Limit on a batch's sentences."""
     accumulate: Annotated[int, arg(aliases=["--update-freq"])] = 1
     """Batches that each rank adds up for one update."""
@@ -39,7 +43,7 @@ class TranslationTraining(DataOptions, Training):
     """nag is SGD with Nesterov's momentum."""
     lr: float = 0.25
     """The learning rate."""
-    momentum: Annotated[float | None, arg(metavar="FLOAT")] = None
+    momentum: OptionalFloat = None
     """By default 0.99 for nag, and 0 for sgd."""
     lr_scheduler: Literal["reduce_lr_on_plateau", "fixed"] = "reduce_lr_on_plateau"
     """Whether the rate shrinks after an epoch that does not improve the validation loss."""

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.translate.lines import Chunk
 
 T = TypeVar("T")

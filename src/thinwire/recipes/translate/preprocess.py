@@ -10,15 +10,14 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from tyro.conf import arg
 
-from thinwire.basics.cores import usable_cores
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError, usable_cores
+from thinwire.console import plain
 from thinwire.recipes.files import writing_in
 from thinwire.recipes.translate import binary, subwords
 from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, UNKNOWN, Dictionary, too_long
 from thinwire.recipes.translate.lines import Chunk, read_chunks, require_aligned
 from thinwire.recipes.translate.parallel import in_parallel
 from thinwire.recipes.translate.subwords import Splitter
-from thinwire.terminal import plain
 
 _Prefix = Annotated[str | None, arg(metavar="PREFIX")]
 _File = Annotated[Path | None, arg(metavar="FILE")]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from thinwire.basics.files import LFS_POINTER
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.recipes.run_folder import SavedModel, load_model
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.model_files import SavedModel, load_model
+from thinwire.recipes.reading import require_fetched
 from thinwire.recipes.translate import from_fairseq
 from thinwire.recipes.translate.architectures import Shape
 from thinwire.recipes.translate.corpus import Corpus
@@ -28,9 +28,8 @@ def details_of(shape: Shape, corpus: Corpus) -> dict[str, Any]:
 
 def _is_from_fairseq(path: Path) -> bool:
     with path.open("rb") as file:
-        start = file.read(len(LFS_POINTER))
-    if start == LFS_POINTER:
-        raise ThinwireError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+        start = file.read(64)
+    require_fetched(path, start)
     return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from thinwire.recipes.translate.options import TranslationTraining
 
 
-class Shrinking:
+class Annealing:
     def __init__(self, options: TranslationTraining, per_epoch: int) -> None:
         self._options, self._per_epoch = options, per_epoch
         self._best, self._plateaus = math.inf, 0

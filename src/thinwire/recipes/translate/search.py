@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.translate.dictionary import END, LONGEST_SENTENCE, PAD, UNKNOWN
+from thinwire.recipes.translate.incremental import IncrementalDecoder
 from thinwire.recipes.translate.model import Translator
 from thinwire.recipes.translate.sentences import Sentences
-from thinwire.recipes.translate.stepping import Stepper
 
 _WIDEST_BEAM = 1000
 
@@ -55,14 +55,14 @@ class Hypothesis(NamedTuple):
 
 class Search:
     def __init__(self, models: Sequence[Translator], options: Beam) -> None:
-        self._steppers, self._options = [Stepper(model) for model in models], options
+        self._decoders, self._options = [IncrementalDecoder(model) for model in models], options
 
     @torch.inference_mode()
     def __call__(self, source: Sentences) -> list[list[Hypothesis]]:
         """For each sentence, the best first. No result depends on the others in the batch."""
         beam, count, device = self._options.beam, len(source.lengths), source.tokens.device
-        for stepper in self._steppers:
-            stepper.start(source)
+        for decoder in self._decoders:
+            decoder.start(source)
         finished: list[list[Hypothesis]] = [[] for _ in range(count)]
         live, lengths = list(range(count)), source.lengths
         limits = (lengths * self._options.max_len_a + self._options.max_len_b).long()
@@ -72,10 +72,10 @@ class Search:
         history = torch.zeros(count, 0, 3, dtype=torch.float64, device=device)
         while True:
             step, width = history.shape[1], scores.shape[1]
-            chances, attention = self._next(tokens, step, limits.repeat_interleave(width))
+            log_probs, attention = self._next(tokens, step, limits.repeat_interleave(width))
             attended = _most_attended(attention, lengths.repeat_interleave(width))
             # Each row can end only once, so twice the beam leaves a full one that goes on.
-            scores, origins, words = _best(chances, scores, 2 * beam)
+            scores, origins, words = _best(log_probs, scores, 2 * beam)
             rows = origins + width * torch.arange(len(live), device=device)[:, None]
             news = torch.stack([each.double() for each in (words, scores, attended[rows])], dim=2)
 
@@ -98,25 +98,25 @@ class Search:
             chosen = kept[:, None], going[kept]
             rows, tokens = rows[chosen].flatten(), words[chosen].flatten()
             history = torch.cat([history[rows], news[chosen].view(-1, 1, 3)], dim=1)
-            for stepper in self._steppers:
-                stepper.go_on_from(rows, kept if is_smaller else None)
+            for decoder in self._decoders:
+                decoder.reorder(rows, kept if is_smaller else None)
         if not all(finished):
             raise ThinwireError("the model's output is not finite: its weights are damaged")
         return [sorted(each, key=lambda found: -found.score) for each in finished]
 
     def _next(self, tokens: Tensor, step: int, limits: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities of the words that may come next, and the attention."""
-        logits, attentions = zip(*(each.step(tokens) for each in self._steppers), strict=True)
-        chances, *others = (each.log_softmax(1) for each in logits)
+        logits, attentions = zip(*(each.step(tokens) for each in self._decoders), strict=True)
+        log_probs, *others = (each.log_softmax(1) for each in logits)
         if others:
-            chances = torch.stack([chances, *others]).logsumexp(0) - math.log(len(logits))
-        chances[:, PAD] = -math.inf
-        chances[:, UNKNOWN] -= self._options.unkpen
+            log_probs = torch.stack([log_probs, *others]).logsumexp(0) - math.log(len(logits))
+        log_probs[:, PAD] = -math.inf
+        log_probs[:, UNKNOWN] -= self._options.unkpen
         if not step:  # Only an empty line has an empty translation.
-            chances[:, END].masked_fill_(limits > 0, -math.inf)
+            log_probs[:, END].masked_fill_(limits > 0, -math.inf)
         if len(at_limit := (limits <= step).nonzero().flatten()):
-            chances[at_limit, :END] = chances[at_limit, END + 1 :] = -math.inf
-        return chances, torch.stack(attentions).sum(0)
+            log_probs[at_limit, :END] = log_probs[at_limit, END + 1 :] = -math.inf
+        return log_probs, torch.stack(attentions).sum(0)
 
     def _hypothesis(self, steps: list[list[float]]) -> Hypothesis:
         tokens, totals, attended = zip(*steps, strict=True)
@@ -133,10 +133,10 @@ def _most_attended(attention: Tensor, lengths: Tensor) -> Tensor:
     return attention.scatter(1, lengths[:, None] - 1, -1.0).argmax(1).minimum(lengths - 1)
 
 
-def _best(chances: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _best(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each sentence, its best continuations: their scores, their rows, and their words."""
     sentences, width = scores.shape
-    words = chances.shape[1]
-    totals = chances.view(sentences, width, words).add_(scores[..., None]).flatten(1)
+    words = log_probs.shape[1]
+    totals = log_probs.view(sentences, width, words).add_(scores[..., None]).flatten(1)
     best, places = totals.topk(min(count, width * words))
     return best, places // words, places % words

@@ -3,9 +3,9 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.recipes.extras import from_extra
 from thinwire.recipes.translate.lines import read_lines
 
 MODEL = "sentencepiece.model"
@@ -20,7 +20,7 @@ class Splitter:
         self.model, self._pieces = model, None
         if model is not None:
             try:
-                self._pieces = _library().SentencePieceProcessor()
+                self._pieces = from_extra("translate", "sentencepiece").SentencePieceProcessor()
                 self._pieces.LoadFromSerializedProto(model)
             except RuntimeError:
                 raise ThinwireError(f"{origin} is not a SentencePiece model") from None
@@ -34,7 +34,7 @@ class Splitter:
         """One model for all the texts, from a sample of their lines."""
         if not 1 <= size <= _MOST_PIECES:
             raise UsageError(f"--sentencepiece must be from 1 to {_MOST_PIECES:,} pieces")
-        library, model = _library(), io.BytesIO()
+        library, model = from_extra("translate", "sentencepiece"), io.BytesIO()
         lines = sum(1 for path in texts for _ in read_lines(path))
         stride = 1 + lines // _MOST_SENTENCES
         sample = (
@@ -69,11 +69,3 @@ def joined(tokens: Sequence[str], marker: str | None) -> str:
         return "".join(tokens).replace(_SPACE, " ").strip()
     text = " ".join(tokens)
     return f"{text} ".replace(marker, "").rstrip() if marker else text
-
-
-def _library() -> ModuleType:
-    try:
-        import sentencepiece
-    except ImportError:
-        raise ThinwireError("raw text needs SentencePiece: pip install sentencepiece") from None
-    return sentencepiece

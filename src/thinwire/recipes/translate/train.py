@@ -12,19 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import thinwire
-from thinwire.basics.randomness import derive_seed
 from thinwire.recipes.loop import fit
-from thinwire.recipes.run_folder import load_model
+from thinwire.recipes.model_files import load_model
 from thinwire.recipes.task import Task
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.binary import Ids, Side
 from thinwire.recipes.translate.corpus import Corpus
 from thinwire.recipes.translate.model import Translator
 from thinwire.recipes.translate.options import TranslationTraining
-from thinwire.recipes.translate.schedule import Shrinking
+from thinwire.recipes.translate.schedule import Annealing
 from thinwire.recipes.translate.sentences import Sentences
-from thinwire.worker import metrics
-from thinwire.worker.checkpoints.directory import CheckpointDirectory
 
 
 class _Batched(NamedTuple):
@@ -78,7 +75,7 @@ def prepare(options: TranslationTraining) -> Prepared:
 def _require_resumable(folder: Path, corpus: Corpus) -> None:
     last = folder / saved.LAST
     # Ours leave metrics, so a run that was killed in its first save just starts again.
-    if not CheckpointDirectory(folder).entries() and not (folder / metrics.LINES).exists():
+    if not any(folder.glob("step-*")) and not (folder / "metrics.jsonl").exists():
         raise thinwire.UsageError(
             f"{last} has no checkpoint of thinwire's beside it to resume from. To start from its "
             "weights, give it as --restore-file with another --save-dir; or --fresh moves it aside"
@@ -120,7 +117,7 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
             # An epoch's last update may be short, and a rank without a batch still takes part.
             numbers = update[place] if place < len(update) else update[0][:1]
             # By the batch, so that dropout does not depend on which rank has it.
-            torch.manual_seed(derive_seed(options.seed, loader.epoch, int(numbers[0])))
+            torch.manual_seed(thinwire.derive_seed(options.seed, loader.epoch, int(numbers[0])))
             weight = torch.tensor(per_update / total * (place < len(update)))
             yield *data.training.pair(numbers), weight
 
@@ -137,7 +134,7 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
         numbered = [f"checkpoint{done // per_epoch}.pt"] * is_numbered
         return [*numbered, *[saved.BEST] * is_best, saved.LAST]
 
-    schedule = Shrinking(options, per_epoch)
+    schedule = Annealing(options, per_epoch)
     task = Task(
         recipe=saved.RECIPE,
         details=saved.details_of(shape, data.corpus),
@@ -146,7 +143,9 @@ def train(job: thinwire.Job, data: Prepared, options: TranslationTraining) -> No
             "optimizer": options.optimizer,
             "label_smoothing": options.label_smoothing,
             "valid_subset": options.valid_subset,
-            "dictionaries": derive_seed(*(each.words for each in data.corpus.dictionaries)),
+            "dictionaries": thinwire.derive_seed(
+                *(each.words for each in data.corpus.dictionaries)
+            ),
         },
         data=[
             part

@@ -10,7 +10,9 @@ from thinwire.errors import ThinwireError, UsageError
 from thinwire.worker.checkpoints.names import plain_state
 
 
-def write_weights(path: str | os.PathLike[str], model: nn.Module, metadata: dict[str, str]) -> None:
+def write_weights(
+    path: str | os.PathLike[str], model: nn.Module, metadata: dict[str, str] | None = None
+) -> None:
     """Save a model's weights as safetensors. A kill or a full disk leaves the old file.
 
     Args:
@@ -25,6 +27,6 @@ def write_weights(path: str | os.PathLike[str], model: nn.Module, metadata: dict
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as partial:
-            tensor_files.write_tensors(partial, weights, {"format": "pt", **metadata})
+            tensor_files.write_tensors(partial, weights, {"format": "pt", **(metadata or {})})
     except OSError as error:
         raise ThinwireError(f"cannot save {path}: {error.strerror}") from None

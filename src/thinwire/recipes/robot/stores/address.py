@@ -4,7 +4,7 @@ import os
 import re
 from urllib.parse import unquote, urlsplit
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
 
 PASSWORD_VARIABLE = "THINWIRE_DB_PASSWORD"
 

@@ -2,7 +2,7 @@
 
 import time
 
-from thinwire.recipes.robot.options import Meeting
+from thinwire.recipes.robot.options import CommonOptions
 from thinwire.recipes.robot.stores.address import require_redis
 from thinwire.recipes.robot.stores.redis import RedisStore
 from thinwire.recipes.robot.stores.sqlite import SQLiteStore
@@ -10,23 +10,23 @@ from thinwire.recipes.robot.stores.store import Store, Unreachable
 
 FOLDER = "store"
 
-_FIRST_CONTACT_SECONDS = 2
+_CHECK_SECONDS = 2
 
 
-def open_store(options: Meeting) -> Store:
+def open_store(options: CommonOptions) -> Store:
     if options.db is None:
         return SQLiteStore(options.folder / FOLDER / "store.sqlite")
     require_redis(options.db)
     return RedisStore(options.db, options.prefix or "robot")
 
 
-def first_contact(options: Meeting) -> list[str]:
-    """A wrong address should end a command at once. It returns the store's weaknesses."""
-    store, deadline = open_store(options), time.monotonic() + _FIRST_CONTACT_SECONDS
+def check_store(options: CommonOptions) -> list[str]:
+    """A wrong address should end a command at once. It returns the store's risks."""
+    store, deadline = open_store(options), time.monotonic() + _CHECK_SECONDS
     try:
         while True:
             try:
-                return store.weaknesses()
+                return store.risks()
             except Unreachable as error:
                 if time.monotonic() > deadline:
                     advice = ". Start it, or check --db and the firewall" * bool(options.db)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
 from thinwire.recipes.extras import from_extra
 from thinwire.recipes.robot.stores.address import PASSWORD_VARIABLE
 from thinwire.recipes.robot.stores.store import Unreachable
@@ -63,7 +63,7 @@ class RedisStore:
     def read(self, note: str) -> bytes | None:
         return self._call("HGET", self._notes, note)
 
-    def weaknesses(self) -> list[str]:
+    def risks(self) -> list[str]:
         self.waiting()
         try:
             is_durable = self._call("INFO", "persistence").get("aof_enabled", True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.robot.stores.store import Unreachable
 
 FORMAT = 1
@@ -59,7 +59,7 @@ class SQLiteStore:
     def read(self, note: str) -> bytes | None:
         return self._content("notes", note)
 
-    def weaknesses(self) -> list[str]:
+    def risks(self) -> list[str]:
         self.waiting()
         return []
 

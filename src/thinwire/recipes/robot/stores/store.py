@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 
 
 class Unreachable(ThinwireError):
@@ -24,7 +24,7 @@ class Store(Protocol):
 
     def read(self, note: str) -> bytes | None: ...
 
-    def weaknesses(self) -> list[str]:
+    def risks(self) -> list[str]:
         """What the user should know about how safe episodes are in it."""
 
     def close(self) -> None: ...

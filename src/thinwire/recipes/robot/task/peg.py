@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from thinwire.errors import UsageError
+from thinwire import UsageError
+from thinwire.recipes.robot.mujoco_warnings import show_mujoco_warnings
 from thinwire.recipes.robot.task.arm import Kinematics, Vector
 from thinwire.recipes.robot.task.camera import Camera
 from thinwire.recipes.robot.task.scene import BLOCK_HEIGHT, scene
@@ -52,6 +53,7 @@ class PegInHole(gymnasium.Env[Any, NDArray[np.float32]]):
             raise UsageError(f"clearance is in metres, above 0 and up to 0.01; got {clearance!r}")
         if not all(side in range(1, _LARGEST_SIDE + 1) for side in (height, width)):
             raise UsageError(f"height and width are whole numbers up to {_LARGEST_SIDE}")
+        show_mujoco_warnings()
         self.render_mode = render_mode
         self.model = mujoco.MjModel.from_xml_string(scene(clearance))
         self.data = mujoco.MjData(self.model)

@@ -8,7 +8,7 @@ from pathlib import Path
 from thinwire.recipes.robot.options import Environment
 
 
-def sources_of(environment: Environment) -> list[Path]:
+def task_files_of(environment: Environment) -> list[Path]:
     """Those that this machine has. Nothing is imported, since only samplers need a simulator."""
     module = environment.id.rpartition(":")[0]
     named = [_file_of(module), *(value for _, value in sorted(environment.options.items()))]

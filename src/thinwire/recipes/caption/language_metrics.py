@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
 from thinwire.recipes.extras import from_extra
 
 METRICS = ("bleu_1", "bleu_2", "bleu_3", "bleu_4", "meteor", "rouge_l", "cider")
@@ -25,7 +25,7 @@ def _coco(module: str) -> Any:
     return from_extra("caption", f"pycocoevalcap.{module}")
 
 
-class Judge:
+class CaptionScorer:
     def __init__(self, sentences: Collection[str]) -> None:
         """All the sentences that it will be asked about."""
         self.has_java = _has_java()

@@ -1,68 +1,19 @@
-"""What a recipe leaves behind: a model file and metrics, never written over."""
+"""A recipe's model file: safetensors, whose header says how to build the model again."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 from torch import Tensor, nn
 
-from thinwire.comm import control, membership
-from thinwire.diagnose.explain import BAD_SAMPLES
-from thinwire.errors import ThinwireError, UsageError
-from thinwire.terminal import say
-from thinwire.worker import metrics
-from thinwire.worker.checkpoints.weights import write_weights
+from thinwire import ThinwireError, UsageError, write_weights
+from thinwire.recipes.files import MODEL
 
 FORMAT = 1
-MODEL, BEST = "model.safetensors", "best.safetensors"
-AFRESH = "--fresh moves that run aside and starts again"
-
-_AS_BY_FAIRSEQ = "checkpoint*.pt"
-_RECORDS = (metrics.LINES, metrics.EVENTS, BAD_SAMPLES)
-
-
-def on_rank_0(action: Callable[[], object]) -> None:
-    """If it fails, as on a full disk, every rank raises its error, and none is left waiting."""
-
-    def attempt() -> None:
-        if membership.current().rank == 0:
-            action()
-
-    control.together(attempt)
-
-
-def move_aside(folder: Path, checkpoints: Sequence[str] = ()) -> None:
-    """The oldest checkpoint goes first, so that a kill midway leaves a run that resumes."""
-    _move_aside(folder, [*checkpoints, *_model_names(folder), *_RECORDS], "run")
-
-
-def move_models_aside(folder: Path) -> None:
-    _move_aside(folder, _model_names(folder), "models")
-
-
-def _model_names(folder: Path) -> list[str]:
-    return [MODEL, BEST, *sorted(path.name for path in folder.glob(_AS_BY_FAIRSEQ))]
-
-
-def _move_aside(folder: Path, names: Sequence[str], what: str) -> None:
-    if earlier := [folder / name for name in names if (folder / name).exists()]:
-        candidates = (folder / f"previous-{number}" for number in itertools.count(1))
-        aside = next(path for path in candidates if not path.exists())
-        try:
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-        except OSError as error:
-            raise ThinwireError(
-                f"cannot move the earlier {what} in {folder} aside: {error.strerror}"
-            ) from None
-        say(f"moved the earlier {what} in {folder} to {aside}")
 
 
 def save_model(

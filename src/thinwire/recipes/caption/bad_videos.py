@@ -5,21 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from thinwire.data.faults import Fault
-from thinwire.errors import ThinwireError
+from thinwire import ThinwireError
+from thinwire.console import plain
 from thinwire.recipes.files import writing_in
-from thinwire.terminal import plain
 
 _MOST_SHOWN = 20
 
 
-class Problems:
+class BadVideos:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._errors: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
 
     def add(self, subject: str, error: str) -> None:
-        self._errors.setdefault(subject, error)
+        self.errors.setdefault(subject, error)
 
     @contextmanager
     def noting(self, subject: str) -> Iterator[None]:
@@ -30,16 +29,9 @@ class Problems:
         except OSError as error:
             self.add(subject, f"{error.filename}: {error.strerror}")
 
-    @property
-    def faults(self) -> list[Fault]:
-        return [
-            Fault(index=subject, file=None, error=error, traceback="")
-            for subject, error in self._errors.items()
-        ]
-
-    def settle(self) -> list[str]:
+    def check_limit(self) -> list[str]:
         """Raise if there are too many. Otherwise return the warning that they call for, if any."""
-        lines = [f"  {subject}: {error}" for subject, error in self._errors.items()]
+        lines = [f"  {subject}: {error}" for subject, error in self.errors.items()]
         count = len(lines)
         counted = "1 video or event is" if count == 1 else f"{count:,} videos or events are"
         if count <= self._limit:

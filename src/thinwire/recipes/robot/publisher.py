@@ -1,4 +1,4 @@
-"""Rank 0's side of the notes: it keeps the status and the weights in the store up to date."""
+"""Rank 0 keeps the status and the weights in the store up to date."""
 
 import dataclasses
 import os
@@ -7,26 +7,26 @@ from typing import Any
 
 from torch import nn
 
-from thinwire.errors import ThinwireError
-from thinwire.recipes.robot import notes
+from thinwire import ThinwireError
+from thinwire.recipes.robot import protocol
 from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.packets import Malformed, pack
 from thinwire.recipes.robot.spaces import Spaces
 from thinwire.recipes.robot.stores.store import Store, Unreachable
 
 
-class Herald:
+class Publisher:
     def __init__(self, store: Store, run: str, environment: Environment, queue_size: int) -> None:
         self._store, self._weights = store, b""
-        self._status = notes.Status(
+        self._status = protocol.Status(
             run=run, trainer=os.urandom(8).hex(), environment=environment, queue_size=queue_size
         )
-        self._posted: notes.Status | None = None
+        self._posted: protocol.Status | None = None
         self._earlier: set[str] = set()
 
     def spaces(self) -> Spaces | None:
         with suppress(Malformed, Unreachable):
-            return notes.read_spaces(self._store, self._status.trainer)
+            return protocol.read_spaces(self._store, self._status.trainer)
         return None
 
     def offer(self, actor: nn.Module, updates: int, header: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ class Herald:
     def post(self) -> None:
         """Whatever the store lacks, since it may have lost what it had."""
         try:
-            found = notes.read_status(self._store)
+            found = protocol.read_status(self._store)
         except Malformed:
             found = None
         if found and not self._posted:
@@ -52,6 +52,6 @@ class Herald:
             )
         if found != self._status:
             if self._weights:
-                self._store.write(notes.WEIGHTS, self._weights)
-            notes.write_status(self._store, self._status)
+                self._store.write(protocol.WEIGHTS, self._weights)
+            protocol.write_status(self._store, self._status)
             self._posted = self._status

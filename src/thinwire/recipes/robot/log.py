@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-from thinwire.terminal import plain
-from thinwire.worker.metrics import Metrics
+from thinwire import Metrics
+from thinwire.console import plain
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -21,9 +20,9 @@ class Outcome(NamedTuple):
     noise: float
 
 
-class Report:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], done: int) -> None:
-        self._metrics = Metrics(folder, settings, done)
+class Log:
+    def __init__(self, metrics: Metrics, done: int) -> None:
+        self._metrics = metrics
         self._unrecorded: list[Outcome] = []
         self._unshown: list[Outcome] = []
         self._shown_at = self._recorded_at = time.monotonic()
@@ -51,12 +50,6 @@ class Report:
             words.append(f"{(update - self._shown_update) / (now - self._shown_at):,.0f} updates/s")
             print(plain("  ".join(words)), flush=True)
             self._unshown, self._shown_at, self._shown_update = [], now, update
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._metrics.__exit__(*exception)
 
 
 def _means(group: str, outcomes: Sequence[Outcome]) -> dict[str, float]:

@@ -13,11 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from thinwire.diagnose.secrets import redact, shortened
-from thinwire.errors import ThinwireError
-from thinwire.recipes.robot.options import Sampling
+from thinwire import ThinwireError
+from thinwire.console import redact, say
+from thinwire.recipes.robot.options import SamplerOptions
 from thinwire.recipes.robot.waiting import Phase
-from thinwire.terminal import say
 
 LOGS = "samplers"
 
@@ -29,31 +28,31 @@ _BEATS, _EPISODES, _PHASE = range(3)
 _STACK_SIGNAL = signal.SIGUSR2
 
 
-class Crew:
-    def __init__(self, options: Sampling) -> None:
+class SamplerPool:
+    def __init__(self, options: SamplerOptions) -> None:
         (options.folder / LOGS).mkdir(parents=True, exist_ok=True)
-        self._members = [_Member(options, n + 1) for n in range(options.samplers or 1)]
+        self._processes = [_SamplerProcess(options, n + 1) for n in range(options.samplers or 1)]
 
-    def tend(self) -> bool:
+    def poll(self) -> bool:
         """Whether they go on: one that has seen the trainer finish speaks for all."""
-        return all(member.tend() for member in self._members)
+        return all(process.poll() for process in self._processes)
 
     def close(self) -> None:
-        for member in self._members:
-            member.stop()
+        for process in self._processes:
+            process.stop()
 
 
-class _Member:
+class _SamplerProcess:
     _beats: int
     _is_reported: bool
 
-    def __init__(self, options: Sampling, number: int) -> None:
+    def __init__(self, options: SamplerOptions, number: int) -> None:
         self._options, self._number, self._failures = options, number, 0
         self._log = options.folder / LOGS / f"sampler-{number}.log"
         self._log.touch()  # A full disk is then our error, and not a sampler's.
         self._start()
 
-    def tend(self) -> bool:
+    def poll(self) -> bool:
         status, phase = self._process.exitcode, self._counts[_PHASE]
         if status == 0 and phase == Phase.FINISHED:
             return False
@@ -65,14 +64,14 @@ class _Member:
         if status is not None:
             self._start_again(self._cause(status))
         elif time.monotonic() - self._beat_at > patience and not self._is_reported:
-            self._note_silence(f"has taken no step for {patience:g} s")
+            self._handle_stall(f"has taken no step for {patience:g} s")
         return True
 
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
 
-    def _note_silence(self, news: str) -> None:
+    def _handle_stall(self, news: str) -> None:
         """Only its user knows whether a task may take so long."""
         if self._counts[_PHASE] != Phase.SPAWNED:  # Until then, the signal would end it.
             os.kill(self._process.pid or 0, _STACK_SIGNAL)
@@ -86,7 +85,7 @@ class _Member:
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
-        self._counts, (self._last_words, pipe) = context.RawArray("q", 3), context.Pipe(False)
+        self._counts, (self._error_pipe, pipe) = context.RawArray("q", 3), context.Pipe(False)
         arguments = (self._options, self._number, self._counts, pipe, self._log, os.getpid())
         self._process = context.Process(target=_sample, args=arguments)
         self._process.start()
@@ -95,18 +94,16 @@ class _Member:
 
     def _cause(self, status: int) -> str:
         try:
-            said = self._last_words.recv() if self._last_words.poll() else None
+            said = self._error_pipe.recv() if self._error_pipe.poll() else None
         except EOFError:
             said = None
         if isinstance(said, ThinwireError):
             raise said
         if said:
             return f"has raised {said}"
-        return (
-            f"has died of {signal.Signals(-status).name}"
-            if status < 0
-            else f"has exited ({status})"
-        )
+        if status < 0:
+            return f"has died of {signal.Signals(-status).name}"
+        return f"has exited ({status})"
 
     def _start_again(self, cause: str) -> None:
         self.stop()
@@ -121,7 +118,12 @@ class _Member:
 
 
 def _sample(
-    options: Sampling, number: int, counts: Any, last_words: Connection, log: Path, parent: int
+    options: SamplerOptions,
+    number: int,
+    counts: Any,
+    error_pipe: Connection,
+    log: Path,
+    parent: int,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor decides when it ends.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -146,11 +148,11 @@ def _sample(
     except Finished:
         beat(Phase.FINISHED)
     except ThinwireError as error:
-        last_words.send(type(error)(f"sampler {number}: {error}"))
+        error_pipe.send(type(error)(f"sampler {number}: {error}"))
     except Exception as error:
         with suppress(OSError):  # A full disk must not hide the error.
             record.write(redact(traceback.format_exc()))
-        last_words.send(shortened(traceback.format_exception_only(error)[0].strip(), 300))
+        error_pipe.send(redact(traceback.format_exception_only(error)[0].strip())[:300])
     os._exit(0)  # A simulator's own threads and finalisers might never let go.
 
 

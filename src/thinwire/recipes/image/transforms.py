@@ -82,9 +82,8 @@ class View:
 def stored_image(split: Split, index: int) -> Tensor:
     """Bytes, as channels × height × width."""
     source = split.images[index]
-    return torch.tensor(source if isinstance(source, np.ndarray) else decode(source)).permute(
-        2, 0, 1
-    )
+    pixels = source if isinstance(source, np.ndarray) else decode(source)
+    return torch.tensor(pixels).permute(2, 0, 1)
 
 
 def _random_patch(image: Tensor, random: np.random.Generator) -> Tensor:

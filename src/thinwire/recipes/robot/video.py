@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.basics.files import replacing
-from thinwire.errors import ThinwireError, UsageError
+from thinwire import ThinwireError, UsageError
+from thinwire.files import replacing
 from thinwire.recipes.extras import from_extra
 
 _KINDS = {
@@ -18,13 +18,13 @@ _KINDS = {
 }
 
 
-def require_film(path: Path) -> None:
+def require_video_path(path: Path) -> None:
     if path.suffix.lower() not in _KINDS or not path.parent.is_dir():
         raise UsageError(f"--video takes a {', '.join(_KINDS)} file, in a folder that exists")
 
 
 @contextmanager
-def filming(path: Path, rate: int) -> Iterator[Callable[[Any], None]]:
+def video_writer(path: Path, rate: int) -> Iterator[Callable[[Any], None]]:
     """Gives a function that takes each RGB picture."""
     av, (kind, codec, pixels) = from_extra("robot", "av"), _KINDS[path.suffix.lower()]
     try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import glu, linear
 
-from thinwire.recipes.translate.model import HALF, Map, Translator
+from thinwire.recipes.translate.model import HALF, NormedLinear, Translator
 from thinwire.recipes.translate.sentences import Sentences
 
 
@@ -19,7 +19,7 @@ class _Affine(NamedTuple):
         return linear(rows, self.weight, self.bias)
 
 
-class Stepper:
+class IncrementalDecoder:
     """Rows are hypotheses: the same number for each sentence, one sentence after another."""
 
     def __init__(self, model: Translator) -> None:
@@ -54,7 +54,7 @@ class Stepper:
         logits = fixed(decoder.vocabulary)(fixed(decoder.last)(state))
         return logits, torch.stack(attentions).mean(0).flatten(0, 1)
 
-    def go_on_from(self, rows: Tensor, sentences: Tensor | None) -> None:
+    def reorder(self, rows: Tensor, sentences: Tensor | None) -> None:
         """`sentences` are those that are left, if some have finished."""
         self._recent = [each.index_select(0, rows) for each in self._recent]
         if sentences is not None:
@@ -63,4 +63,4 @@ class Stepper:
 
 def _fixed(module: nn.Module) -> _Affine | nn.Module:
     """Normalised once, and not in every step."""
-    return _Affine(module.weight(), module.bias) if isinstance(module, Map) else module
+    return _Affine(module.weight(), module.bias) if isinstance(module, NormedLinear) else module

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from thinwire.console import say
 from thinwire.recipes.files import writing_in
-from thinwire.recipes.robot.episodes import MAX_BYTES, Episode, Name, read_episode
+from thinwire.recipes.robot.episodes import MAX_BYTES, Episode, EpisodeName, read_episode
 from thinwire.recipes.robot.packets import Malformed
 from thinwire.recipes.robot.replay import Replay
 from thinwire.recipes.robot.stores.store import Store
-from thinwire.terminal import say
 
 SET_ASIDE = "set-aside"
 FORMAT = 1
@@ -20,7 +20,7 @@ FORMAT = 1
 _MOST_KEPT, _MOST_SHOWN = 100, 10
 
 
-class Intake:
+class Receiver:
     def __init__(
         self, store: Store, replay: Replay, folder: Path, machine: int, machines: int
     ) -> None:
@@ -33,9 +33,9 @@ class Intake:
         They leave the store only once they are on the disk here.
         """
         store, replay, index = self._store, self._replay, self._replay.index
-        good, done, size = dict[Name, Episode](), [], 0
-        for text in _in_turns(filter(self._is_ours, store.waiting())):
-            name = Name.parse(text)
+        good, done, size = dict[EpisodeName, Episode](), [], 0
+        for text in _round_robin(filter(self._is_ours, store.waiting())):
+            name = EpisodeName.parse(text)
             if wanted <= 0 or size > MAX_BYTES:
                 break
             if not (name and replay.has(name)) and (packet := store.episode(text)) is not None:
@@ -71,7 +71,7 @@ class Intake:
             say(f"{news}. See {reasons}", "warning")
 
 
-def _in_turns(names: Iterable[str]) -> list[str]:
+def _round_robin(names: Iterable[str]) -> list[str]:
     """Each sampler's in order, and no sampler's ahead of the others'."""
     queues: dict[str, list[str]] = {}
     for text in sorted(names, key=lambda text: (len(text), text)):
