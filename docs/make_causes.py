@@ -1,10 +1,10 @@
-"""Write docs/causes.md from the table of causes: `make docs`."""
+"""Write the page of causes from their tables: `make docs`."""
 
 from pathlib import Path
 
 from thinwire.diagnose.causes import GROUPS, NO_FAILURE, Cause
 
-PAGE = Path(__file__).with_name("causes.md")
+PAGE = Path(__file__).parent / "reference/causes.md"
 
 _MESSAGES_SHOWN = 5
 _HEADINGS = {
@@ -16,9 +16,9 @@ _HEADINGS = {
 }
 _INTRODUCTION = """# Causes
 
-Every cause that [thinwire can name](failures.md). Search this page for your error's text; `...`
-stands for the part that varies. Each lists its commonest messages, and `thinwire explain` knows
-more. `make docs` writes this page from `src/thinwire/diagnose/causes/`.
+These are all the causes that a [diagnosis](../guides/failures.md) can name. Search this page for
+your error's text, in which `...` stands for the part that varies. Each cause lists its commonest
+messages, and `thinwire explain` knows more. `make docs` writes this page from the code.
 """
 
 

@@ -1,4 +1,4 @@
-"""The examples in the docs run, and their links and flags exist."""
+"""The examples in the docs run, their links and flags exist, and the reference is complete."""
 
 import itertools
 import re
@@ -8,23 +8,37 @@ import sys
 
 import pytest
 
+import thinwire
 from support.commands import ROOT, in_process, run
+from thinwire.cli.main import COMMANDS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(language):
-    found = (re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
-    return [block for page in found for block in page]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: str(len(code)))
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(code, id=name_of(page)) for page in PAGES for code in blocks("python", page)],
+)
 def test_python_examples_run(code, workdir):
     assert "Warning" not in run(sys.executable, "-c", code).stderr
 
 
 def test_commands_use_flags_that_exist():
-    lines = [line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
+    shell = "".join(block for page in PAGES for block in blocks("sh", page))
+    lines = shell.replace("\\\n", "").splitlines()
     commands = [
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith("thinwire")
     ]
@@ -37,14 +51,30 @@ def test_commands_use_flags_that_exist():
         assert all(word in known for word in words if word.startswith("--")), words
 
 
-def test_the_page_of_causes_is_current():
-    maker = runpy.run_path(str(ROOT / "docs/make_causes.py"))
-    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](), "run `make docs`"
+@pytest.mark.parametrize("script", ["make_causes.py", "make_methods.py"])
+def test_generated_pages_are_current(script):
+    maker = runpy.run_path(str(DOCS / script))
+    assert read(maker["PAGE"]) == maker["page"](), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_reference_has_every_public_name():
+    api = read(DOCS / "reference/api.md")
+    assert set(thinwire.__all__) == set(re.findall(r"(?m)^::: thinwire\.(\w+)$", api))
+    words = re.findall(r"\w+", api + read(DOCS / "reference/methods.md"))
+    assert set(thinwire.methods.__all__) <= set(words)
+
+
+def test_the_reference_has_every_command():
+    first_cells = re.findall(r"(?m)^\|([^|]*)", read(DOCS / "reference/commands.md"))
+    assert set(re.findall("`(.*?)`", "".join(first_cells))) == set(COMMANDS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    """As GitHub shows the pages. MkDocs checks the built site, which lacks the README."""
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
         text = (page.parent / name if name else page).read_text(errors="replace")  # Or a GIF.
         headings = [re.sub(r"[^\w -]", "", line).strip() for line in re.findall("(?m)^#.*", text)]
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path in re.findall(r"\b(?:examples|scripts)/\w+\.\w+", read(page)):
+        assert (ROOT / path).exists()
