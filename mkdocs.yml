@@ -37,6 +37,7 @@ plugins:
             show_root_heading: true
             show_bases: false
             show_source: false
+            show_labels: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true
