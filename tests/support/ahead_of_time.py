@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from thinwire.kernels import gpu, trial
+from thinwire.kernels import gpu, self_check
 
 
 class AbsentGpu:
@@ -48,8 +48,8 @@ def main():
         variants.setdefault(name, set()).add(run(kernel, *arguments, warmup=True, **options))
 
     triton.JITFunction.run = only_compile
-    for each in trial._TRIALS.values():
-        list(each(trial._Bench(gpu, torch.device("cpu"))))
+    for each in self_check._TRIALS.values():
+        list(each(self_check._Bench(gpu, torch.device("cpu"))))
     print(json.dumps({name: [*map(describe, found)] for name, found in variants.items()}))
 
 

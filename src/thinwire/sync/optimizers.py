@@ -15,7 +15,7 @@ from thinwire.sync.params import ParamState
 
 
 def groups_in(optimizer: Optimizer, params: Iterable[ParamState]) -> dict[ParamState, Group]:
-    """Those of the parameters that it holds, in their own order, which is the same on every rank."""
+    """Those of them that it holds, in their own order, which is the same on every rank."""
     # One that is found by a search may have failed in its constructor.
     groups = {p: group for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
     return {param: groups[param.trained] for param in params if param.trained in groups}

@@ -65,7 +65,7 @@ class PeriodicSync(LocalGradientsRule):
         """
 
     def _prepare(self, params: list[ParamState]) -> None:
-        """Put in the parameters' state whatever a round must remember of the moment that it starts."""
+        """Put in their state whatever a round must remember of the moment that it starts."""
 
     def _unsent(self, param: ParamState) -> Tensor:
         return read(param) - param.flat(Key.SHARED)
