@@ -15,7 +15,7 @@ from support.forked import Job
 from support.ranks import on_ranks
 from support.training import Training
 from thinwire import Checkpoints, DataLoader, ThinwireWarning
-from thinwire.worker.checkpoints import closing
+from thinwire.worker.checkpoints.saving import closing
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -22,8 +22,8 @@ from support.models import assert_ranks_agree, flat
 from support.ranks import on_ranks
 from support.training import SAMPLES, Training
 from thinwire import Checkpoints, ThinwireError, ThinwireWarning, UsageError
-from thinwire.worker.checkpoints import ballot
-from thinwire.worker.checkpoints.contents import Contents
+from thinwire.worker.checkpoints import vote
+from thinwire.worker.checkpoints.restoring.contents import Contents
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -188,10 +188,10 @@ def test_ranks_that_disagree_all_get_an_error(workdir):
 def test_quick_steps_share_a_vote_and_slow_ones_each_have_their_own():
     now, rank = [0.0], dist.get_rank()
     with (
-        mock.patch.object(ballot, "time", mock.Mock(monotonic=lambda: now[0])),
+        mock.patch.object(vote, "time", mock.Mock(monotonic=lambda: now[0])),
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
     ):
-        votes, steps = ballot.Ballot(), itertools.count()
+        votes, steps = vote.Vote(), itertools.count()
 
         def train(count, seconds, news=0):
             all_reduce.reset_mock()
@@ -259,10 +259,10 @@ def test_a_disk_that_is_full_for_one_rank_holds_up_none():
 
 
 def vote_late(rank):
-    votes = ballot.Ballot()
+    votes = vote.Vote()
     time.sleep(2.5 * rank)
     votes.highest(1)
-    ballot._let_finish()
+    vote._let_finish()
     return votes._uncounted[0][0].is_completed()
 
 

@@ -16,7 +16,7 @@ from support.datasets import Augmented, ByTokens, Numbers, Stream, complaint, in
 from support.ranks import on_ranks
 from thinwire import DataLoader, UsageError
 from thinwire.comm.control import gather
-from thinwire.data.dealing import Share, deal
+from thinwire.data.order.sharding import Share, shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -29,21 +29,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
     st.booleans(),
     st.booleans(),
 )
-def test_dealing_gives_each_item_once_unless_equal_steps_forbid_it(
+def test_sharding_gives_each_item_once_unless_equal_steps_forbid_it(
     count, ranks, size, even, drop_last, heavy
 ):
     shares = [Share(rank, ranks, size, even, drop_last) for rank in range(ranks)]
-    hands = [list(deal(iter(range(count)), share, heavy=heavy)) for share in shares]
-    dealt = sorted(item for own in hands for hand in own for item in hand.items)
+    taken = [list(shards(iter(range(count)), share, heavy=heavy)) for share in shares]
+    given = sorted(item for own in taken for shard in own for item in shard.items)
     kept = count - count % (ranks * size) if drop_last else count
-    assert [len(own) for own in hands] == [share.steps(count) for share in shares]
-    assert sorted(set(dealt)) == list(range(kept))
+    assert [len(own) for own in taken] == [share.steps(count) for share in shares]
+    assert sorted(set(given)) == list(range(kept))
     if not even or (size > 1 and count >= ranks):
-        assert len(dealt) == kept
-    for own in hands:
-        assert all(0 < len(hand.items) <= size for hand in own)
-        assert [hand.is_last for hand in own] == [n == len(own) - 1 for n in range(len(own))]
-        assert not even or len(own) == len(hands[0])
+        assert len(given) == kept
+    for own in taken:
+        assert all(0 < len(shard.items) <= size for shard in own)
+        assert [shard.is_last for shard in own] == [n == len(own) - 1 for n in range(len(own))]
+        assert not even or len(own) == len(taken[0])
 
 
 @pytest.mark.parametrize(

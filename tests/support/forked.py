@@ -56,6 +56,21 @@ class Job:
         return self._results
 
 
+def go_on_as(ranks, weights=None):
+    """Change the job to these of its ranks, in this order. False for a rank that is to leave."""
+    import torch.distributed as dist
+
+    from thinwire.comm import membership
+
+    members = membership.current()
+    if members.rank not in ranks:
+        dist.destroy_process_group()
+        return False
+    store, rank = dist.FileStore("later-store"), ranks.index(members.rank)
+    members.change(members.generation + 1, store, rank, weights or [1] * len(ranks))
+    return True
+
+
 def _await(processes, grace):
     deadline = time.monotonic() + 150
     while alive := [process.sentinel for process in processes if process.is_alive()]:
@@ -79,4 +94,5 @@ def _be_a_rank(folder, rank, ranks, call):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
     body, arguments, options = call
     (folder / f"result-{rank}").write_bytes(pickle.dumps(body(rank, *arguments, **options)))
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()

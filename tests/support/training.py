@@ -44,7 +44,8 @@ class Training:
         self.step = self.saved.restore()
         return self
 
-    def train(self, until, before_step=lambda step: None):
+    def train(self, until, before_step=lambda step: None, stays=lambda step: True):
+        """`stays` is called between the optimizer's step and the checkpoint's."""
         while self.step < until:
             for indices, inputs in self.loader:
                 before_step(self.step + 1)
@@ -54,6 +55,8 @@ class Training:
                 self.optimizer.step()
                 self.step += 1
                 self.seen += indices.tolist()
+                if not stays(self.step):
+                    return self
                 self.saved.step(self.step)
                 if self.step == until:
                     return self

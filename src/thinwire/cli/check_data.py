@@ -21,7 +21,7 @@ from thinwire.recipes.options import require_positive
 from thinwire.terminal import plain, say
 
 if TYPE_CHECKING:
-    from thinwire.data.inspection import Inspection
+    from thinwire.data.bad_samples.inspection import Inspection
 
 _Whole = Annotated[int | None, arg(metavar="INT")]
 
@@ -100,9 +100,9 @@ def _open(name: str) -> Any:
 
 
 def _inspect(dataset: Any, options: CheckData) -> "Inspection":
-    from thinwire.data.inspection import inspect
+    from thinwire.data.bad_samples.inspection import inspect
+    from thinwire.data.bad_samples.scanning import Scanned, Scanning, scan
     from thinwire.data.progress_bar import progress_bar
-    from thinwire.data.scanning import Note, Scanning, scan
 
     work = Scanning(dataset, options.classes, options.ignore_label)
     workers = usable_cores() if options.workers is None else options.workers
@@ -110,7 +110,7 @@ def _inspect(dataset: Any, options: CheckData) -> "Inspection":
     with contextlib.suppress(TypeError, NotImplementedError):
         sizes.append(len(dataset))
 
-    def notes() -> Iterator[Note]:
+    def notes() -> Iterator[Scanned]:
         with progress_bar("checking", min(filter(None, sizes), default=None)) as advance:
             for chunk in scan(work, workers, options.timeout, options.limit):
                 advance(len(chunk))

@@ -16,7 +16,7 @@ from thinwire.data.cache.reach import Reach
 from thinwire.data.cache.recorder import Recorder
 from thinwire.data.cache.records import Inputs, SharedInputs, result_path, write_record
 from thinwire.data.progress_bar import progress_bar
-from thinwire.data.workers.pool import InProcess, Pool, in_order
+from thinwire.data.workers.pool import in_order, start_pool
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
@@ -100,7 +100,7 @@ def compute(
     failures: list[tuple[Job, faults.Fault]] = []
     if not workers:
         work.begin(0, 0)
-    pool = Pool(work, workers, timeout=timeout) if workers else InProcess(work)
+    pool = start_pool(work, workers, timeout)
     with closing(pool), progress_bar(name, len(jobs)) as advance:
         for job, answer in in_order(pool, jobs, lambda job: job, _AHEAD * workers):
             if answer is None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, overload
 
 from thinwire.basics import locks
 from thinwire.basics.cores import usable_cores
+from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.data.cache.computing import Computing, Job, compute
 from thinwire.data.cache.entry import Unreadable, read_entry
 from thinwire.data.cache.fingerprints import Fingerprints, hashed
@@ -19,7 +20,7 @@ from thinwire.data.cache.identity import keys_of, names_in, version_of
 from thinwire.data.cache.migration import adopt
 from thinwire.data.cache.reach import Reach
 from thinwire.data.cache.records import Records, result_path
-from thinwire.data.workers.shipping import refuse_gpu_tensors
+from thinwire.data.workers.pickling import refuse_gpu_tensors
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
 
@@ -36,16 +37,29 @@ def cached_map(
     workers: int | None = None,
     timeout: float = 0,
 ) -> Sequence[Result]:
-    """`[function(item) for item in items]`, kept in `folder` and read back an item at a time.
+    """Compute `[function(item) for item in items]` once, for all ranks and all later runs.
+
+    The items are computed in parallel, and each result is stored as a file. Of the processes that
+    share the folder, one computes while the others wait.
 
     Args:
-        function: Returns tensors, arrays and plain values. A change to any code or value that it
-            can reach starts a new cache.
-        items: One is computed again if it changes, or if a file or variable that was read does.
-        folder: Of the processes that share it, one computes while the others wait.
-        settings: What the results depend on outside this machine, such as a dataset's revision.
-        workers: Processes to use: by default one a core, and with 0 none.
-        timeout: Seconds after which an item counts as stuck, or 0 for no limit.
+        function: Takes one item, and returns tensors, arrays and plain values. A change to any
+            code or value that it can reach starts a new cache.
+        items: The inputs. An item is computed again if it changes, or if a file or an environment
+            variable that was read for it does.
+        folder: Where the results are stored.
+        settings: Whatever else the results depend on, such as the revision of a dataset on a
+            server. A change to it starts a new cache.
+        workers: The number of processes to use. The default is one for each core, and with 0 the
+            items are computed in this process.
+        timeout: The seconds after which an item counts as stuck, or 0 for no limit.
+
+    Returns:
+        A sequence that reads each result from disk when asked, and can serve as a dataset.
+
+    Raises:
+        ThinwireError: Some items have failed, and the message lists them. The other results are
+            kept.
     """
     if not callable(function):
         raise UsageError(f"cached_map takes a function first; got a {type(function).__name__}")
@@ -115,7 +129,8 @@ def _turn_at(home: Path) -> Iterator[None]:
         if not has_waited and os.environ.get("LOCAL_RANK", "0") in ("0", "1"):
             say(f"waiting for {lock.holder} to fill {home}")
         has_waited = True
-        time.sleep(0.1)
+        with waiting_for_ranks("cached_map"):
+            time.sleep(0.1)
     try:
         yield
     finally:

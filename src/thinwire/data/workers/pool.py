@@ -1,7 +1,7 @@
-"""Hand out tasks, and replace workers that die or block.
+"""Shard out tasks, and replace workers that die or block.
 
 A task that loses its worker is tried again in a new one, since the cause may lie outside it, as an
-out-of-memory kill does. An item at which two workers have died is guilty, and the task is then
+out-of-memory kill does. An item at which two workers have died is bad, and the task is then
 done without it.
 """
 
@@ -16,8 +16,8 @@ from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 from thinwire.basics import randomness
+from thinwire.data.workers.pickling import refuse_gpu_tensors
 from thinwire.data.workers.process import Worker, safe_context
-from thinwire.data.workers.shipping import refuse_gpu_tensors
 from thinwire.data.workers.task import BETWEEN, STARTING, Death, Progress, Work
 from thinwire.data.workers.transport import SHARED_MEMORY, receive, unpack
 from thinwire.errors import ThinwireError, WarnOnce
@@ -25,7 +25,7 @@ from thinwire.terminal import say
 
 T = TypeVar("T")
 
-_DEATHS_OF_THE_GUILTY = 2
+_DEATHS_AT_AN_ITEM = 2
 _DEATHS_OUTSIDE_ITEMS = 3
 _START_SECONDS = 120
 """A spawned worker imports torch and the script, which `timeout` is not meant to cover."""
@@ -59,19 +59,18 @@ class _Ticket:
     answer: list[Any] | ThinwireError | None = None
 
 
-class Pool:
+class Processes:
     def __init__(
         self,
         work: Work,
         size: int,
-        *,
-        context: BaseContext | None = None,
-        timeout: float = 0,
-        warn_once: WarnOnce | None = None,
+        timeout: float,
+        context: BaseContext | None,
+        warn_once: WarnOnce,
     ) -> None:
         refuse_gpu_tensors(work.parts)
         self._work, self.size, self._context, self._timeout = work, size, context, timeout
-        self._warn_once = warn_once or WarnOnce()
+        self._warn_once = warn_once
         self._numbers = itertools.count()
         self._queues: list[deque[_Ticket]] = [deque() for _ in range(size)]
         self._workers: list[Worker] = []
@@ -121,12 +120,12 @@ class Pool:
         for number, worker in busy:
             if worker.link in ready:
                 self._take_answer(number)
-            elif self._timeout and worker.seconds_in_place() > self._patience(worker):
-                self._replace(number, stuck_for=self._patience(worker))
+            elif self._timeout and worker.seconds_in_place() > self._time_limit(worker):
+                self._replace(number, stuck_for=self._time_limit(worker))
             elif not ready and not worker.is_alive and not wait([worker.link], 0):
                 self._replace(number)  # Its own children hold its end open.
 
-    def _patience(self, worker: Worker) -> float:
+    def _time_limit(self, worker: Worker) -> float:
         return max(self._timeout, _START_SECONDS if worker.place[0] == STARTING else 0)
 
     def _take_answer(self, number: int) -> None:
@@ -144,13 +143,13 @@ class Pool:
 
     def _replace(self, number: int, stuck_for: float = 0) -> None:
         worker, ticket = self._workers[number], self._queues[number][0]
-        death = worker.put_down(stuck_for)
+        death = worker.terminate(stuck_for)
         at_ticket, position = worker.place
         position = position if at_ticket == ticket.number else BETWEEN
         ticket.deaths[position] += 1
         if position == BETWEEN and ticket.deaths[position] >= _DEATHS_OUTSIDE_ITEMS:
-            ticket.answer = _hopeless(number, death, is_starting=at_ticket == STARTING)
-        elif position != BETWEEN and ticket.deaths[position] >= _DEATHS_OF_THE_GUILTY:
+            ticket.answer = _repeated_deaths(number, death, is_starting=at_ticket == STARTING)
+        elif position != BETWEEN and ticket.deaths[position] >= _DEATHS_AT_AN_ITEM:
             ticket.deadly[position] = death
         elif ticket.deaths[position] == 1:
             how = death.how.replace("its worker", f"worker {number}")
@@ -168,8 +167,23 @@ class Pool:
         )
 
 
+Pool = Processes | InProcess
+
+
+def start_pool(
+    work: Work,
+    size: int,
+    timeout: float,
+    context: BaseContext | None = None,
+    warn_once: WarnOnce | None = None,
+) -> Pool:
+    if not size:
+        return InProcess(work)
+    return Processes(work, size, timeout, context, warn_once or WarnOnce())
+
+
 def in_order(
-    pool: Pool | InProcess, items: Iterable[T], task_for: Callable[[T], Any], ahead: int
+    pool: Pool, items: Iterable[T], task_for: Callable[[T], Any], ahead: int
 ) -> Iterator[tuple[T, Any]]:
     """Each item with its task's result, while the workers get on with the next `ahead`."""
     submitted = ((item, pool.submit(task_for(item))) for item in items)
@@ -186,7 +200,7 @@ def _kill_all(workers: list[Worker]) -> None:
         worker.kill()
 
 
-def _hopeless(number: int, death: Death, *, is_starting: bool) -> ThinwireError:
+def _repeated_deaths(number: int, death: Death, *, is_starting: bool) -> ThinwireError:
     how = death.how.replace("its worker", f"worker {number}")
     advice = (
         "as it started. Its own error is above. A script whose workers are spawned needs "

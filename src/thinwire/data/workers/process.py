@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from thinwire.data.workers.child import LAST_STACK_SIGNAL, _worker_loop
-from thinwire.data.workers.shipping import Parcel
+from thinwire.data.workers.pickling import DeferredPickle
 from thinwire.data.workers.task import BETWEEN, POSITION, STARTING, TICKET, Death, Work
 from thinwire.data.workers.transport import Message
 from thinwire.errors import UsageError
@@ -45,13 +45,13 @@ class Worker:
         self._cells = memoryview(memory.buffer).cast("q")
         self._cells[TICKET], self._cells[POSITION] = STARTING, BETWEEN
         self._seen, self._seen_at = self.place, time.monotonic()
-        parcel = None if context.get_start_method() == "fork" else Parcel(work, work.parts)
-        arguments = (parcel or work, theirs, memory, their_log, number, workers)
+        pickled = None if context.get_start_method() == "fork" else DeferredPickle(work, work.parts)
+        arguments = (pickled or work, theirs, memory, their_log, number, workers)
         self._process = context.Process(target=_worker_loop, args=arguments, daemon=True)
         with theirs, their_log:
             self._process.start()
-        self.lacked_shared_memory = bool(parcel and parcel.lacked_shared_memory)
-        self._parcel = parcel
+        self.lacked_shared_memory = bool(pickled and pickled.lacked_shared_memory)
+        self._pickled = pickled
         self._timeout = timeout or None
 
     @property
@@ -71,9 +71,9 @@ class Worker:
                 f"an index or item cannot be pickled ({error}), so it cannot go to a worker"
             ) from None
         with contextlib.suppress(ConnectionError, TimeoutError):
-            if parcel := self._parcel:  # Not sent earlier, so that all workers start side by side.
-                self._parcel = None
-                Message(parcel.data).send(self.link, shares=False)
+            if pickled := self._pickled:  # Sent only now, so that workers start side by side.
+                self._pickled = None
+                Message(pickled.data).send(self.link, shares=False)
             self.link.settimeout(self._timeout)
             message.send(self.link, shares=False)
 
@@ -85,7 +85,7 @@ class Worker:
     def note_progress(self) -> None:
         self._seen, self._seen_at = self.place, time.monotonic()
 
-    def put_down(self, stuck_for: float = 0) -> Death:
+    def terminate(self, stuck_for: float = 0) -> Death:
         """End it, if it has not ended, and say how it went."""
         if stuck_for and self.is_alive and self.place[TICKET] != STARTING:
             os.kill(self._process.pid, LAST_STACK_SIGNAL)

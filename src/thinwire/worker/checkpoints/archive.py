@@ -8,18 +8,17 @@ from typing import Any
 from thinwire.comm import control
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import ThinwireError, UsageError, warn
-from thinwire.worker.checkpoints import saving
-from thinwire.worker.checkpoints.choosing import Candidate, Survey
-from thinwire.worker.checkpoints.closing import ClosingSave
-from thinwire.worker.checkpoints.contents import Contents
 from thinwire.worker.checkpoints.directory import CheckpointDirectory, Entry
-from thinwire.worker.checkpoints.gathering import gather_files
 from thinwire.worker.checkpoints.manifest import Manifest
-from thinwire.worker.checkpoints.objects import Objects
-from thinwire.worker.checkpoints.part import Part
-from thinwire.worker.checkpoints.progress import Progress
+from thinwire.worker.checkpoints.restoring.choosing import Candidate, Inventory
+from thinwire.worker.checkpoints.restoring.contents import Contents
+from thinwire.worker.checkpoints.restoring.transfer import transfer_files
 from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction, Retention, Scored, best_of
-from thinwire.worker.checkpoints.scores import BetweenSaves, scores_in
+from thinwire.worker.checkpoints.saving.best_weights import BestWeights, scores_in
+from thinwire.worker.checkpoints.saving.closing import ClosingWriter
+from thinwire.worker.checkpoints.saving.writers import write_together
+from thinwire.worker.checkpoints.state.last_step import LastStep, Unsaved
+from thinwire.worker.checkpoints.state.objects import Objects
 
 
 class Archive:
@@ -33,105 +32,114 @@ class Archive:
         best: Direction | None,
     ) -> None:
         self.directory, self._objects, self._keep, self._best = directory, objects, keep, best
-        self._between, self._progress = BetweenSaves(directory, objects), Progress(objects)
+        self._best_weights, self._last = BestWeights(directory, objects), LastStep(objects)
         self.serial = 0
         self._omitted: list[str] = []
         self._newest, self._retention = -1, Retention()
-        self._take_over(next(iter(Survey(directory).completed), None))
+        self._take_over(next(iter(Inventory(directory).completed), None))
         self.earliest = self._newest + 1
         """A save before this step would put a second run's checkpoints among the first's."""
+
+    def follow_members(self) -> None:
+        self.directory.follow_members()
+        self._write_best_weights()  # Another rank may keep them from here on.
+        self._best_weights = BestWeights(self.directory, self._objects)
 
     def note_step(self, step: int, score: float | None) -> None:
         """One that is not being saved."""
         if step > self._newest:
-            self._progress.note(step, score)
+            self._last.note(step, score)
             self._objects.wires.note_step()
-        if score is not None and self.directory.rank == 0:
-            self._between.offer(Scored(step, score), self._retention)
+        if score is not None:
+            self._best_weights.offer(Scored(step, score), self._retention)
 
-    def save(
-        self, step: int, score: float | None, loaders: Mapping[str, Any] | None = None
-    ) -> None:
+    def save(self, step: int, score: float | None, loaders: Mapping[str, Any]) -> None:
         """`loaders` has states to store in place of their present ones."""
-        directory, doing, parts = self.directory, f"save step {step}", []
+        directory, snapshots = self.directory, []
         if step > self._newest:
             self._objects.wires.note_step()
 
-        def take_stock() -> bool:
-            parts.append(Part(states := self._objects.state() | dict(loaders or {})))
-            return self._objects.are_finite(states)
+        def take_snapshot() -> bool:
+            snapshots.append(self._objects.snapshot(loaders))
+            return snapshots[0].is_finite
 
-        self._warn_of_omissions()
+        if omitted := ", ".join(self._omitted):
+            self._omitted = []
+            directory.warn(f"the last checkpoint held {omitted}, which this job omits.")
         self.serial += 1
         with self._objects.shared_weights():
-            is_finite = all(directory.on_all(take_stock, doing))
+            is_finite = all(directory.on_all(take_snapshot, f"save step {step}"))
             if objection := self._retention.objection_to(step, score, is_finite=is_finite):
-                self._warn(f"step {step} is not saved again, since {objection}.")
+                directory.warn(f"step {step} is not saved again, since {objection}.")
                 return
             draft = self._draft(step, score, is_finite=is_finite)
-            saving.save(directory, parts.pop(), draft)
-        self._retention, self._progress.unsaved = draft.retention, None
+            write_together(directory, snapshots.pop(), draft)
+        self._retention, self._last.unsaved = draft.retention, None
         self.earliest = self._newest = step
         directory.as_keeper(lambda: self._prune(draft), "delete old steps")
-        directory.on_all(self._write_scored_weights, doing)
+        self._write_best_weights()
         self._warn_if_not_finite(draft)
 
-    def save_on_close(self, *, lingers: bool) -> None:
+    def save_on_close(self, *, waits: bool) -> None:
         """The last step, if that is unsaved. It never communicates."""
-        directory, unsaved = self.directory, self._progress.unsaved
-        self._progress.unsaved = None
+        directory, unsaved = self.directory, self._last.unsaved
+        self._last.unsaved = None
         # A temporary folder may be gone, and another `Checkpoints` may have carried the run on.
         if not directory.folder.is_dir() or max(directory.steps(), default=-1) > self._newest:
             return
-        is_edited = unsaved and self._progress.were_weights_edited(unsaved)
-        if unsaved and not is_edited:
-            self.serial += 1
-            closing = ClosingSave(directory, unsaved.step)
-            with directory.explaining(f"save step {unsaved.step}"), self._objects.shared_weights():
-                states = self._objects.state() | self._progress.loader_states(unsaved)
-                is_finite = self._objects.are_finite(states)
-                draft = self._draft(unsaved.step, unsaved.score, is_finite=is_finite)
-                manifest = closing.contribute(Part(states), draft)
-                # Other machines may never complete this step, and would then need an older one.
-                if manifest and manifest.is_finite and closing.is_on_one_disk:
-                    self._prune(manifest)
-            self._retention, self._newest = draft.retention, unsaved.step
-            self._warn_if_not_finite(draft)
-            if lingers:
-                closing.linger()
+        change = "the job's ranks" if directory.is_outdated else ""
+        if unsaved and self._last.were_weights_edited(unsaved):
+            change = "the weights"
+        if unsaved and not change:
+            self._save_last_step(unsaved, waits=waits)
         with directory.explaining("save the best weights"):
-            self._write_scored_weights()
-        if unsaved and is_edited:
+            self._best_weights.write(self._retention)
+        if unsaved and change:
             warn(
-                f"step {unsaved.step} is not saved in {directory.shown}, since the weights have "
+                f"step {unsaved.step} is not saved in {directory.shown}, since {change} have "
                 f"changed after step({unsaved.step}). To resume from the end of training, call "
                 "save() before changing them."
             )
 
+    def _save_last_step(self, unsaved: Unsaved, *, waits: bool) -> None:
+        self.serial += 1
+        writer = ClosingWriter(self.directory, unsaved.step)
+        with self.directory.explaining(f"save step {unsaved.step}"), self._objects.shared_weights():
+            snapshot = self._objects.snapshot(self._last.loader_states(unsaved))
+            draft = self._draft(unsaved.step, unsaved.score, is_finite=snapshot.is_finite)
+            manifest = writer.write(snapshot, draft)
+            # Other machines may never complete this step, and would then need an older one.
+            if manifest and manifest.is_finite and writer.is_on_one_disk:
+                self._prune(manifest)
+        self._retention, self._newest = draft.retention, unsaved.step
+        self._warn_if_not_finite(draft)
+        if waits:
+            writer.wait_for_others()
+
     def restore_newest(self) -> int | None:
-        survey = Survey(self.directory)
-        while chosen := survey.newest():
+        inventory = Inventory(self.directory)
+        while chosen := inventory.newest():
             entry, contents, states = self._read(self.directory, chosen)
             # Format 1 does not say whether its weights are finite.
             if chosen.manifest.is_finite or control.least(self._objects.are_finite(states)):
                 self._load(contents, states)
                 self._omitted = self._objects.left_out(contents)
                 self._go_on_from(chosen.manifest, entry)
-                self._warn_of_losses(survey, chosen)
+                self._warn_of_losses(inventory, chosen)
                 return contents.step
-            survey.note_not_finite(chosen)
+            inventory.note_not_finite(chosen)
         return None
 
     def restore_best(self, direction: Direction | None) -> int:
-        directory, unsaved = self.directory, self._progress.unsaved
+        directory, unsaved = self.directory, self._last.unsaved
         # A close could no longer save the last step, whose weights are about to be replaced.
-        is_intact = unsaved and not self._progress.were_weights_edited(unsaved)
+        is_intact = unsaved and not self._last.were_weights_edited(unsaved)
         if control.least(bool(is_intact)) and unsaved:
             score = control.gather(unsaved.score)[0]
-            self.save(unsaved.step, score, self._progress.loader_states(unsaved))
-        directory.on_all(self._write_scored_weights, "save the best weights")
+            self.save(unsaved.step, score, self._last.loader_states(unsaved))
+        self._write_best_weights()
 
-        whole, between = Survey(directory), Survey(self._between.directory)
+        whole, between = Inventory(directory), Inventory(self._best_weights.directory)
         noted = next((each.retention.scores for each in whole.completed), {})
         direction = direction or self._retention.best
         winners = {
@@ -140,18 +148,20 @@ class Archive:
         }
         best = _only_one(sorted(filter(None, winners), key=lambda each: each.score), directory)
         is_whole = best in noted.values()
-        source, survey = (directory, whole) if is_whole else (self._between.directory, between)
-        _, contents, states = self._read(source, survey.best_at(best.step))
+        source, inventory = (
+            (directory, whole) if is_whole else (self._best_weights.directory, between)
+        )
+        _, contents, states = self._read(source, inventory.best_at(best.step))
         self._load(contents, states)
         return best.step
 
     def _read(
         self, source: CheckpointDirectory, chosen: Candidate
     ) -> tuple[Entry, Contents, dict[str, Any]]:
-        entry, read = gather_files(source, chosen), []
+        entry, read = transfer_files(source, chosen), []
 
         def read_own() -> None:
-            contents = Contents(source.path(entry), chosen, source.rank, source.ranks)
+            contents = Contents(source.path(entry), chosen)
             states = self._objects.read(contents, is_for_resuming=source is self.directory)
             read.append((entry, contents, states))
 
@@ -159,9 +169,8 @@ class Archive:
         return read[0]
 
     def _load(self, contents: Contents, states: Mapping[str, Any]) -> None:
-        directory, self._progress.unsaved = self.directory, None
-        doing = f"restore step {contents.step}"
-        directory.on_all(lambda: self._objects.load(states, contents, directory.rank), doing)
+        self._last.unsaved, doing = None, f"restore step {contents.step}"
+        self.directory.on_all(lambda: self._objects.load(states, contents), doing)
 
     def _go_on_from(self, manifest: Manifest, entry: Entry) -> None:
         directory = self.directory
@@ -194,7 +203,7 @@ class Archive:
             step=step,
             serial=self.serial,
             identity=f"{self.directory.job}-{step}-{self.serial}",
-            ranks=self.directory.ranks,
+            ranks=self.directory.members.size,
             is_finite=is_finite,
             retention=self._retention.after(step, score, is_finite=is_finite),
             files={},
@@ -204,35 +213,28 @@ class Archive:
     def _prune(self, newest: Manifest) -> None:
         self.directory.prune(newest.retention.wanted(self.directory.steps()))
 
-    def _write_scored_weights(self) -> None:
-        if self.directory.rank == 0:
-            self._between.write(self._retention)
-
-    def _warn(self, message: str) -> None:
-        if self.directory.is_keeper:
-            warn(message)
-
-    def _warn_of_omissions(self) -> None:
-        if omitted := self._omitted:
-            self._omitted = []
-            self._warn(f"the last checkpoint held {', '.join(omitted)}, which this job omits.")
+    def _write_best_weights(self) -> None:
+        doing = "save the best weights"
+        self.directory.on_all(lambda: self._best_weights.write(self._retention), doing)
 
     def _warn_if_not_finite(self, saved: Manifest) -> None:
         if not saved.is_finite:
-            self._warn(
+            self.directory.warn(
                 f"the weights in {self.directory.shown} are not finite any more. The last "
                 "checkpoint that is finite is kept, and restore() goes back to it."
             )
 
-    def _warn_of_losses(self, survey: Survey, chosen: Candidate) -> None:
+    def _warn_of_losses(self, inventory: Inventory, chosen: Candidate) -> None:
         step = chosen.manifest.step
-        if passed_over := [f"step {at}: {why}" for at, why in survey.problems.items() if at > step]:
-            self._warn(
+        if passed_over := [
+            f"step {at}: {why}" for at, why in inventory.problems.items() if at > step
+        ]:
+            self.directory.warn(
                 f"resuming from step {step}, since a newer checkpoint in {self.directory.shown} "
                 f"cannot be used ({'; '.join(passed_over)}). It is renamed to unusable-*."
             )
         if chosen.lost:
-            self._warn(
+            self.directory.warn(
                 f"no machine has the part of step {step} that {name_ranks(chosen.lost)} saved, so "
                 "its unsent gradients and random-number state are lost. All else is restored."
             )

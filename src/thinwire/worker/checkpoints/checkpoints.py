@@ -13,14 +13,14 @@ from typing import Any, Self
 from torch import Tensor
 
 from thinwire.comm import control, membership
-from thinwire.errors import ThinwireError, UsageError, warn
+from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
 from thinwire.worker.checkpoints.archive import Archive
-from thinwire.worker.checkpoints.ballot import Ballot
 from thinwire.worker.checkpoints.directory import CheckpointDirectory
-from thinwire.worker.checkpoints.objects import Objects
 from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction
 from thinwire.worker.checkpoints.signals import Listener
+from thinwire.worker.checkpoints.state.objects import Objects
+from thinwire.worker.checkpoints.vote import Vote
 from thinwire.worker.checkpoints.weights import write_weights
 from thinwire.worker.schedulers import expected_ranks
 
@@ -35,15 +35,17 @@ _latest: "weakref.WeakValueDictionary[Path, Archive]" = weakref.WeakValueDiction
 class Checkpoints:
     """Saves and restores the objects given by keyword, with each rank's random-number state.
 
-    Build it, and call its methods, on every rank. A model's wire is saved with it.
+    Build it, and call its methods, on every rank. A model's wire is saved with the model. Use it
+    in a `with` statement, or call `close()`, so that the last step is saved too.
 
     Args:
-        folder: Machines may share it, or each have their own.
-        every: Steps between saves. By default, it saves every 10 minutes.
-        keep: How many of the newest to keep, beside the best. None keeps all.
-        best: Whether the best score is the lowest or the highest. Unless this job or an earlier
-            one in the folder says, both are kept.
-        objects: Anything with `state_dict()` and `load_state_dict()`, or a `torch.Generator`.
+        folder: Where the checkpoints are kept. Machines may share it, or each have their own.
+        every: The number of steps between saves. By default, it saves every 10 minutes.
+        keep: How many of the newest checkpoints to keep, beside the best. None keeps all.
+        best: Whether the best score is the lowest, "min", or the highest, "max". Both are kept
+            unless this job or an earlier one in the folder has said which.
+        **objects: What to save, such as `model=model`. Each must have `state_dict()` and
+            `load_state_dict()`, or be a `torch.Generator`. One that is None is left out.
     """
 
     def __init__(
@@ -73,12 +75,12 @@ class Checkpoints:
                 f"ranks disagree on every, keep, best or the objects to save: rank 0 has "
                 f"{settings[0]}, but rank {odd[0]} has {settings[odd[0]]}"
             )
-        for loader in self._objects.loaders.values():
-            loader._list_bad_samples_in(self._directory.folder)
+        for pipeline in self._objects.pipelines.values():
+            pipeline.bad_samples.list_in(self._directory.folder)
         self._archive = Archive(self._directory, self._objects, keep, best)
         self._last_step: int | None = None
         self._saved_at, self._failures = time.monotonic(), 0
-        self._ballot, self._listener = Ballot(), Listener()
+        self._vote, self._listener = Vote(), Listener()
         self._place = self._directory.folder.resolve()
         _latest[self._place] = self._archive
         self._unclosed = weakref.finalize(
@@ -86,10 +88,17 @@ class Checkpoints:
         )
 
     def restore(self, *, best: bool | Direction = False) -> int:
-        """Load the newest checkpoint with finite weights, and return its step: 0 if there is none.
+        """Load the newest checkpoint with finite weights.
 
-        With `best`, load the one with the best score. "min" or "max" says which that is.
+        To load only the model, build `Checkpoints` with only the model.
+
+        Args:
+            best: With True, "min" or "max", load the checkpoint with the best score instead.
+
+        Returns:
+            The checkpoint's step, or 0 if nothing has been saved in the folder.
         """
+        self._follow_members()
         if isinstance(best, str) and best not in DIRECTIONS:
             raise UsageError(f"best is True, 'min' or 'max'; got {best!r}")
         if best:
@@ -100,53 +109,77 @@ class Checkpoints:
         return step
 
     def step(self, step: int, score: float | None = None) -> None:
-        """Call after every step. It saves when that is due, and on SIGTERM or SIGUSR1 then exits.
+        """Save if that is due. Call it at the very end of every step.
 
-        Weights with the best `score`, which is rank 0's, are kept even if no save is due. A save
-        that fails, as on a full disk, is a warning, and the third in a row is an error.
+        After a SIGTERM or SIGUSR1 to any rank, it saves and then exits. A save that fails, as on a
+        full disk, gives a warning, and the third in a row raises an error.
+
+        Args:
+            step: The number of steps taken so far. It must be the same on every rank.
+            score: A measure of these weights, of which only rank 0's counts. The weights with the
+                best score are kept even if no save is due.
         """
+        self._follow_members()
         step, serial = self._checked(step), self._archive.serial
         _latest[self._place] = self._archive
         is_late = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
         # The serial tells a new request from one that the last save has already met.
         request = (serial + 1) * (is_late and not self._every)
-        number, request = self._ballot.highest(step, self._listener.received, request)
+        number, request = self._vote.highest(step, self._listener.received, request)
         if number:
             self.save(step, score)
             account = (
                 f"on {signal.Signals(number).name}, saved step {step} in {self._directory.shown}"
             )
-            if self._directory.is_keeper:
+            if self._directory.is_leader:
                 say(f"{account}; run the same command to resume")
             self._listener.leave(number, account)
         # A script may count in tokens, or call only now and then, and so miss every multiple.
         earlier, self._last_step = step - 1 if self._last_step is None else self._last_step, step
         if step // self._every > earlier // self._every if self._every else request > serial:
             self._save_as_scheduled(step, score)
-        self._archive.note_step(step, _number(score) if self._directory.rank == 0 else None)
+        is_first = self._directory.members.rank == 0
+        self._archive.note_step(step, _number(score) if is_first else None)
 
     def save(self, step: int, score: float | None = None) -> None:
-        """Save now. The checkpoint with the best `score`, which is rank 0's, is always kept."""
+        """Save now. Training waits until the files are on disk.
+
+        Args:
+            step: The number of steps taken so far. It must be the same on every rank.
+            score: A measure of these weights, of which only rank 0's counts. The checkpoint with
+                the best score is always kept.
+        """
+        self._follow_members()
         calls: list[Any] = control.together(lambda: [self._checked(step), _number(score)])
         (step, score), steps = calls[0], {each for each, _ in calls}
         if len(steps) > 1:
             raise UsageError(f"ranks are saving different steps: {sorted(steps)}")
         try:
-            self._archive.save(step, score)
+            self._archive.save(step, score, {})
         finally:
             self._saved_at = time.monotonic()
         self._failures = 0
 
     def export(self, path: str | os.PathLike[str], name: str = "model") -> None:
-        """Write that model's present weights as plain safetensors. Only rank 0 writes."""
+        """Write a model's present weights as one safetensors file. Only rank 0 writes.
+
+        The weights have the names that the model has without wrappers such as DDP.
+
+        Args:
+            path: The file to write.
+            name: The keyword under which the model was given.
+        """
         if name not in (models := self._objects.models):
             raise UsageError(f"{name!r} is not a model here; choose from: {', '.join(models)}")
         with self._objects.shared_weights():
-            if self._directory.rank == 0:
+            if self._directory.members.rank == 0:
                 write_weights(_path(path), models[name], {})
 
     def close(self) -> None:
-        """Save the last step, unless an exception is under way. Give up the folder and signals."""
+        """Save the last step, and give up the folder and the signals. `with` calls this.
+
+        Nothing is saved if an exception is under way.
+        """
         self._close(sys.exception())
 
     def __enter__(self) -> Self:
@@ -157,12 +190,20 @@ class Checkpoints:
             self._listener.received = 0  # The exception says more than the signal would.
         self._close(error)
 
+    def _follow_members(self) -> None:
+        """It communicates, so it waits for a call that every rank makes."""
+        if self._directory.is_outdated:
+            self._vote.abandon()
+            self._vote = Vote()  # Each rank that stays makes its requests again.
+            self._archive.follow_members()
+
     def _close(self, error: BaseException | None) -> None:
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if self._unclosed.detach() and is_clean and os.getpid() == self._listener.pid:
-                self._archive.save_on_close(lingers=True)
+                self._archive.save_on_close(waits=True)
         finally:
+            self._vote = Vote()  # The last one holds the process group.
             self._directory.release()
             self._listener.close()
 
@@ -178,11 +219,10 @@ class Checkpoints:
                     f"{error}. That makes {self._failures} failed saves in a row, so training "
                     "stops. Earlier checkpoints are unharmed"
                 ) from None
-            if self._directory.is_keeper:
-                warn(
-                    f"{error}. Training goes on, unless {_FAILURES_TO_STOP} saves in a row fail, "
-                    "and earlier checkpoints are unharmed."
-                )
+            self._directory.warn(
+                f"{error}. Training goes on, unless {_FAILURES_TO_STOP} saves in a row fail, "
+                "and earlier checkpoints are unharmed."
+            )
 
     def _checked(self, step: int) -> int:
         if (step := _whole("the step", step, least=0)) < self._archive.earliest:
@@ -199,7 +239,7 @@ def _save_unclosed(archive: Archive, place: Path, pid: int) -> None:
     has_crashed = hasattr(sys, "last_value")
     if not has_crashed and os.getpid() == pid and _latest.get(place) is archive:
         try:
-            archive.save_on_close(lingers=False)
+            archive.save_on_close(waits=False)
         except ThinwireError as error:
             say(str(error), "error")
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from thinwire.basics import files, locks
 from thinwire.comm import control, membership
-from thinwire.errors import ThinwireError, UsageError
+from thinwire.errors import ThinwireError, UsageError, warn
 
 T = TypeVar("T")
 
@@ -34,26 +34,41 @@ class Entry(NamedTuple):
 
 
 class CheckpointDirectory:
-    """Of the ranks that share a folder, the lowest keeps it: it locks, renames and deletes."""
+    """Of the ranks that share a folder, the lowest is its leader: it locks, renames and deletes."""
 
     def __init__(self, folder: Path) -> None:
-        self.shown, self.folder = folder, folder.absolute()
-        self.rank, self.ranks = membership.current().place
-        self.job: str = control.together(self._create)[0]
-        """Random, and the same on every rank."""
-        self.on_all(self._leave_token, "write")
-        seen = (other for other in range(self.rank) if self._token(other).exists())
-        self.keepers: list[int] = control.gather(next(seen, self.rank))
-        """For each rank, the keeper of its folder."""
-        with suppress(OSError):
-            self._token(self.rank).unlink()
-        self.is_keeper = self.keepers[self.rank] == self.rank
-        self.mates = [r for r in range(self.ranks) if self.keepers[r] == self.keepers[self.rank]]
+        self.shown, self.folder, self.members = folder, folder.absolute(), membership.current()
+        self._run: str = control.together(self._create)[0]
         self._lock: locks.Lock | None = None
-        self.as_keeper(self.claim, "take the lock")
+        self._earlier_leader = ""
+        self._find_leaders()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the job's ranks have changed since the leaders were found."""
+        return self._generation != self.members.generation
+
+    def follow_members(self) -> None:
+        with suppress(OSError):
+            self._earlier_leader = locks.lock_of(self.folder).holder
+        self._find_leaders()
+
+    def _find_leaders(self) -> None:
+        (rank, size), self._generation = self.members.place, self.members.generation
+        self.job = f"{self._run}{self._generation:06x}"
+        """The same on every rank. It is random, and grows with each change of the ranks."""
+        self.on_all(self._leave_marker, "write")
+        seen = (other for other in range(rank) if self._marker(other).exists())
+        self.leaders: list[int] = control.gather(next(seen, rank))
+        """For each rank, the leader of its folder."""
+        with suppress(OSError):
+            self._marker(rank).unlink()
+        self.leader, self.is_leader = self.leaders[rank], self.leaders[rank] == rank
+        self.local_ranks = [each for each in range(size) if self.leaders[each] == self.leader]
+        self.on_all(self.claim if self.is_leader else self.release, "take the lock")
 
     def as_keeper(self, action: Callable[[], T], doing: str) -> list[T | None]:
-        return self.on_all(lambda: action() if self.is_keeper else None, doing)
+        return self.on_all(lambda: action() if self.is_leader else None, doing)
 
     def on_all(self, action: Callable[[], T], doing: str) -> list[T]:
         def guarded() -> T:
@@ -61,6 +76,11 @@ class CheckpointDirectory:
                 return action()
 
         return control.together(guarded)
+
+    def warn(self, message: str) -> None:
+        """Once on each machine."""
+        if self.is_leader:
+            warn(message)
 
     def within(self, name: str) -> "CheckpointDirectory":
         """A folder inside this one, which its lock covers. It need not exist yet."""
@@ -85,9 +105,9 @@ class CheckpointDirectory:
         return [entry.step for entry in self.entries() if not entry.suffix]
 
     def clear_unfinished_closes(self) -> None:
-        """Those of earlier jobs, in which some rank never left its part."""
+        """Those of earlier jobs or ranks. A rank that has left must spare those of later ones."""
         for folder in self.folder.glob(f"{CLOSING}*"):
-            if self.job not in folder.name:
+            if self._run not in folder.name or folder.name < f"{CLOSING}{self.job}":
                 shutil.rmtree(folder, ignore_errors=True)
 
     def begin(self, step: int) -> None:
@@ -106,11 +126,11 @@ class CheckpointDirectory:
 
     def discard(self, entry: Entry) -> None:
         """Renamed first, so that a kill cannot leave what looks like a damaged checkpoint."""
-        doomed = self.path(Entry(entry.step, DISCARDED))
-        shutil.rmtree(doomed, ignore_errors=True)
+        discarded = self.path(Entry(entry.step, DISCARDED))
+        shutil.rmtree(discarded, ignore_errors=True)
         with suppress(FileNotFoundError):
-            self.path(entry).rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+            self.path(entry).rename(discarded)
+        shutil.rmtree(discarded, ignore_errors=True)
 
     def set_aside(self, entry: Entry) -> None:
         names = (f"unusable-{entry.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
@@ -121,13 +141,13 @@ class CheckpointDirectory:
             if entry.suffix or entry.step not in wanted:
                 self.discard(entry)
 
-    def _token(self, rank: int) -> Path:
+    def _marker(self, rank: int) -> Path:
         return self.folder / f".rank-{self.job}-{rank}"
 
-    def _leave_token(self) -> None:
+    def _leave_marker(self) -> None:
         """Ranks that see each other's share the folder. One that is read-only can be restored."""
-        if self.ranks > 1 and os.access(self.folder, os.W_OK):
-            self._token(self.rank).touch()
+        if self.members.size > 1 and os.access(self.folder, os.W_OK):
+            self._marker(self.members.rank).touch()
 
     def _create(self) -> str:
         if self.folder.exists() and not self.folder.is_dir():
@@ -139,7 +159,10 @@ class CheckpointDirectory:
     def claim(self) -> None:
         """Again before each save, since reading the lock's file, as a backup does, drops it."""
         if os.access(self.folder, os.W_OK):
-            self._lock = locks.claim(self.shown)
+            lock = locks.lock_of(self.folder)
+            # A leader that has left the job may take its time to exit.
+            is_ours = lock.try_to_take() or lock.holder == self._earlier_leader
+            self._lock = lock if is_ours else locks.claim(self.shown)
 
     @contextmanager
     def explaining(self, doing: str) -> Iterator[None]:

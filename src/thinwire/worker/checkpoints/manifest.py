@@ -60,7 +60,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         fields = {"format": FORMAT, **dataclasses.asdict(self)}
-        (folder / MANIFEST).write_text(json.dumps(fields | {"sha256": _seal(fields)}, indent=1))
+        (folder / MANIFEST).write_text(json.dumps(fields | {"sha256": _checksum(fields)}, indent=1))
         files.flush(folder / MANIFEST)
         files.flush(folder)
 
@@ -69,13 +69,13 @@ class Manifest:
         try:
             with (folder / MANIFEST).open("rb") as file:
                 fields = json.loads(file.read(_LARGEST))
-            version, seal = fields["format"], fields.pop("sha256", None)
+            version, checksum = fields["format"], fields.pop("sha256", None)
             if type(version) is int and version > FORMAT:
                 raise ThinwireError(
                     f"{folder} has format {version}, and this thinwire reads up to format "
                     f"{FORMAT}; upgrade thinwire"
                 )
-            if seal != _seal(fields):
+            if checksum != _checksum(fields):
                 raise Damaged(f"{MANIFEST} fails its checksum")
             del fields["format"]
             manifest = Manifest.from_json(_from_format_1(fields) if version == 1 else fields)
@@ -110,10 +110,10 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """It names one best step, and neither its direction nor `keep`, which may have been None."""
-    identity, best = _seal(fields | {"here": None}), fields.pop("best")
+    identity, best = _checksum(fields | {"here": None}), fields.pop("best")
     scores = {each: (best["step"], best["score"]) for each in DIRECTIONS if best}
     return fields | {"identity": identity, "is_finite": None, "retention": {"scores": scores}}
 
 
-def _seal(fields: dict[str, Any]) -> str:
+def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

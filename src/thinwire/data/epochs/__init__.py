@@ -1,0 +1,1 @@
+"""Where each loop over a loader begins, and how far it has come."""

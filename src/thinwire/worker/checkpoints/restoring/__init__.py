@@ -1,0 +1,1 @@
+"""Choose a checkpoint, bring its files to each machine, and read them."""
