@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -31,12 +32,17 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Listener:
     """Hears of every model and optimizer in the process, so that none built later can slip by."""
 
+    is_optional = False
+    """Whether it may miss an optimizer's compiled steps, so as not to break their graph."""
+
     def listen(self) -> None:
         """To the events that it overrides, for as long as it lives."""
         for event, connect in _SOURCES.items():
             if getattr(type(self), event.__name__) is not event:
                 connect()
                 _audiences[event][id(self)] = self
+                if connect is _follow_optimizers and not self.is_optional:
+                    _Steps.must_be_seen = True
 
     def stop_listening(self) -> None:
         for audience in _audiences.values():
@@ -92,8 +98,17 @@ def _follow_optimizers() -> None:
         for listener in listeners(Listener.step_ended):
             listener.step_ended(optimizer)
 
-    register_optimizer_step_pre_hook(uncompiled(before))
-    register_optimizer_step_post_hook(uncompiled(after))
+    register_optimizer_step_pre_hook(_outside_graphs(before))
+    register_optimizer_step_post_hook(_outside_graphs(after))
+
+
+class _Steps:
+    must_be_seen = False
+
+
+def _outside_graphs(hook: Callable[..., Any]) -> Callable[..., Any]:
+    plain = uncompiled(hook)
+    return lambda *args: plain(*args) if _Steps.must_be_seen or not is_dynamo_compiling() else None
 
 
 _SOURCES: dict[Callable[..., object], Callable[[], None]] = {
