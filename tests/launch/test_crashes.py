@@ -125,6 +125,9 @@ def test_a_rank_that_hangs_after_its_exception_and_secrets_stay_out():
     source = """
         import threading
         threading.Thread(target=time.sleep, args=[100]).start()
+        open(f"started-{rank}", "w")
+        while not os.path.exists(f"started-{1 - rank}"):
+            time.sleep(0.01)
         raise ValueError(f"\\x1b[2J[red] no luck with {os.environ['WANDB_API_KEY']} at db://me:opensesame@db")
     """
     verdict, shown = fails(source, prelude=PLAIN, WANDB_API_KEY="0123456789abcdef")

@@ -79,6 +79,22 @@ def test_a_rank_that_stalls_at_a_large_exchange(stall, report):
     assert re.search(report, shown), shown
 
 
+def test_a_rank_that_polls_the_store_for_another_is_not_blamed_and_steps_are_named():
+    source = """
+        import thinwire
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3 + 2 * rank):
+            optimizer.step()
+        time.sleep(99 * rank)
+        thinwire.compress(model, "int8", optimizer=optimizer)
+    """
+    verdict, shown = fails(source, *SOON)
+    assert verdict == ("rank-stalled", 1)
+    assert "rank 0  waiting in thinwire.compress, at train.py:12, after step 3\n" in shown
+    assert re.search(r"rank 1  finished #.*, after step 5\n", shown), shown
+
+
 def test_ranks_in_different_collectives():
     source = "dist.barrier() if rank == 1 else dist.broadcast(torch.ones(3), src=1)"
     verdict, shown = fails(source, *SOON, ranks=3)

@@ -8,6 +8,8 @@ import pytest
 
 from support.commands import THINWIRE, eventually, finish, hosts_or_skip, started
 from support.jobs import PLAIN, diagnosis_in, job
+from thinwire.bench.ranks import free_port
+from thinwire.launch.network import can_reach
 from thinwire.launch.rendezvous.nodes import Node, compare_nodes
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -25,9 +27,9 @@ def configure(host, commands):
 
 
 @contextmanager
-def agents_on(hosts, source, *flags, nodes=None, second=()):
+def agents_on(hosts, source, *flags, second=()):
     """Each has a run folder of its own, as machines that share no disk do."""
-    common = ["run", f"--nnodes={nodes or len(hosts)}", f"--master-addr={hosts[0].address}", *flags]
+    common = ["run", f"--nnodes={len(hosts)}", f"--master-addr={hosts[0].address}", *flags]
     with ExitStack() as stack:
         yield [
             stack.enter_context(
@@ -94,13 +96,15 @@ def test_a_killed_machine():
 
 
 def test_a_missing_node():
-    with (
-        hosts_or_skip(2) as hosts,
-        agents_on(hosts, job(""), "--rdzv-conf=join_timeout=4", nodes=3) as agents,
-    ):
-        found, shown = verdicts(agents)
+    port, source = free_port(), job("")
+    command = [*THINWIRE, "run", "--nnodes=3", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    # Only the later machine's wait is short, and the master gives up when that does.
+    with started(*command, "--node-rank=0", "--run-dir=run-0", source) as master:
+        eventually(lambda: can_reach("127.0.0.1", port, must_accept=True))
+        with started(*command, "--rdzv-conf=join_timeout=1", "--run-dir=run-1", source) as other:
+            found, shown = verdicts([master, other])
     assert found == {("rendezvous-timeout", None)}
-    assert all("node 2 did not join" in text for text in shown)
+    assert all("]: node 2 did not join" in text for text in shown)
 
 
 @pytest.mark.parametrize("interface", ["docker0", "lo", "eth7"])

@@ -66,7 +66,8 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
             break
         flag, equals, _ = word.replace("_", "-").partition("=")
         if flag not in takes_value:
-            _refuse_horovodrun_flag(flag)
+            if advice := _HOROVODRUN_FLAGS.get(flag.rstrip("0123456789")):
+                raise UsageError(f"{flag} is horovodrun's flag; {advice}. See docs/migration.md")
             longer = [known for known in takes_value if known.startswith(flag)]
             close = longer or get_close_matches(flag, takes_value)
             guesses = f"did you mean {close[0]}? " if close else ""
@@ -74,8 +75,3 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
         if takes_value[flag] and not equals and rest:
             ours.append(rest.pop(0))
     return ours, rest
-
-
-def _refuse_horovodrun_flag(flag: str) -> None:
-    if advice := _HOROVODRUN_FLAGS.get(flag.rstrip("0123456789")):
-        raise UsageError(f"{flag} is horovodrun's flag; {advice}. See docs/migration.md")

@@ -15,6 +15,7 @@ from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, Signa
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
 from thinwire.basics.cores import threads_for_each, usable_cores
+from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
 from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
@@ -43,14 +44,14 @@ def run_ranks(
 
     Processes that a good job leaves behind live on, as under `python`, unless `end_leftovers`.
     """
-    ranks, spec = local_ranks(launch), launch.compress if compress_script else None
+    spec = launch.compress if compress_script else None
     os.environ.update(bootstrap.environment_for_ranks(spec, compat=compat))
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_each(local_ranks(launch))))
     for logger in ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api"):
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     folder.check()
     try:
-        agent = _Agent(launch, command, ranks, folder, end_leftovers)
+        agent = _Agent(launch, command, folder, end_leftovers)
         status = agent.run_to_end()
     except Diagnosed as failure:
         folder.report(failure.diagnosis)
@@ -81,19 +82,14 @@ class _Agent(LocalElasticAgent):
     """Elastic keeps rendezvous, rank variables and restarts. The supervisor does the rest."""
 
     def __init__(
-        self,
-        launch: Launch,
-        command: Sequence[str],
-        ranks: int,
-        folder: RunFolder,
-        end_leftovers: bool,
+        self, launch: Launch, command: Sequence[str], folder: RunFolder, end_leftovers: bool
     ) -> None:
         self._end_leftovers = end_leftovers
         self._launch, self._folder, self._streams = launch, folder, _Streams()
         self._meeting = Meeting(launch, folder.next_attempt, _identify(launch, command))
         spec = WorkerSpec(
             role=launch.role,
-            local_world_size=ranks,
+            local_world_size=local_ranks(launch),
             rdzv_handler=self._meeting,
             entrypoint=command[0],
             # Elastic treats arguments as templates, and would turn "$$" into "$".
@@ -134,7 +130,8 @@ class _Agent(LocalElasticAgent):
             print(text, file=sys.stderr)
         ranks = [worker.global_rank for worker in worker_group.workers]
         supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks, self._requests)
-        os.environ.update({**supervisor.environment, ATTEMPT_VARIABLE: str(self._attempt)})
+        os.environ.update({**supervisor.links.environment, ATTEMPT_VARIABLE: str(self._attempt)})
+        os.environ[RUN_FOLDER_VARIABLE] = str(self._folder.path.absolute())
         self._attempt += 1
         for name in self._interface_variables:
             # To NCCL a bare name is a prefix, so eth1 would also select eth10.
@@ -166,7 +163,7 @@ class _Agent(LocalElasticAgent):
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self._supervisor
         supervisor = self._supervisor
-        if supervisor.poll() is None:
+        if not supervisor.poll():
             return RunResult(WorkerState.HEALTHY)
         self._end_attempt()
         verdict = supervisor.verdict
@@ -180,16 +177,15 @@ class _Agent(LocalElasticAgent):
             say("another machine has joined; starting again", "warning")
             self._restart_workers(worker_group)
             return RunResult(WorkerState.HEALTHY)
-        if verdict.diagnosis is None:
+        if (diagnosis := verdict.diagnosis) is None:
             ranks = (worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
         # A pre-empted job should leave, unless it can go on without the machine that must.
-        leaves = verdict.diagnosis.cause == PREEMPTED and not self._launch.is_elastic
+        leaves = diagnosis.cause == PREEMPTED and not self._launch.is_elastic
         if leaves or not self._store_answers:
             self._remaining_restarts = 0
         left, allowed = self._remaining_restarts, self._launch.max_restarts
         closing = [f"Starting again (restart {allowed - left + 1} of {allowed})."] if left else []
-        diagnosis = verdict.diagnosis
         findings = [*diagnosis.findings, *self._meeting.warnings]
         self._folder.report(Diagnosis(diagnosis.cause, diagnosis.rank, findings), *closing)
         return RunResult(WorkerState.FAILED)
@@ -207,9 +203,8 @@ class _Agent(LocalElasticAgent):
     def _end_attempt(self) -> None:
         if supervisor := self._supervisor:
             self._supervisor = None
-            supervisor.end(end_leftovers=self._end_leftovers)
+            self._store_answers = supervisor.end(end_leftovers=self._end_leftovers)
             self.found_ddp |= any(link.found_ddp for link in supervisor.links.ranks)
-            self._store_answers = supervisor.store_answers
 
 
 class _Streams(LogsSpecs):
@@ -238,6 +233,5 @@ def _failed_rendezvous(launch: Launch, error: Exception) -> Finding:
         fewest = launch.machines[0]
         seen = f"fewer than {fewest} machines met at {host}:{port} in {launch.join_timeout} s"
         return Finding.of("rendezvous-timeout", [seen])
-    return Finding.of(
-        "node-unreachable", [f"the rendezvous at {host}:{port} failed:", f"  {detail}"]
-    )
+    lines = [f"the rendezvous at {host}:{port} failed:", f"  {detail}"]
+    return Finding.of("node-unreachable", lines)

@@ -53,8 +53,9 @@ def is_local(address: str) -> bool:
 
 def address_towards(peer: str) -> str:
     """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
+    family = socket.AF_INET6 if ":" in peer else socket.AF_INET
     try:
-        with socket.socket(_tree(peer), socket.SOCK_DGRAM) as probe:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 9))
             return str(probe.getsockname()[0])
     except OSError as error:
@@ -72,24 +73,12 @@ def interface_with(address: str) -> str:
     raise UsageError(f"{address} is not an address of this machine; choose from: {choices}")
 
 
-def any_address_like(address: str) -> str:
-    return "::" if _tree(address) == socket.AF_INET6 else "0.0.0.0"
-
-
-def accepts_connections(address: str, port: int) -> bool:
-    try:
-        socket.create_connection((address, port), timeout=2).close()
-    except OSError:
-        return False
-    return True
-
-
-def can_reach(address: str, port: int) -> bool:
-    """A refusal is an answer too."""
+def can_reach(address: str, port: int, *, must_accept: bool = False) -> bool:
+    """A refusal is an answer too, unless it `must_accept`."""
     try:
         socket.create_connection((address, port), timeout=3).close()
     except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
+        return isinstance(error, ConnectionRefusedError) and not must_accept
     return True
 
 
@@ -97,10 +86,6 @@ def address_of(interface: str) -> str | None:
     """IPv4 first, as gloo chooses."""
     addresses = (address for address, name in _interfaces().items() if name == interface)
     return min(addresses, key=lambda address: ":" in address, default=None)
-
-
-def _tree(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _interfaces() -> dict[str, str]:

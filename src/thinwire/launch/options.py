@@ -18,7 +18,10 @@ MAX_RANKS_PER_MACHINE = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """Where the job runs."""
+    """Where the job runs.
+
+    These are the flags of `thinwire run`. Derive your own options from it, and see `relaunch`.
+    """
 
     nproc_per_node: Annotated[str, arg(aliases=["-n"], metavar="WORKERS")] = "1"
     """Ranks on this machine: a number, or one for each `gpu` or `cpu`, or `auto`."""
@@ -64,6 +67,7 @@ class Launch:
     """The name that --tee puts before a rank."""
 
     def check(self) -> None:
+        """Raise a `UsageError` that names the first wrong flag."""
         workers = self.nproc_per_node
         counted = workers.isdecimal() and 0 < int(workers) <= MAX_RANKS_PER_MACHINE
         _require(
@@ -79,10 +83,9 @@ class Launch:
         for flag, streams in (("--redirects", self.redirects), ("--tee", self.tee)):
             valid = re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", streams)
             _require(valid, f"{flag} takes 0, 1, 2, 3 or a list such as 0:1,1:3; got {streams!r}")
-        _require(
-            re.fullmatch(r"(\d+(,\d+)*)?", self.local_ranks_filter),
-            f"--local-ranks-filter takes a list such as 0,1; got {self.local_ranks_filter!r}",
-        )
+        ranks = self.local_ranks_filter
+        valid = re.fullmatch(r"(\d+(,\d+)*)?", ranks)
+        _require(valid, f"--local-ranks-filter takes a list such as 0,1; got {ranks!r}")
         most = self.machines[1]
         _require(
             self.standalone or self.is_elastic or 0 <= (self.node_rank or 0) < most,
@@ -131,10 +134,8 @@ class Launch:
     @property
     def rendezvous_settings(self) -> dict[str, str]:
         pairs = [setting.partition("=") for setting in self.rdzv_conf.split(",") if setting]
-        _require(
-            all(key and value for key, _, value in pairs),
-            f"--rdzv-conf takes KEY=VALUE,KEY=VALUE; got {self.rdzv_conf!r}",
-        )
+        valid = all(key and value for key, _, value in pairs)
+        _require(valid, f"--rdzv-conf takes KEY=VALUE,KEY=VALUE; got {self.rdzv_conf!r}")
         return {key.strip(): value.strip() for key, _, value in pairs}
 
     @property

@@ -4,6 +4,7 @@ import _thread
 import atexit
 import contextlib
 import dis
+import itertools
 import os
 import sys
 import time
@@ -67,7 +68,7 @@ class Heartbeat:
     def _observe(self) -> dict[str, Any]:
         frame = sys._current_frames().get(self._main)
         waiting_in, moves_data = waits.get(self._main, ("", True))
-        stack, started = _stack(frame), collectives.collectives_started()
+        stack, started = _stack(frame) if frame else [], collectives.collectives_started()
         self._still = self._still + 1 if (stack, started) == self._position else 0
         self._position = stack, started
         if not self._still:
@@ -75,8 +76,11 @@ class Heartbeat:
         else:
             self._details["traffic"] = collectives.socket_traffic() if moves_data else 0
             self._details["spinning"] = frame is not None and _is_in_an_empty_loop(frame)
-            if self._still >= _STILL_BEATS_BEFORE_DETAILS and self._details.get("pending") != []:
-                self._details["pending"] = self._pending()
+            # Read again now and then, since a collective may end while the stack stays the same.
+            known = self._details.get("pending")
+            is_due = known is None or (known and self._still % 10 == 0)
+            if is_due and self._still >= _STILL_BEATS_BEFORE_DETAILS:
+                self._details["pending"] = collectives.pending_collectives()
         return {
             "stack": stack,
             "started": started,
@@ -100,11 +104,6 @@ class Heartbeat:
             self._traceback = redact("".join(traceback.format_exception(error)))
         return self._traceback
 
-    def _pending(self) -> object:
-        """Read again now and then, since a collective may end while the stack stays the same."""
-        is_due = "pending" not in self._details or self._still % 10 == 0
-        return collectives.pending_collectives() if is_due else self._details["pending"]
-
 
 def _report_presence() -> None:
     """For loaders on other ranks, in a script that starts its own process group."""
@@ -115,23 +114,16 @@ def _report_presence() -> None:
         presence.report()
 
 
-def _stack(frame: FrameType | None) -> list[tuple[str, int, str]]:
-    stack: list[tuple[str, int, str]] = []
-    while frame and len(stack) < _DEEPEST:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack[::-1]
+def _stack(innermost: FrameType) -> list[tuple[str, int, str]]:
+    frames = itertools.islice(traceback.walk_stack(innermost), _DEEPEST)
+    return [(at.f_code.co_filename, line or 0, at.f_code.co_name) for at, line in frames][::-1]
 
 
 def _is_in_an_empty_loop(frame: FrameType) -> bool:
     """As in `while not ready: pass`, which burns a core and does no work."""
     offset, instructions = frame.f_lasti, list(dis.get_instructions(frame.f_code))
-    loops = [
-        each
-        for each in instructions
-        if "BACKWARD" in each.opname and each.argval <= offset <= each.offset
-    ]
-    body = [
-        each for each in instructions if loops and loops[0].argval <= each.offset <= loops[0].offset
-    ]
-    return bool(body) and not any(each.opname.startswith(_CHANGES_SOMETHING) for each in body)
+    for jump in instructions:
+        if "BACKWARD" in jump.opname and jump.argval <= offset <= jump.offset:
+            body = (each for each in instructions if jump.argval <= each.offset <= jump.offset)
+            return not any(each.opname.startswith(_CHANGES_SOMETHING) for each in body)
+    return False

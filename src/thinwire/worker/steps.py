@@ -1,6 +1,7 @@
 """Count a rank's steps, and the time that it waits for other ranks, for its heartbeat."""
 
 from collections import deque
+from weakref import WeakSet
 
 from torch.optim import Optimizer
 
@@ -12,12 +13,14 @@ from thinwire.sync.events import Listener
 class StepCounter(Listener):
     """Its figures are of this process, so they start from 0 after a restart."""
 
+    is_optional = True
+
     def __init__(self) -> None:
         self.steps = 0
         """Several optimizers that step in turn make one step."""
         self.waited = 0.0
         """Seconds, in compressed exchanges."""
-        self._stepped: set[int] = set()
+        self._stepped: WeakSet[Optimizer] = WeakSet()
         self._laps: deque[Lap] = deque()
         self.listen()
 
@@ -27,6 +30,6 @@ class StepCounter(Listener):
             self.waited += self._laps.popleft().seconds()[2]
 
     def step_ended(self, optimizer: Optimizer) -> None:
-        if not self._stepped or id(optimizer) in self._stepped:
-            self.steps, self._stepped = self.steps + 1, set()
-        self._stepped.add(id(optimizer))
+        if not self.steps or optimizer in self._stepped:
+            self.steps, self._stepped = self.steps + 1, WeakSet()
+        self._stepped.add(optimizer)

@@ -8,11 +8,10 @@ import importlib.util
 import os
 import sys
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
 
 from thinwire.launch.in_rank import measuring
 from thinwire.terminal import RANK_PROCESS_VARIABLE
@@ -21,8 +20,6 @@ from thinwire.worker.agent_link import AgentLink
 from thinwire.worker.collectives import RECORDER_VARIABLE
 from thinwire.worker.heartbeat import Heartbeat
 from thinwire.worker.scratch import RankFolder
-
-T = TypeVar("T")
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
@@ -106,13 +103,15 @@ class _AfterTorch:
         is_awaited = name == "torch" or name.startswith("thinwire.")
         if not is_awaited or get_ident() in self._busy_threads:
             return None
-        spec = self._undisturbed(importlib.util.find_spec, name)
+        with self._busy():
+            spec = importlib.util.find_spec(name)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_call(module: ModuleType) -> None:
-            self._undisturbed(execute, module)
+            with self._busy():
+                execute(module)
             if "torch" in sys.modules and not self._busy_threads and self in sys.meta_path:
                 sys.meta_path.remove(self)
                 for call in self.calls:
@@ -121,9 +120,10 @@ class _AfterTorch:
         spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec
 
-    def _undisturbed(self, function: Callable[[Any], T], argument: object) -> T:
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
         self._busy_threads.add(get_ident())
         try:
-            return function(argument)
+            yield
         finally:
             self._busy_threads.discard(get_ident())

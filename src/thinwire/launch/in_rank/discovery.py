@@ -42,7 +42,7 @@ class Discovery(Listener):
         self._training = Training(self._optimizers, discovered=True)
         self._seen: WeakSet[DistributedDataParallel] = WeakSet()
         self._compressed: WeakSet[DistributedDataParallel] = WeakSet()
-        self._wires: WeakKeyDictionary[nn.Module, tuple[int, Wire]] = WeakKeyDictionary()
+        self._wires: WeakKeyDictionary[nn.Module, Wire] = WeakKeyDictionary()
         self._totals: list[tuple[str, Stats]] = []
         self._places: WeakKeyDictionary[Wire, int] = WeakKeyDictionary()
         """In `_totals`, which only rank 0 keeps."""
@@ -97,20 +97,15 @@ class Discovery(Listener):
         except ThinwireError as error:
             raise SystemExit(report(error)) from None
         self._compressed.add(ddp)
-        if ddp.module in self._wires:  # Wrapped again, as after unfreezing layers.
-            place, earlier = self._wires[ddp.module]
+        earlier, self._wires[ddp.module] = self._wires.get(ddp.module), wire
+        if earlier:  # Wrapped again, as after unfreezing layers.
             wire.inherit(earlier)
-        else:
-            place = len(self._totals)
-            if leads:
-                self._totals.append((name, wire.stats()))
-                keep = (
-                    "give the model to thinwire.Checkpoints, or save wire.state_dict() on each rank"
-                )
-                _announce(name, wire, keep=keep)
-        self._wires[ddp.module] = place, wire
-        if leads:
-            self._places[wire] = place
+            if earlier in self._places:
+                self._places[wire] = self._places[earlier]
+        elif leads:
+            keep = "give the model to thinwire.Checkpoints, or save wire.state_dict() on each rank"
+            _announce(name, wire, keep=keep)
+            self._add_total(name, wire)
 
     def _note_optimizer(self, name: str, wire: Wire, is_scripts_choice: bool) -> None:
         """A front end has wrapped an optimizer."""
@@ -125,6 +120,9 @@ class Discovery(Listener):
             )
         else:
             _announce(name, wire, keep="save optimizer.wire.state_dict() on each rank")
+        self._add_total(name, wire)
+
+    def _add_total(self, name: str, wire: Wire) -> None:
         self._places[wire] = len(self._totals)
         self._totals.append((name, wire.stats()))
 

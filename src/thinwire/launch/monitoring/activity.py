@@ -56,9 +56,7 @@ class Activity:
         earlier, self._beat = self._beat, beat
         printed, self._output = output > self._output, output
         # A loop that polls soon repeats itself, while a script that moves on reaches new places.
-        is_somewhere_new = (
-            tuple(stack) not in self._stacks and len(self._stacks) < _REMEMBERED_STACKS
-        )
+        is_new = tuple(stack) not in self._stacks and len(self._stacks) < _REMEMBERED_STACKS
         self._stacks.add(tuple(stack))
         if any(beat.get(count) != earlier.get(count) for count in ("started", "steps")):
             self._usage, working = None, True  # The usual case, and the cheap one.
@@ -73,7 +71,7 @@ class Activity:
             working = self._moves_data(earlier) or used or debugged or (printed and not waits)
         if working:
             self._stacks = {tuple(stack)}
-        if working or is_somewhere_new:
+        if working or is_new:
             self.worked_at = time.monotonic()
 
     def overlook_latest(self) -> None:
@@ -93,10 +91,8 @@ class Activity:
         if before is None:
             return False
         spent = _Usage(*(now - then for now, then in zip(self._usage, before, strict=True)))  # type: ignore[arg-type]
-        computes = (
-            spent.main_cpu > _BUSY_MAIN_THREAD * spent.time
-            or spent.own_cpu > _BUSY_OTHERS * spent.time
-        )
+        main_computes = spent.main_cpu > _BUSY_MAIN_THREAD * spent.time
+        computes = main_computes or spent.own_cpu > _BUSY_OTHERS * spent.time
         # A loader worker that delivers shows in the main thread's reads. Any other is stuck.
         calls = {frame.function for frame in stack}
         awaits_a_batch = "_try_get_data" in calls or {"_next_step", "_await_workers"} <= calls
@@ -118,15 +114,8 @@ def _measure(root: int, main: int) -> _Usage:
             moved += _bytes_moved(Path(f"/proc/{pid}/io"))
     thread = Path(f"/proc/{main}/task/{main}")
     ticks = read(thread / "stat").rpartition(")")[2].split()[11:13]
-    return _Usage(
-        time.monotonic(),
-        sum(map(int, ticks)) / 100,
-        _bytes_moved(thread / "io"),
-        own_cpu,
-        children_cpu,
-        moved,
-        memory,
-    )
+    main_cpu, main_bytes = sum(map(int, ticks)) / 100, _bytes_moved(thread / "io")
+    return _Usage(time.monotonic(), main_cpu, main_bytes, own_cpu, children_cpu, moved, memory)
 
 
 def _bytes_moved(counters: Path) -> int:

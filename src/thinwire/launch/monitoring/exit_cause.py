@@ -4,6 +4,7 @@ import dataclasses
 import re
 import signal
 import time
+from collections.abc import Sequence
 
 from thinwire.diagnose.causes import CAUSES, NO_KNOWN_CAUSE, Strength
 from thinwire.diagnose.doctor.machine import memory_limit
@@ -57,10 +58,7 @@ def cause_of_exit(
         last = _last_lines(output, 4)
         finding = Finding.of(
             NO_KNOWN_CAUSE,
-            [
-                f"{who} exited with status {code}",
-                *(["its last output was:", *last] if last else []),
-            ],
+            [f"{who} exited with status {code}", *_under("its last output was:", last)],
             headline=f"rank {status.rank} exited with status {code}, and no exception",
             fix="look for a call to exit() with that status",
         )
@@ -77,9 +75,8 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Failur
     everything = scan_text(output + b"\n" + traceback.encode(), status.rank)
     clue, wider = root_clue(scan), root_clue(everything)
     if wider and clue:
-        prefers_wider = (
-            clue.strength < Strength.UNEXPLAINED or clue.cause in CAUSES[wider.cause].explains
-        )
+        is_vague = clue.strength < Strength.UNEXPLAINED
+        prefers_wider = is_vague or clue.cause in CAUSES[wider.cause].explains
     else:
         # With no exception to go by, only an error among the rank's last lines is its cause.
         is_last = wider and everything.quiet - wider.event.quiet_before <= _LAST_LINES
@@ -131,19 +128,16 @@ def _dead_worker(
     )
 
 
-def _native_crash(who: str, dump: str, number: int, said: list[str] | None = None) -> Finding:
+def _native_crash(who: str, dump: str, number: int, said: Sequence[str] = ()) -> Finding:
     crashed = re.split(r"\n\n", dump.partition("Current thread")[2])[0]
     stack = with_source(main_thread_of_dump(crashed) or main_thread_of_dump(dump))
     fatal = re.search(r"Fatal Python error: (.*)", dump)
     kind = fatal[1] if fatal else signal.strsignal(number or signal.SIGSEGV)
     at = describe_stack(own_stack(stack))
-    seen = [f"{who} crashed: {kind}", *(said or []), *(["at", *at] if at else [])]
+    seen = [f"{who} crashed: {kind}", *said, *_under("at", at)]
     if kind == "Bus error":
-        return Finding.of(
-            "shm-exhausted",
-            seen,
-            inference="a full /dev/shm, or a memory-mapped file that was cut short",
-        )
+        inference = "a full /dev/shm, or a memory-mapped file that was cut short"
+        return Finding.of("shm-exhausted", seen, inference=inference)
     fix = (
         "check what that line passes to native code, then the builds, with `thinwire doctor SCRIPT`"
     )
@@ -151,11 +145,8 @@ def _native_crash(who: str, dump: str, number: int, said: list[str] | None = Non
 
 
 def _killed(who: str, number: int, stack: list[Frame], memory_kills: int | None) -> Finding:
-    at = describe_stack(with_source(stack))
-    seen = [
-        f"{who} was killed by signal {number} ({signal.strsignal(number)})",
-        *(["shortly before, it was at", *at] if at else []),
-    ]
+    at = _under("shortly before, it was at", describe_stack(with_source(stack)))
+    seen = [f"{who} was killed by signal {number} ({signal.strsignal(number)})", *at]
     if number != signal.SIGKILL:
         return Finding.of("killed-by-signal", seen, headline="a rank was stopped from outside")
     if memory_kills == 0:
@@ -173,6 +164,10 @@ def _killed(who: str, number: int, stack: list[Frame], memory_kills: int | None)
     if limit := memory_limit():
         seen.append(f"this cgroup may use {in_bytes(limit)}")
     return Finding.of("host-oom", seen)
+
+
+def _under(heading: str, lines: list[str]) -> list[str]:
+    return [heading, *lines] if lines else []
 
 
 def _last_lines(output: bytes, count: int) -> list[str]:

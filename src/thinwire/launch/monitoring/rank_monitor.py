@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import psutil
 
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.frames import Frame, main_thread_of_dump
-from thinwire.diagnose.secrets import redact, shortened
+from thinwire.diagnose.secrets import shortened
 from thinwire.launch.monitoring.activity import Activity
 from thinwire.launch.monitoring.exit_cause import cause_of_exit, read_messages
 from thinwire.launch.monitoring.stacks import busy_children, take_stacks, with_source
@@ -52,10 +51,10 @@ class RankMonitor:
         has_just_raised = bool(self.link.traceback) and not self.status.failure
         return self.status.exit_code is None and (has_just_raised or not self.is_running)
 
-    def note_end(self, memory_kills: Callable[[], int | None]) -> None:
+    def note_end(self, memory_kills: int | None) -> None:
         self.status = dataclasses.replace(self.status, exit_code=self._process.poll())
         if self.status.exit_code != 0 and not self.status.failure:
-            failure = cause_of_exit(self.status, self.link, self._log.tail, memory_kills())
+            failure = cause_of_exit(self.status, self.link, self._log.tail, memory_kills)
             self.status = dataclasses.replace(self.status, failure=failure)
 
     @property
@@ -75,7 +74,7 @@ class RankMonitor:
 
     @property
     def own_exit_status(self) -> int | None:
-        """Known only once it has cleaned up, which may be after the job was ruled a failure."""
+        """Known only once it has cleaned up, which may be after the job has failed."""
         code = self._process.poll()
         return code if code and code > 0 else None
 
@@ -95,9 +94,8 @@ class RankMonitor:
             beat = {}  # A shell script has gone on to its next command.
         self.script_pid = beat.get("pid", self._process.pid)
         stack = [Frame(*each) for each in beat.get("stack", ())]
-        is_silent = (
-            "stack" in beat and time.monotonic() - beat["time"] > _MISSED_BEATS * self._interval
-        )
+        silence = time.monotonic() - beat["time"] if "stack" in beat else 0
+        is_silent = silence > _MISSED_BEATS * self._interval
         worked_at = self._activity.worked_at
         self._activity.observe(beat, stack, is_silent=is_silent, output=self._log.size)
 
@@ -122,13 +120,10 @@ class RankMonitor:
     def examine(self, file: Path, deadline: float) -> None:
         """Take stacks by signal. That is safest on a process at rest, so it is done only then."""
         own, *others = dumps = take_stacks(self._process.pid, self.script_pid, self.link, deadline)
-        with (
-            contextlib.suppress(OSError),
-            open(file, "a", encoding="utf-8", opener=_privately) as saved,
-        ):
+        with contextlib.suppress(OSError), contextlib.closing(Log(file, lambda _: None)) as saved:
             for name, pid, text in dumps:
                 title = f"rank {self.status.rank}, {name}, pid {pid}, at {time.strftime('%T')}"
-                saved.write(f"== {title}\n{redact(text) or 'no answer'}\n\n")
+                saved.add(f"== {title}\n{text or 'no answer'}\n\n".encode())
         self._activity.overlook_latest()
         # A rank that cannot answer was last seen a moment before it stuck, which could mislead.
         stack = main_thread_of_dump(own.text)
@@ -160,10 +155,6 @@ class RankMonitor:
         if died and (clues := scan_text(rest).clues):
             return f"earlier, one of its threads died of {shortened(clues[0].event.text, 200)}"
         return self.status.condition
-
-
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _awaits_threads(stack: list[Frame]) -> bool:

@@ -19,7 +19,8 @@ from thinwire.launch.processes.tree import descendants
 from thinwire.launch.supervision.status import BusyChild
 from thinwire.worker.scratch import STACK_SIGNAL
 
-_ANSWER_SECONDS = 0.3
+_ANSWER_SECONDS, _BUSY_ANSWER_SECONDS = 0.3, 1.0
+_PROCESS_ENTRIES = ("_worker_loop", "_bootstrap")
 _FETCHING = re.compile(r"/_utils/fetch\.py|/thinwire/data/(?!workers/)")
 
 
@@ -56,9 +57,7 @@ def busy_children(dumps: Iterable[Dump]) -> list[BusyChild]:
 
 def own_stack(stack: list[Frame]) -> list[Frame]:
     """Without the frames that a forked process has from its parent."""
-    starts = [
-        at for at, each in enumerate(stack) if each.function in ("_worker_loop", "_bootstrap")
-    ]
+    starts = [at for at, frame in enumerate(stack) if frame.function in _PROCESS_ENTRIES]
     return stack[max(starts, default=0) :]
 
 
@@ -72,17 +71,18 @@ def with_source(stack: Iterable[Frame]) -> list[Frame]:
 
 
 def _ask(pid: int, dumps: Path) -> str:
-    with contextlib.suppress(OSError), dumps.open(errors="replace") as file:
+    """A dump has no end mark, and one that waits for a core may have yet to finish it."""
+    text, started = "", time.monotonic()
+    with contextlib.suppress(OSError, psutil.Error), dumps.open(errors="replace") as file:
         file.seek(0, 2)
         os.kill(pid, STACK_SIGNAL)
-        text, deadline = "", time.monotonic() + _ANSWER_SECONDS
-        while time.monotonic() < deadline:
+        while (waited := time.monotonic() - started) < _BUSY_ANSWER_SECONDS:
             time.sleep(0.02)
-            if not (more := file.read()) and text:
+            is_at_rest = psutil.Process(pid).status() != psutil.STATUS_RUNNING
+            text += (more := file.read())
+            if is_at_rest and not more and (text or waited > _ANSWER_SECONDS):
                 break
-            text += more
-        return text
-    return ""
+    return text
 
 
 def _open_file(pid: int) -> str:

@@ -42,9 +42,8 @@ class _Stream:
         self._rescue(self.log.add(data, self.number))
         self.held_since = self.held_since if self.held else time.monotonic()
         self.held += data
-        self.release(
-            len(self.held) if len(self.held) > _LONGEST_HELD else self.held.rfind(b"\n") + 1
-        )
+        is_too_long = len(self.held) > _LONGEST_HELD
+        self.release(len(self.held) if is_too_long else self.held.rfind(b"\n") + 1)
 
     def is_overdue(self, now: float) -> bool:
         return now - self.held_since > (_PROMPT_SECONDS if b"\r" in self.held else self.patience)
@@ -178,10 +177,9 @@ def _relay_survivors(source: int, screen: int | None) -> None:
     poller.register(source)
     if not any(events & select.POLLHUP for _, events in poller.poll(0)):
         quiet = subprocess.DEVNULL
-        target = quiet if screen is None else screen
         with contextlib.suppress(OSError):
             subprocess.Popen(
-                ["cat"], stdin=source, stdout=target, stderr=quiet, start_new_session=True
+                ["cat"], stdin=source, stdout=screen or quiet, stderr=quiet, start_new_session=True
             )
 
 

@@ -31,11 +31,12 @@ def serve(launch: Launch, identity: Identity) -> dist.Store | None:
     host, port = launch.endpoint
     master = network.resolve(host)
     is_private = meets_on_loopback(launch)
-    listener = network.listen(master if is_private else network.any_address_like(master), port)
+    anywhere = "::" if ":" in master else "0.0.0.0"
+    listener = network.listen(master if is_private else anywhere, port)
     if listener is None:
         return None
     address = master if is_private else network.address_towards(master)
-    store = stores.serve_store(listener, address, _patience(launch))
+    store = stores.serve_store(listener, address, timedelta(seconds=launch.read_timeout))
     _require_same_job(launch, store, identity)
     store.set("job", _describe_job(launch))
     return store
@@ -48,11 +49,11 @@ def enter(launch: Launch, identity: Identity) -> dist.Store:
     network.address_towards(master)
     wait_for(
         launch,
-        lambda: None if network.accepts_connections(master, port) else f"{host}:{port}",
+        lambda: None if network.can_reach(master, port, must_accept=True) else f"{host}:{port}",
         "check that the job has started there with that same address, and that no firewall "
         "blocks the port",
     )
-    store = dist.TCPStore(master, port, timeout=_patience(launch))
+    store = dist.TCPStore(master, port, timeout=timedelta(seconds=launch.read_timeout))
     # As under torchrun, elastic jobs with different names may share one store.
     if not launch.is_elastic and (theirs := store.get("job").decode()) != _describe_job(launch):
         raise UsageError(f"node 0 runs with {theirs}, but this one with {_describe_job(launch)}")
@@ -110,7 +111,3 @@ def _describe_job(launch: Launch) -> str:
     fewest, most = launch.machines
     size = f"{fewest}:{most} --rdzv-backend c10d" if launch.is_elastic else most
     return f"--nnodes {size} --rdzv-id {launch.rdzv_id}"
-
-
-def _patience(launch: Launch) -> timedelta:
-    return timedelta(seconds=launch.read_timeout)

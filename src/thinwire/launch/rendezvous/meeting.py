@@ -1,7 +1,6 @@
 """Each attempt's rendezvous: who takes part, over which interface, and through which store."""
 
 import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Callable
@@ -29,24 +28,21 @@ from thinwire.worker.stores import serve_store
 
 
 class Meeting(RendezvousHandler):
-    """Leaves membership to a fixed roster or to c10d, and gives the ranks a fresh store."""
+    """Leaves membership to the static rendezvous or to c10d, and gives the ranks a fresh store."""
 
-    def __init__(
-        self, launch: Launch, next_attempt: Callable[[], int], identity: Identity | None = None
-    ) -> None:
+    def __init__(self, launch: Launch, next_attempt: Callable[[], int], identity: Identity) -> None:
         """Only machines that agree on `identity` meet."""
-        identity = identity or {}
         self._launch, self._next_attempt = launch, next_attempt
         self._route, self._chosen_address = _own_addresses(launch)
         self._address = self._chosen_address or self._route
-        self._members = (
-            _c10d(launch, self._address, identity)
-            if launch.is_elastic
-            else StaticRendezvous(launch, identity)
-        )
+        self._members: RendezvousHandler | StaticRendezvous
+        if launch.is_elastic:
+            self._members = _c10d(launch, self._address, identity)
+        else:
+            self._members = StaticRendezvous(launch, identity)
         self._ranks_store: dist.Store | None = None
         self.interface = network.interface_with(self._address)
-        """The interface that reaches the other machines."""
+        """The one that reaches the other machines."""
         self.nodes: list[Node] = []
         self.warnings: list[Finding] = []
         """How the machines differ."""
@@ -78,9 +74,9 @@ class Meeting(RendezvousHandler):
         self._address = self._chosen_address or self._route
         self.interface = network.interface_with(self._address)
         own = describe_node(self._launch, self._address, self._route, self._next_attempt())
-        nodes = [Node(**facts) for facts in gather("node", dataclasses.asdict(own))]
-        complaints = gather("complaints", unreachable_nodes(nodes, info.rank, self._launch))
-        self.warnings = list(compare_nodes(nodes, complaints))
+        nodes = [Node(**facts) for facts in gather("node", vars(own))]
+        unreachable = unreachable_nodes(nodes, info.rank, self._launch.endpoint[1])
+        self.warnings = list(compare_nodes(nodes, gather("unreachable", unreachable)))
         if errors := [finding for finding in self.warnings if finding.severity == "error"]:
             with contextlib.suppress(dist.DistError):  # All read before the master leaves.
                 store_barrier(store, info.world_size, "disagreed", 5)
@@ -102,13 +98,14 @@ class Meeting(RendezvousHandler):
         return 0  # Over a cut link, asking would block. The supervisor asks, in a thread.
 
     def has_newcomers(self) -> bool:
-        return self._members.num_nodes_waiting() > 0
+        members = self._members
+        return isinstance(members, RendezvousHandler) and members.num_nodes_waiting() > 0
 
     def is_closed(self) -> bool:
         return self._members.is_closed()
 
     def set_closed(self) -> None:
-        self._members.set_closed()
+        self.shutdown()
 
     def shutdown(self) -> bool:
         with contextlib.suppress(dist.DistError, RendezvousError):  # The master may have left.
@@ -116,10 +113,10 @@ class Meeting(RendezvousHandler):
         return False
 
     def get_backend(self) -> str:
-        return self._members.get_backend()
+        return "c10d" if self._launch.is_elastic else "static"
 
     def get_run_id(self) -> str:
-        return self._members.get_run_id()
+        return self._launch.rdzv_id
 
 
 def _own_addresses(launch: Launch) -> tuple[str, str | None]:

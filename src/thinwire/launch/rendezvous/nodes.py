@@ -1,4 +1,4 @@
-"""What machines notify each other before a job starts, and what is wrong with that."""
+"""What machines tell each other before a job starts, and what is wrong with that."""
 
 import os
 import platform
@@ -18,7 +18,7 @@ from thinwire.sync.methods.spec import parse_method
 _MUST_MATCH = ("--compress", "thinwire")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Node:
     host: str
     route: str
@@ -39,10 +39,8 @@ def describe_node(launch: Launch, address: str, route: str, next_attempt: int) -
     listening: str | None = address
     reason = f"--local-addr {address}"
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        listening, reason = (
-            network.address_of(interfaces.split(",")[0]),
-            f"GLOO_SOCKET_IFNAME={interfaces}",
-        )
+        listening = network.address_of(interfaces.split(",")[0])
+        reason = f"GLOO_SOCKET_IFNAME={interfaces}"
     elif found := network.address_of(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")):
         listening, reason = found, f"NCCL_SOCKET_IFNAME={os.environ['NCCL_SOCKET_IFNAME']}"
     traits = {}
@@ -55,47 +53,31 @@ def describe_node(launch: Launch, address: str, route: str, next_attempt: int) -
             "system": f"{platform.system()} {platform.machine()}",
             "devices": gpu if torch.cuda.device_count() else "the CPU only",
         }
-    return Node(
-        host=socket.gethostname(),
-        route=route,
-        address=listening,
-        reason=reason,
-        traits=traits,
-        next_attempt=next_attempt,
-    )
+    return Node(socket.gethostname(), route, listening, reason, traits, next_attempt)
 
 
-def unreachable_nodes(nodes: Sequence[Node], own: int, launch: Launch) -> list[int]:
+def unreachable_nodes(nodes: Sequence[Node], own: int, port: int) -> list[int]:
     """Of those that chose an address other than their route's, the ones that cannot be reached."""
-
-    def is_unreachable(node: Node) -> bool:
-        if node.address in (None, node.route) or node.route == nodes[own].route:
-            return False
-        assert node.address
+    return [
+        number
+        for number, node in enumerate(nodes)
+        if node.address and node.address != node.route and node.route != nodes[own].route
         # Loopback, or Docker's bridge, would lead back to this very machine.
-        return network.is_local(node.address) or not network.can_reach(
-            node.address, launch.endpoint[1]
-        )
-
-    return [number for number, node in enumerate(nodes) if is_unreachable(node)]
+        if network.is_local(node.address) or not network.can_reach(node.address, port)
+    ]
 
 
-def compare_nodes(nodes: Sequence[Node], complaints: Sequence[Sequence[int]]) -> Iterator[Finding]:
+def compare_nodes(nodes: Sequence[Node], unreachable: Sequence[Sequence[int]]) -> Iterator[Finding]:
     for number, node in enumerate(nodes):
-        witnesses = [witness for witness, blamed in enumerate(complaints) if number in blamed]
-        if node.address is None or witnesses:
-            problem = (
-                f"{name_ranks(witnesses, 'node')} cannot reach it at {node.address}"
-                if witnesses
-                else "it has no such interface, or that has no address"
-            )
+        cut_off = [other for other, missed in enumerate(unreachable) if number in missed]
+        if node.address is None or cut_off:
+            problem = "it has no such interface, or that has no address"
+            if cut_off:
+                problem = f"{name_ranks(cut_off, 'node')} cannot reach it at {node.address}"
+            setting = f"node {number} ({node.host}) has {node.reason}"
             yield Finding.of(
                 "network-misconfigured",
-                [
-                    f"node {number} ({node.host}) has {node.reason}",
-                    problem,
-                    f"its route to the others uses {node.route}",
-                ],
+                [setting, problem, f"its route to the others uses {node.route}"],
                 headline=f"node {number} is set to use the wrong interface",
                 inference="",
                 fix="remove that setting there, and thinwire picks the interface that routes to "

@@ -5,11 +5,7 @@ which machine is missing. Here every attempt has keys of its own.
 """
 
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
-)
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 
 from thinwire.diagnose.finding import Diagnosed, Finding, name_ranks
 from thinwire.errors import UsageError
@@ -19,7 +15,7 @@ from thinwire.launch.rendezvous import admission
 from thinwire.worker.identity import Identity
 
 
-class StaticRendezvous(RendezvousHandler):
+class StaticRendezvous:
     def __init__(self, launch: Launch, identity: Identity) -> None:
         self._launch = launch
         self._size = launch.machines[1]
@@ -44,24 +40,12 @@ class StaticRendezvous(RendezvousHandler):
         admission.wait_for(self._launch, missing, None, given_up=self.is_closed)
         return RendezvousInfo(store, self._rank, self._size, RendezvousStoreInfo("", 0))
 
-    def num_nodes_waiting(self) -> int:
-        return 0  # The supervisors restart all machines together.
-
     def is_closed(self) -> bool:
         return self._store.check(["closed"])
 
-    def set_closed(self) -> None:
-        self._store.set("closed", "")
-
     def shutdown(self) -> bool:
-        self.set_closed()
+        self._store.set("closed", "")
         return True
-
-    def get_backend(self) -> str:
-        return "static"
-
-    def get_run_id(self) -> str:
-        return self._launch.rdzv_id
 
     def _join(self, identity: Identity) -> None:
         host, port = self._launch.endpoint

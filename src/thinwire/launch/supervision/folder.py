@@ -34,13 +34,10 @@ class RunFolder:
                     f"thinwire would write over {chosen / file}, which is not its own; give "
                     "another --run-dir"
                 )
-        self.path = chosen or Path(
-            "thinwire-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        )
+        default = Path("thinwire-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        self.path = chosen or default
         self._is_default = chosen is None
-        self._made_parent = False
-        self._had_trouble = False
-        self._has_failed = False
+        self._made_parent = self._had_trouble = self._has_failed = False
         self._attempt: Path | None = None
         self.holds_unshown_output = False
 
@@ -104,9 +101,8 @@ class RunFolder:
         try:
             _write_whole(self.path / MANIFEST, json.dumps({"format": RUN_FORMAT}) + "\n")
         except OSError as error:
-            raise ThinwireError(
-                f"cannot write to the folder {self.path}: {error.strerror}"
-            ) from None
+            problem = f"cannot write to the folder {self.path}: {error.strerror}"
+            raise ThinwireError(problem) from None
         if attempt is None:
             return self.path
         # Private in its own right, since the folder above may be the user's own.

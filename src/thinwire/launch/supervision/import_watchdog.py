@@ -44,10 +44,8 @@ def watched_import(launch: Launch, folder: RunFolder) -> Iterator[None]:
         except ThinwireError:
             raise
         except Exception:
-            folder.report(
-                diagnose(scan_text(traceback.format_exc().encode())),
-                "The launcher could not import torch.",
-            )
+            diagnosis = diagnose(scan_text(traceback.format_exc().encode()))
+            folder.report(diagnosis, "The launcher could not import torch.")
             raise SystemExit(1) from None
         finally:
             gc.freeze()

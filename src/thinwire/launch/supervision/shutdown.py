@@ -143,7 +143,7 @@ class Shutdown:
             elif now - looked_at > (_LOOK_SECONDS if now - started > _LOOK_SECONDS else 0.1):
                 here, looked_at = remaining.at_work(afresh=self.output.is_blocked), now
             elsewhere = self.exchange.saving
-            self.exchange.post_saving(bool(here))
+            self.exchange.publish_saving(bool(here))
             if not (here or elsewhere):
                 return
             if now - started > quietly and not self._has_announced:

@@ -90,24 +90,23 @@ class Status:
         data = vars(self).copy()
         if self.idle < 1:  # A busy rank's stack shares the link with its gradients.
             data["stack"] = [*own_frames(self.stack[:-2])[-2:], *self.stack[-2:]]
-        errors = {"failure": self.failure, "unwinding": self.unwinding}
-        return data | {
-            key: each and (each.finding.to_data(), *each[1:]) for key, each in errors.items()
-        }
+        for key in ("failure", "unwinding"):
+            data[key] = data[key] and (data[key].finding.to_data(), *data[key][1:])
+        return data
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Status":
         def error(row: Any) -> Failure | None:
             return row and Failure(Finding.from_data(row[0]), Strength(row[1]), row[2])
 
+        def frames(rows: Any) -> list[Frame]:
+            return [Frame(*row) for row in rows]
+
         rebuilt = {
             "failure": error(data["failure"]),
             "unwinding": error(data["unwinding"]),
-            "stack": [Frame(*frame) for frame in data["stack"]],
+            "stack": frames(data["stack"]),
             "pending": [Collective(*each) for each in data["pending"]],
-            "children": [
-                BusyChild(name, [Frame(*f) for f in stack], file)
-                for name, stack, file in data["children"]
-            ],
+            "children": [BusyChild(name, frames(at), file) for name, at, file in data["children"]],
         }
         return Status(**{**data, **rebuilt})

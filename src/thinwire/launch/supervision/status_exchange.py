@@ -16,7 +16,7 @@ import torch.distributed as dist
 from thinwire.launch.supervision.status import Status
 from thinwire.launch.supervision.verdicts import LOST_SECONDS, Verdict
 
-_SECONDS = 0.25
+_PAUSE_SECONDS = 0.25
 CLOSING_SECONDS = 3.0
 _ANSWER_SECONDS = 15
 
@@ -34,7 +34,7 @@ class NodeReport:
 
 
 class StatusExchange:
-    """Node 0 reads every post, and the others read only its."""
+    """Node 0 reads every report, and the others read only its."""
 
     def __init__(
         self, store: dist.Store, node: int, nodes: int, has_newcomers: Callable[[], bool] | None
@@ -61,12 +61,12 @@ class StatusExchange:
         """The other machines whose ranks are still at work, or may not have heard of the end."""
         return [
             node
-            for node, post in self.others.items()
-            if (post.is_saving or not post.is_final)
-            and self.silence(node) < (_ANSWER_SECONDS if post.is_saving else LOST_SECONDS)
+            for node, report in self.others.items()
+            if (report.is_saving or not report.is_final)
+            and self.silence(node) < (_ANSWER_SECONDS if report.is_saving else LOST_SECONDS)
         ]
 
-    def post_saving(self, is_here: bool) -> None:
+    def publish_saving(self, is_here: bool) -> None:
         is_saving = is_here or (self._node == 0 and bool(self.saving))
         self.own = replace(self.own, is_saving=is_saving)
 
@@ -74,7 +74,7 @@ class StatusExchange:
         """Wait for the others to learn the verdict. Return whether the store still answers."""
         deadline = time.monotonic() + patience
         while self._thread.is_alive() and time.monotonic() < deadline and not given_up():
-            if self._sent is self.own and all(post.is_final for post in self.others.values()):
+            if self._sent is self.own and all(report.is_final for report in self.others.values()):
                 break
             time.sleep(0.02)
         self._closed = True
@@ -87,7 +87,7 @@ class StatusExchange:
         try:
             while not self._closed:
                 self._exchange()
-                time.sleep(_SECONDS)
+                time.sleep(_PAUSE_SECONDS)
         except Exception:  # The store and c10d's handler each fail in their own ways.
             self.is_broken = True
 

@@ -2,8 +2,6 @@
 
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch.distributed.elastic.multiprocessing import SignalException
 
@@ -19,22 +17,14 @@ class StopRequests:
         self.first: signal.Signals | None = None
         self.insists = False
         self._first_at = 0.0
-        self._is_deferring = False
+        self.is_deferring = False
+        """Whether they are only noted, since an exception would cut the ranks' save short."""
 
     def listen(self) -> None:
         """Take over the signals that torch has just begun to handle."""
         for number in _SIGNALS:
             if callable(signal.getsignal(number)):
                 signal.signal(number, self._handle)
-
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """Only note them, since an exception would cut the ranks' save short."""
-        self._is_deferring = True
-        try:
-            yield
-        finally:
-            self._is_deferring = False
 
     def _handle(self, number: int, _: object) -> None:
         is_a_key = number in (signal.SIGINT, signal.SIGQUIT)
@@ -46,5 +36,5 @@ class StopRequests:
             self.insists = True
         else:
             return
-        if not self._is_deferring:
+        if not self.is_deferring:
             raise SignalException(f"received {self.first.name}", self.first)

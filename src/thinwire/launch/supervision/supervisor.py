@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from thinwire.diagnose.doctor.machine import kills_for_memory
-from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
 from thinwire.diagnose.finding import Diagnosis, Finding
 from thinwire.launch.monitoring.exit_cause import preemption
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
@@ -51,10 +50,6 @@ class Supervisor:
         self._observed_at = self._refreshed_at = time.monotonic()
         self.output = Output(launch, self._attempt, ranks, folder.note_failure)
         self.verdict: Verdict | None = None
-        self.store_answers = True
-        self.environment = self.links.environment | {
-            RUN_FOLDER_VARIABLE: str(folder.path.absolute())
-        }
 
     def begin(
         self, processes: Sequence[subprocess.Popen[bytes]], store: dist.Store, node: int
@@ -63,11 +58,13 @@ class Supervisor:
         self._tree = ProcessTree(processes, self.links.folder)
         has_newcomers = self._meeting.has_newcomers if self._launch.is_elastic else None
         self._exchange = StatusExchange(store, node, len(self._meeting.nodes), has_newcomers)
+        suffix = f"-node-{node}" if self._exchange.others else ""
+        self._stacks_file = self._attempt / f"stacks{suffix}.txt"
         parts = zip(self._ranks, processes, self.links.ranks, self.output.logs, strict=True)
         self._monitors = [RankMonitor(*each, self._heartbeat_seconds) for each in parts]
 
-    def poll(self) -> Verdict | None:
-        """The final verdict, once there is one."""
+    def poll(self) -> bool:
+        """Return whether the verdict is final."""
         self._look()
         verdict = self._decide()
         if verdict and verdict != self.verdict:
@@ -80,30 +77,30 @@ class Supervisor:
                 notify("the job is making progress again")
             self.verdict = verdict
         # Until the ranks have been looked at, a final verdict must not read as their end.
-        self._post(is_saving=bool(self.verdict and self.verdict.kind in ("failure", "regroup")))
-        return self.verdict if self.verdict and self.verdict.is_final else None
+        self._publish(is_saving=bool(self.verdict and self.verdict.kind in ("failure", "regroup")))
+        return self._exchange.own.is_final
 
-    def end(self, *, end_leftovers: bool) -> None:
-        """Stop the ranks, passing on the signal that the launcher received, if it did."""
-        with self._requests.deferred():
-            try:
-                self._stop_ranks(end_leftovers)
-            finally:
-                self._tree.kill()
-                self._post()
-                self.output.catch_up(finish_lines=True)
-                for monitor in self._monitors:
-                    monitor.complete_log()
-                self.links.close()
-                self._tree.close()
-                self.output.close()
-                self._folder.holds_unshown_output |= self.output.is_only_logged
-                # A machine that missed the news would report a good job as failed.
-                is_good = self.verdict and self.verdict.kind == "success"
-                self.store_answers = self._exchange.close(
-                    max(self._launch.patience, LEAST_PATIENCE) if is_good else CLOSING_SECONDS,
-                    lambda: self._requests.insists,
-                )
+    def end(self, *, end_leftovers: bool) -> bool:
+        """Stop the ranks, passing on any signal. Return whether the store still answers."""
+        self._requests.is_deferring = True
+        try:
+            self._stop_ranks(end_leftovers)
+        finally:
+            self._tree.kill()
+            self._publish()
+            self.output.catch_up(finish_lines=True)
+            for monitor in self._monitors:
+                monitor.complete_log()
+            self.links.close()
+            self._tree.close()
+            self.output.close()
+            self._folder.holds_unshown_output |= self.output.is_only_logged
+            # A machine that missed the news would report a good job as failed.
+            is_good = self.verdict and self.verdict.kind == "success"
+            patience = max(self._launch.patience, LEAST_PATIENCE) if is_good else CLOSING_SECONDS
+            store_answers = self._exchange.close(patience, lambda: self._requests.insists)
+            self._requests.is_deferring = False
+        return store_answers
 
     def pass_on(self, number: int) -> None:
         self._passed_on_at = time.monotonic()
@@ -115,7 +112,7 @@ class Supervisor:
         if received and not (self.verdict and self.verdict.is_final):
             self.verdict = _stopped_by(received, self._node)
         verdict = self.verdict or Verdict("failure")
-        self._post(is_saving=verdict.kind != "success")
+        self._publish(is_saving=verdict.kind != "success")
         shutdown = Shutdown(
             self._launch, self._monitors, self._tree, self._exchange, self._requests, self.output
         )
@@ -126,22 +123,19 @@ class Supervisor:
                 self.verdict = dataclasses.replace(verdict, diagnosis=Diagnosis.of([finding]))
         elif verdict.kind != "success":
             shutdown.let_ranks_clean_up(self._passed_on_at)
-            self._adopt_exit_status()
+            for monitor in self._monitors:
+                is_blamed = verdict.diagnosis and verdict.diagnosis.rank == monitor.status.rank
+                if is_blamed and (status := monitor.own_exit_status):
+                    self.verdict = dataclasses.replace(verdict, exit_status=status)
             shutdown.stop_the_healthy()
         elif not end_leftovers:
             self._tree.release()
-
-    def _adopt_exit_status(self) -> None:
-        for monitor in self._monitors:
-            diagnosis, status = self.verdict and self.verdict.diagnosis, monitor.own_exit_status
-            if self.verdict and diagnosis and diagnosis.rank == monitor.status.rank and status:
-                self.verdict = dataclasses.replace(self.verdict, exit_status=status)
 
     def _look(self) -> None:
         if ended := [monitor for monitor in self._monitors if monitor.has_just_ended]:
             self.output.catch_up()
             for monitor in ended:
-                monitor.note_end(self._new_memory_kills)
+                monitor.note_end(self._new_memory_kills())
         now = time.monotonic()
         if now - self._observed_at >= self._heartbeat_seconds:
             # Time for which this process was itself suspended says nothing about the ranks.
@@ -151,10 +145,7 @@ class Supervisor:
             for monitor in self._monitors:
                 is_idle = monitor.is_running and monitor.status.idle >= self._launch.patience
                 if is_idle and not monitor.status.examined:
-                    name = (
-                        f"stacks-node-{self._node}.txt" if self._exchange.others else "stacks.txt"
-                    )
-                    monitor.examine(self._attempt / name, now + _EXAMINATION_SECONDS)
+                    monitor.examine(self._stacks_file, now + _EXAMINATION_SECONDS)
             self._observed_at = time.monotonic()
         if now - self._refreshed_at >= _HEARTBEATS_BETWEEN_REFRESHES * self._heartbeat_seconds:
             self._tree.refresh()
@@ -178,7 +169,7 @@ class Supervisor:
             statuses += report.statuses if silences.get(node, 0) <= LOST_SECONDS else ()
         return self._detector.decide(statuses, silences)
 
-    def _post(self, *, is_saving: bool = False) -> None:
+    def _publish(self, *, is_saving: bool = False) -> None:
         statuses = [monitor.status for monitor in self._monitors]
         self._exchange.own = NodeReport(statuses, self.verdict, is_saving)
 
