@@ -45,22 +45,28 @@ def test_a_deep_folder_a_shell_a_forked_child_and_a_secret(workdir, monkeypatch)
     assert not list(deep.iterdir())
 
 
-def test_steps_are_counted_under_torch_compile_and_when_thinwire_imports_torch():
+def test_steps_are_counted_when_thinwire_imports_torch_and_compiled_ones_still_run():
     source = """
         import thinwire.sync.events, torch
-        weight = torch.ones(1, requires_grad=True)
+        class Own(torch.optim.Optimizer):
+            def step(self):
+                weight.sub_(weight.grad)
+
+        weight = torch.ones(1)
         weight.grad = torch.ones(1)
-        step = torch.compile(torch.optim.SGD([weight], lr=1).step, backend="eager")
+        optimizer = torch.optim.SGD([weight], lr=1)
         for _ in range(3):
-            step()
-        print(weight.item())
+            optimizer.step()
         while not os.path.exists("seen"):
             time.sleep(0.05)
+        torch.compile(optimizer.step, backend="eager")()
+        torch.compile(Own([weight], {}).step, backend="eager", fullgraph=True)()
+        print(weight.item())
     """
     with linked_ranks(1, sys.executable, job(source, PLAIN)) as ([link], [process]):
         eventually(lambda: link.heartbeat.get("steps") == 3 or process.poll(), 150)
         Path("seen").touch()
-        assert finish(process).stdout == "-2.0\n"
+        assert finish(process).stdout == "-4.0\n"
 
 
 def test_another_version_is_named_once_and_half_a_message_is_dropped(capsys):
