@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from support.forked import Job, go_on_as
 from support.models import assert_ranks_agree, flat

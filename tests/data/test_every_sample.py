@@ -37,7 +37,7 @@ def test_ranks_with_shards_of_their_own_give_them_whole_and_in_step():
 
 
 @on_ranks(2)
-def test_one_dataset_is_dealt_out_though_ranks_load_it_a_little_differently():
+def test_one_dataset_is_divided_though_ranks_load_it_a_little_differently():
     class Noisy(Numbers):
         generator = np.random.default_rng(dist.get_rank())
 
@@ -119,7 +119,7 @@ def test_a_loader_that_all_have_used_raises_when_one_rank_loops_alone():
 
 
 @on_ranks(2)
-def test_a_batch_that_one_rank_looks_at_costs_nothing():
+def test_a_batch_that_one_rank_peeks_at_costs_nothing():
     for dataset in (Numbers(16), Stream(Numbers(16))):
         loader = DataLoader(dataset, 2, shuffle=isinstance(dataset, Numbers))
         for rank in (0, 1, 0):
@@ -131,7 +131,7 @@ def test_a_batch_that_one_rank_looks_at_costs_nothing():
 
 
 @on_ranks(2)
-def test_a_look_at_a_batch_of_the_whole_dataset_gives_all_of_it():
+def test_a_peek_at_a_batch_of_the_whole_dataset_gives_all_of_it():
     assert next(iter(DataLoader(Numbers(9), 9))).tolist() == list(range(9))
 
 

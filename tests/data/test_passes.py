@@ -1,4 +1,4 @@
-"""Where a loop begins: after a break, after a look at one batch, and after a restore."""
+"""Where a loop begins: after a break, after a peek at one batch, and after a restore."""
 
 import itertools
 import json
@@ -41,17 +41,17 @@ def with_generator():
 
 
 @pytest.mark.parametrize("sampler", [lambda: None, with_generator], ids=["shuffle", "generator"])
-def test_looks_differ_from_each_other_and_leave_a_loop_alone(sampler):
+def test_peeks_differ_from_each_other_and_leave_a_loop_alone(sampler):
     loader, undisturbed = (
         DataLoader(Numbers(30), 5, sampler() is None, sampler(), seed=0) for _ in range(2)
     )
     for _ in range(2):
         pairs = [(batch.tolist(), tuple(next(iter(loader)).tolist())) for batch in loader]
         assert [batch for batch, _ in pairs] == plain(undisturbed)
-        assert len({looked_at for _, looked_at in pairs}) == 6
+        assert len({peeked_at for _, peeked_at in pairs}) == 6
 
 
-def test_an_iterator_that_is_kept_is_no_look_however_often_the_code_has_run():
+def test_an_iterator_that_is_kept_is_no_peek_however_often_the_code_has_run():
     loader = DataLoader(Numbers(3))
     batches, seen = iter(()), []
     for _ in range(90):
@@ -147,19 +147,19 @@ def by_an_iterator(loader):
     return next(batches)
 
 
-@pytest.mark.parametrize("look", [by_next, by_breaking, by_an_iterator])
+@pytest.mark.parametrize("peek", [by_next, by_breaking, by_an_iterator])
 @pytest.mark.parametrize("sampling", ["shuffle", "own generator", "by tokens"])
-def test_a_look_before_or_after_a_restore_changes_nothing(sampling, look):
+def test_a_peek_before_or_after_a_restore_changes_nothing(sampling, peek):
     batches, states = record(DataLoader(Augmented(30), **SAMPLINGS[sampling]()), 26)
     for done in range(1, 16):
         loader = DataLoader(Augmented(30), **SAMPLINGS[sampling]())
-        look(loader)
+        peek(loader)
         loader.load_state_dict(states[done - 1])
-        look(loader)
+        peek(loader)
         assert record(loader, 11)[0] == batches[done : done + 11]
 
 
-def test_a_look_before_a_save_costs_no_sample_and_training_on_looks_resumes():
+def test_a_peek_before_a_save_costs_no_sample_and_training_on_peeks_resumes():
     loader, resumed = (DataLoader(Numbers(30), 3, shuffle=True) for _ in range(2))
     by_next(loader)
     resumed.load_state_dict(loader.state_dict())

@@ -17,6 +17,7 @@ from torch.utils import data
 
 from thinwire.basics.randomness import derive_seed
 from thinwire.comm import membership
+from thinwire.data import presence
 from thinwire.data.bad_samples.tracking import BadSamples
 from thinwire.data.batches.fetching import Fetcher
 from thinwire.data.batches.indexed import IndexedSource
@@ -24,7 +25,7 @@ from thinwire.data.batches.iterable import IterableSource
 from thinwire.data.batches.pinning import Pinner
 from thinwire.data.batches.reading import StreamReader
 from thinwire.data.epochs.loops import Loop, Loops
-from thinwire.data.epochs.position import FORMAT, Plan, Position, Step, position_in, upgraded
+from thinwire.data.epochs.position import FORMAT, Plan, Position, Step, upgraded
 from thinwire.data.order.default_seed import Seed
 from thinwire.data.order.sampling import Order, generators_of, size_of
 from thinwire.data.order.sharding import Share
@@ -171,7 +172,7 @@ class Pipeline:
 
     def load(self, state: Mapping[str, Any]) -> None:
         state = upgraded(state)
-        position, bad, sampler = position_in(state), state["bad"], state["sampler"]
+        position, bad, sampler = Position.of(state), state["bad"], state["sampler"]
         if state["samples"] != self._samples:
             change = f"the dataset had {state['samples']} samples and now has {self._samples}"
             position, bad, sampler = position.rewound(change), [], generators_of(sampler)
@@ -207,13 +208,15 @@ class Pipeline:
             self._refuse(earlier_size, "the ranks that have joined do not know its position")
         elif not is_divisible or (size < earlier_size and peers.is_own and is_in_use):
             self._refuse(earlier_size, "each rank has data or a sampler of its own")
+        presence.report()
         self.bad_samples.share_as(peers.name)
         self._guessed_length = None
         if peers.have_met:
-            latest = self._latest
+            latest = self._latest and self._latest._replace(batch=None)
             self._stop()
-            self._latest = latest and latest._replace(batch=None)
-            if not self._loader.even and not peers.is_own:  # Another rank had one more batch.
+            self._latest = latest
+            is_left = self.loops.current and self.loops.current.is_left
+            if not (self._loader.even or peers.is_own or is_left):  # Others may have a batch more.
                 self.loops.position = dataclasses.replace(self.loops.position, ended=False)
 
     def _refuse(self, earlier_size: int, reason: str) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from thinwire.basics.run_folders import move_aside
 from thinwire.comm import control
-from thinwire.data.faults import Fault
-from thinwire.data.ledger import FaultList
+from thinwire.data.bad_samples.faults import Fault
+from thinwire.data.bad_samples.listing import FaultList
 from thinwire.diagnose.explain import BAD_SAMPLES
 from thinwire.worker import metrics
 from thinwire.worker.checkpoints.directory import CheckpointDirectory
@@ -29,7 +29,7 @@ def start_afresh(folder: str | os.PathLike[str], also: Iterable[str] = ()) -> No
         # The oldest checkpoint goes first, so that a kill midway leaves a run that resumes.
         saves = [".closing-*", *(entry.name for entry in directory.entries()), "between-saves"]
         names = [*saves, *also, metrics.LINES, metrics.EVENTS, BAD_SAMPLES]
-        directory.as_keeper(lambda: move_aside(folder, names), "move the run aside")
+        directory.on_leaders(lambda: move_aside(folder, names), "move the run aside")
 
 
 def record_bad_samples(

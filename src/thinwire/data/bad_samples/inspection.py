@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from thinwire.data.bad_samples.faults import file_of
 from thinwire.data.bad_samples.scanning import Forms, Scanned
 from thinwire.data.bad_samples.structure import describe_form
-from thinwire.data.faults import file_of
 
 _USUAL = 2 / 3
 """The share of samples that makes one shape the usual one."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from thinwire.basics.randomness import derive_seed, seed_all
-from thinwire.data import faults, torch_internals
+from thinwire.data import torch_internals
+from thinwire.data.bad_samples import faults
 from thinwire.data.bad_samples.structure import form_of, leaves
 from thinwire.data.workers.pool import in_order, start_pool
 from thinwire.data.workers.task import POSITION, Progress

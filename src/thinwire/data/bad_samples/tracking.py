@@ -11,8 +11,8 @@ from torch.distributed import DistError
 
 from thinwire.comm import membership
 from thinwire.data import presence
-from thinwire.data.faults import Fault
-from thinwire.data.ledger import FaultList
+from thinwire.data.bad_samples.faults import Fault
+from thinwire.data.bad_samples.listing import FaultList
 from thinwire.diagnose.explain import BAD_SAMPLES, RUN_FOLDER_VARIABLE
 from thinwire.errors import ThinwireError
 from thinwire.terminal import say

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from thinwire.basics import randomness
 from thinwire.data import torch_internals
+from thinwire.data.bad_samples.faults import Fault
 from thinwire.data.bad_samples.structure import describe_form, form_of, leaves
-from thinwire.data.faults import Fault
 from thinwire.diagnose.secrets import shortened
 from thinwire.errors import ThinwireError
 

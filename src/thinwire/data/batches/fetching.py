@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from thinwire.basics.randomness import derive_seed, seed_all
-from thinwire.data import faults
+from thinwire.data.bad_samples import faults
 from thinwire.data.batches.collating import BatchWork, Loaded
 from thinwire.data.batches.seeding import Seeder
 from thinwire.data.order.sampling import Draw, key_of

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from thinwire.basics import randomness
-from thinwire.data import faults, torch_internals
+from thinwire.data import torch_internals
+from thinwire.data.bad_samples import faults
 from thinwire.data.batches.collating import BatchWork, Loaded
 from thinwire.data.digest import digest
 from thinwire.data.order.sharding import Shard, Share, shards, shards_lazily

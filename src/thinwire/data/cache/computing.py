@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinwire.basics import randomness
-from thinwire.data import faults
+from thinwire.data.bad_samples import faults
 from thinwire.data.cache.entry import write_entry
 from thinwire.data.cache.identity import names_in, version_of
 from thinwire.data.cache.reach import Reach

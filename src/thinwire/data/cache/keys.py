@@ -155,9 +155,9 @@ class Keys:
         self._reach.functions[function] = None
         own = Place(variable=function.__name__)
         yield from self._each([code, *settings, vars(function)], own)
-        for name, look in variables_of(function):
-            self._reach.memory.append(look)
-            yield from (name, self._of(look(), Place(variable=name)))
+        for name, getter in variables_of(function):
+            self._reach.memory.append(getter)
+            yield from (name, self._of(getter(), Place(variable=name)))
 
     def _class(self, class_: type) -> Iterator[str]:
         yield class_.__qualname__

@@ -96,8 +96,8 @@ class Reach:
     def remembered(self) -> list[Any]:
         """Objects that are replaced, or change in number, when the function keeps something."""
         found: list[Any] = [each.cache_info().misses for each in self.memoized]
-        for look in self.memory:
-            found.append(value := look())
+        for getter in self.memory:
+            found.append(value := getter())
             if isinstance(value, Mapping | list | set):
                 found.append(len(value))
                 if len(value) <= BULK:

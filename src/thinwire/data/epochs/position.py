@@ -23,6 +23,10 @@ class Position:
     padded: int = 0
     """Batches that this rank has repeated, to keep step with one that has more."""
 
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "Position":
+        return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls)})
+
     def rewound(self, reason: str) -> "Position":
         if self.done and not self.ended:
             warn(f"{reason}, so epoch {self.epoch} starts again from its first batch.")
@@ -71,7 +75,3 @@ def upgraded(state: Any) -> dict[str, Any]:
     if missing := [name for name in dict.fromkeys([*names, *added]) if name not in state]:
         raise UsageError(f"the loader's state is incomplete: it lacks {', '.join(missing)}")
     return state
-
-
-def position_in(state: Mapping[str, Any]) -> Position:
-    return Position(**{each.name: state[each.name] for each in dataclasses.fields(Position)})

@@ -114,7 +114,8 @@ class _Participation:
     def __init__(self, key: str, start: Position, is_shared: bool) -> None:
         self._key, self._start, self._is_shared = key, start, is_shared
         self._has_joined = False
-        self._absent = set(range(membership.current().size)) - {membership.current().rank}
+        self._members = membership.current()
+        self._absent = set(range(self._members.size)) - {self._members.rank}
 
     def join(self) -> None:
         if self._has_joined or not self._is_shared:
@@ -122,11 +123,11 @@ class _Participation:
         self._has_joined, place = True, f"item {sum(self._start.done.values())}"
         if odd := _differs(f"start/{self._key}", place):
             raise UsageError(
-                f"rank {membership.current().rank} began epoch {self._start.epoch} at {place}, but "
+                f"rank {self._members.rank} began epoch {self._start.epoch} at {place}, but "
                 f"rank {odd[0]} at {odd[1]}. Restore the loader on every rank, from the same step"
             )
         waiting.serve(self._key)
-        presence.write(f"present/{self._key}/{membership.current().rank}", True)
+        presence.write(f"present/{self._key}/{self._members.rank}", True)
 
     def require_all(self) -> None:
         def absent() -> set[int]:
@@ -138,7 +139,7 @@ class _Participation:
         with contextlib.suppress(DistError):
             if self._is_shared and (missing := waiting.wait_for(self._key, absent)):
                 raise UsageError(
-                    f"rank {membership.current().rank} has had only its share of epoch "
+                    f"rank {self._members.rank} has had only its share of epoch "
                     f"{self._start.epoch}, and {name_ranks(missing)} did not loop over this loader "
                     "for the rest. For a loop on one rank, build another loader, with shard=False "
                     "and even=False"
@@ -149,7 +150,7 @@ class _Participation:
             if (cut := presence.read(f"cut/{self._key}")) and cut[1] < count:
                 raise UsageError(
                     f"rank {cut[0]} left epoch {self._start.epoch} after {cut[1]} step(s) and "
-                    f"began the next, but rank {membership.current().rank} went on, so their "
+                    f"began the next, but rank {self._members.rank} went on, so their "
                     "shares would overlap. Leave a loop on all ranks at once. On one rank, look "
                     "at a batch with next(iter(loader)), or build another loader"
                 )

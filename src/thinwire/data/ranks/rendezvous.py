@@ -19,9 +19,9 @@ _held_at: Counter[str] = Counter()
 
 
 class Rendezvous:
-    def __init__(self, key: str) -> None:
-        self.key, self._rounds = key, itertools.count()
-        self.facts: list[dict[str, Any]] = []
+    def __init__(self, key: str, facts: list[dict[str, Any]]) -> None:
+        """`facts` has what each rank has said of its loader."""
+        self.key, self.facts, self._rounds = key, facts, itertools.count()
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If one rank fails, all raise, and so none is left waiting."""
@@ -65,11 +65,7 @@ def meet(site: str, own: dict[str, Any], priority: int) -> Rendezvous | None:
 
 
 def _join(site: str, own: dict[str, Any], priority: int) -> Rendezvous | None:
-    rendezvous, (rank, ranks) = (
-        Rendezvous(f"meeting/{site}/{_held_at[site]}"),
-        membership.current().place,
-    )
-    key = rendezvous.key
+    key, (rank, ranks) = f"rendezvous/{site}/{_held_at[site]}", membership.current().place
 
     def change(edit: Callable[[set[int]], set[int]]) -> bool:
         """Whether all are present. From then on nobody can leave."""
@@ -90,5 +86,4 @@ def _join(site: str, own: dict[str, Any], priority: int) -> Rendezvous | None:
         return None
     _held_at[site] += 1
     waiting.serve(key)
-    rendezvous.facts = [presence.read(f"{key}/{other}") for other in range(ranks)]
-    return rendezvous
+    return Rendezvous(key, [presence.read(f"{key}/{other}") for other in range(ranks)])

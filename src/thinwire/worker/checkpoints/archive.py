@@ -76,7 +76,7 @@ class Archive:
             write_together(directory, snapshots.pop(), draft)
         self._retention, self._last.unsaved = draft.retention, None
         self.earliest = self._newest = step
-        directory.as_keeper(lambda: self._prune(draft), "delete old steps")
+        directory.on_leaders(lambda: self._prune(draft), "delete old steps")
         self._write_best_weights()
         self._warn_if_not_finite(draft)
 
@@ -147,11 +147,8 @@ class Archive:
             for each in ([direction] if direction else DIRECTIONS)
         }
         best = _only_one(sorted(filter(None, winners), key=lambda each: each.score), directory)
-        is_whole = best in noted.values()
-        source, inventory = (
-            (directory, whole) if is_whole else (self._best_weights.directory, between)
-        )
-        _, contents, states = self._read(source, inventory.best_at(best.step))
+        inventory = whole if best in noted.values() else between
+        _, contents, states = self._read(inventory.directory, inventory.best_at(best.step))
         self._load(contents, states)
         return best.step
 
@@ -185,14 +182,14 @@ class Archive:
                 if entry.suffix:
                     directory.commit(entry)
 
-        directory.as_keeper(tidy, "tidy up")
+        directory.on_leaders(tidy, "tidy up")
         self._take_over(manifest)
         self._retention = replace(self._retention, last_finite=manifest.step)
         self.earliest = self._newest = manifest.step
         self.serial = max(self.serial, manifest.serial)
 
     def _take_over(self, manifest: Manifest | None) -> None:
-        listed = self.directory.as_keeper(self.directory.steps, "list checkpoints")
+        listed = self.directory.on_leaders(self.directory.steps, "list checkpoints")
         held = {step for steps in listed for step in steps or ()}
         earlier = manifest.retention if manifest else Retention()
         self._newest = max(held, default=-1)
@@ -225,10 +222,8 @@ class Archive:
             )
 
     def _warn_of_losses(self, inventory: Inventory, chosen: Candidate) -> None:
-        step = chosen.manifest.step
-        if passed_over := [
-            f"step {at}: {why}" for at, why in inventory.problems.items() if at > step
-        ]:
+        step, problems = chosen.manifest.step, inventory.problems
+        if passed_over := [f"step {at}: {why}" for at, why in problems.items() if at > step]:
             self.directory.warn(
                 f"resuming from step {step}, since a newer checkpoint in {self.directory.shown} "
                 f"cannot be used ({'; '.join(passed_over)}). It is renamed to unusable-*."

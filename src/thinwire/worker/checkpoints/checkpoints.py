@@ -128,9 +128,8 @@ class Checkpoints:
         number, request = self._vote.highest(step, self._listener.received, request)
         if number:
             self.save(step, score)
-            account = (
-                f"on {signal.Signals(number).name}, saved step {step} in {self._directory.shown}"
-            )
+            name = signal.Signals(number).name
+            account = f"on {name}, saved step {step} in {self._directory.shown}"
             if self._directory.is_leader:
                 say(f"{account}; run the same command to resume")
             self._listener.leave(number, account)
@@ -193,7 +192,7 @@ class Checkpoints:
     def _follow_members(self) -> None:
         """It communicates, so it waits for a call that every rank makes."""
         if self._directory.is_outdated:
-            self._vote.abandon()
+            self._vote.end(have_ranks_changed=True)
             self._vote = Vote()  # Each rank that stays makes its requests again.
             self._archive.follow_members()
 
@@ -203,7 +202,7 @@ class Checkpoints:
             if self._unclosed.detach() and is_clean and os.getpid() == self._listener.pid:
                 self._archive.save_on_close(waits=True)
         finally:
-            self._vote = Vote()  # The last one holds the process group.
+            self._vote.end(have_ranks_changed=self._directory.is_outdated)
             self._directory.release()
             self._listener.close()
 

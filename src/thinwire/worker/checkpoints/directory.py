@@ -67,7 +67,7 @@ class CheckpointDirectory:
         self.local_ranks = [each for each in range(size) if self.leaders[each] == self.leader]
         self.on_all(self.claim if self.is_leader else self.release, "take the lock")
 
-    def as_keeper(self, action: Callable[[], T], doing: str) -> list[T | None]:
+    def on_leaders(self, action: Callable[[], T], doing: str) -> list[T | None]:
         return self.on_all(lambda: action() if self.is_leader else None, doing)
 
     def on_all(self, action: Callable[[], T], doing: str) -> list[T]:

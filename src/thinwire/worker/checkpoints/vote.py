@@ -66,10 +66,12 @@ class Vote:
         self._last_vote, self._cast_at = self._calls, time.monotonic()
         return [max(column) for column in zip(*results, strict=True)]
 
-    def abandon(self) -> None:
-        """The ranks have changed, and one that has left may never cast its vote."""
-        if any(not work.is_completed() for work, _ in self._uncounted):
+    def end(self, *, have_ranks_changed: bool) -> None:
+        """A rank that has left may never cast its vote."""
+        if have_ranks_changed and any(not work.is_completed() for work, _ in self._uncounted):
             _abandoned.append(self)
+        else:
+            _groups.pop(self, None)
 
     def _count(self) -> list[list[int]]:
         if not self._uncounted:

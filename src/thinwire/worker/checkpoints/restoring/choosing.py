@@ -34,11 +34,11 @@ class Inventory:
     """Every rank comes to the same result."""
 
     def __init__(self, directory: CheckpointDirectory) -> None:
-        self._directory, self._leaders = directory, sorted(set(directory.leaders))
+        self.directory, self._leaders = directory, sorted(set(directory.leaders))
         self.problems: dict[int, str] = {}
         """Why each step that was once complete cannot be used."""
         found: dict[str, Candidate] = {}
-        for leader, listing in enumerate(directory.as_keeper(self._list, "list checkpoints")):
+        for leader, listing in enumerate(directory.on_leaders(self._list, "list checkpoints")):
             for step, suffix, facts in listing or ():
                 if isinstance(facts, dict):
                     manifest = Manifest.from_json(facts)
@@ -87,7 +87,7 @@ class Inventory:
                 return candidate
             if not candidate.was_completed:
                 continue  # A save that was cut short.
-            resized = candidate.manifest.ranks != self._directory.members.size
+            resized = candidate.manifest.ranks != self.directory.members.size
             if is_readable and (resized or len(candidate.entries) == len(self._leaders)):
                 return candidate  # No machine that is here lacks it, so the rest is gone for good.
             lacking = f"no machine has the part that {name_ranks(candidate.lost)} saved"
@@ -98,10 +98,10 @@ class Inventory:
 
     def _list(self) -> list[tuple[int, str, Any]]:
         listing: list[tuple[int, str, Any]] = []
-        for entry in self._directory.entries():
+        for entry in self.directory.entries():
             try:
                 if entry.suffix != DISCARDED:
-                    manifest = Manifest.read(self._directory.path(entry))
+                    manifest = Manifest.read(self.directory.path(entry))
                     if manifest.step != entry.step:
                         raise Damaged(f"it holds step {manifest.step}; give it back that name")
                     listing.append((*entry, dataclasses.asdict(manifest)))
@@ -110,7 +110,7 @@ class Inventory:
         return listing
 
     def _damage_to(self, candidate: Candidate) -> str | None:
-        directory, problems = self._directory, []
+        directory, problems = self.directory, []
         results = directory.on_all(
             lambda: dict(self._check_own_share(candidate)), "read a checkpoint"
         )
@@ -123,7 +123,7 @@ class Inventory:
         return next(iter(problems), None)
 
     def _check_own_share(self, candidate: Candidate) -> Iterator[tuple[str, str | None]]:
-        directory = self._directory
+        directory = self.directory
         if (entry := candidate.entries.get(directory.leader)) is None:
             return
         folder = directory.path(entry)
@@ -149,4 +149,4 @@ class Inventory:
                 "place, and only its unsent gradients are lost."
             )
         lines = [f"  step {step}: {problem}" for step, problem in newest]
-        return "\n".join([f"{subject} in {self._directory.shown} can be read:", *lines, advice])
+        return "\n".join([f"{subject} in {self.directory.shown} can be read:", *lines, advice])

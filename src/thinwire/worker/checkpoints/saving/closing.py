@@ -15,6 +15,7 @@ from thinwire.basics import files
 from thinwire.worker.checkpoints.directory import CLOSING, PARTIAL, CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.manifest import Manifest
 from thinwire.worker.checkpoints.saving.snapshot import Snapshot
+from thinwire.worker.checkpoints.saving.writers import write_files
 
 _QUIET_SECONDS = 5
 """A rank that comes later still completes the checkpoint, but the others have gone on by then."""
@@ -34,7 +35,7 @@ class ClosingWriter:
         try:
             self._notes.mkdir(parents=True, exist_ok=True)
             shared, writes_shared = self._divide(snapshot)
-            written = snapshot.write(self._folder, rank, shared, writes_shared=writes_shared)
+            written = write_files(snapshot, self._folder, rank, shared, writes_shared)
             note = dataclasses.replace(draft, files=written, here=list(written))
             with files.replacing(self._note(rank)) as partial:
                 partial.write_text(json.dumps(dataclasses.asdict(note)))

@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from thinwire.data.faults import Fault
+from thinwire.data.bad_samples.faults import Fault
 from thinwire.diagnose.secrets import redact
 from thinwire.terminal import say
 
