@@ -12,7 +12,7 @@ from support.commands import in_process
 from support.forked import Job
 from thinwire.cli.main import main
 from thinwire.recipes import loop
-from thinwire.recipes.image.samples import Samples
+from thinwire.recipes.image.transforms import Samples
 
 TINY = ["--layers", "1", "--width", "32", "--context", "16"]
 TEXT = ["text", "train", "story.txt", *TINY, "--steps", "20"]

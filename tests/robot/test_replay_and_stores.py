@@ -17,7 +17,7 @@ from support.robots import RedisServer, episode, name, new_replay, reopened
 from thinwire import ThinwireError, UsageError
 from thinwire.recipes.robot.options import CommonOptions, Environment
 from thinwire.recipes.robot.packets import pack
-from thinwire.recipes.robot.publisher import Publisher
+from thinwire.recipes.robot.protocol import Publisher
 from thinwire.recipes.robot.receiver import Receiver
 from thinwire.recipes.robot.replay import Index, Replay
 from thinwire.recipes.robot.spaces import Spaces

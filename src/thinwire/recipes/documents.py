@@ -1,18 +1,20 @@
-"""Small files that are read whole, however an editor saved them: text, JSON and YAML."""
+"""Small files that are read whole: text and JSON."""
 
+import dataclasses
 import json
 import reprlib
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from thinwire import ThinwireError, UsageError
-from thinwire.recipes.extras import from_extra
+from thinwire.files import replacing
 from thinwire.recipes.memory import must_fit_in_memory
 from thinwire.recipes.reading import open_text, require_text
 
+T = TypeVar("T")
+
 MAX_BYTES = 2**30
-MAX_YAML_BYTES = 2**20
 
 _PIECE_CHARACTERS = 2**20
 
@@ -54,27 +56,19 @@ def read_json(path: Path) -> Any:
         raise ThinwireError(f"{path} cannot be read as JSON: {error}") from None
 
 
-def read_yaml(path: Path, extra: str) -> dict[Any, Any]:
-    yaml, text = from_extra(extra, "yaml"), read_text(path, MAX_YAML_BYTES)
-
-    def mapping(loader: Any, node: Any) -> Any:
-        """PyYAML would let the later of two equal keys win in silence."""
-        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
-        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
-            raise yaml.MarkedYAMLError(
-                problem=f"{brief(repeated[0])} is there twice", problem_mark=node.start_mark
-            )
-        return loader.construct_yaml_map(node)
-
-    safe_loader: Any = type("Loader", (yaml.SafeLoader,), {})
-    safe_loader.add_constructor("tag:yaml.org,2002:map", mapping)
+def read_record(path: Path, version: int, build: Callable[..., T], if_damaged: str) -> T | None:
+    """One of our own JSON files, if it exists. `build` takes its fields by keyword."""
+    if not path.exists():
+        return None
+    fields = read_json(path)
     try:
-        content = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), safe_loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise UsageError(f"{path}, line {line}, is not YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read as YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold lines of `key: value`; it has {brief(content)}")
-    return content
+        if (found := fields.pop("format")) != version:
+            raise ThinwireError(f"{path} has format {found!r}; upgrade thinwire to read it")
+        return build(**fields)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ThinwireError(f"{path} {if_damaged}") from None
+
+
+def write_record(path: Path, version: int, record: Any) -> None:
+    with replacing(path, durable=True) as partial:
+        partial.write_text(json.dumps({"format": version, **dataclasses.asdict(record)}) + "\n")

@@ -5,7 +5,6 @@ import itertools
 import math
 import time
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -120,8 +119,12 @@ def _evaluate_and_save(
     earlier, run.best = run.best, score if run.best is None else better(run.best, score)
     if task.schedule:
         task.schedule.note(done, score)
-    for name in task.model_files(done, run.best != earlier):
-        job.on_rank_0(partial(save_model, run.folder, task.model, task.recipe, task.details, name))
+
+    def save() -> None:
+        for name in task.model_files(done, run.best != earlier):
+            save_model(run.folder, task.model, task.recipe, task.details, name)
+
+    job.on_rank_0(save)
     return score
 
 

@@ -28,7 +28,8 @@ class LoopState(RunState):
     """Settings that are not part of the identity may change within a run, with a note."""
 
     def __init__(self, job: thinwire.Job, task: Task, options: Training) -> None:
-        identity = {"recipe": task.recipe, "seed": options.seed, "method": options.method}
+        method = thinwire.methods.family(options.spec)
+        identity = {"recipe": task.recipe, "seed": options.seed, "method": method}
         identity |= task.identity or task.details
         super().__init__(identity, task.data, options.run_dir, options.allow_new_data)
         settings = dataclasses.asdict(options)

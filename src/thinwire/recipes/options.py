@@ -1,18 +1,19 @@
 """The flags that every recipe's `train` takes."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from tyro.conf import arg
 
-import thinwire
 from thinwire import Launch, UsageError
 from thinwire.recipes.files import MODEL
 
-OptionalInt = Annotated[int | None, arg(metavar="INT")]
-OptionalFloat = Annotated[float | None, arg(metavar="FLOAT")]
+T = TypeVar("T")
+MaybeInt = Annotated[int | None, arg(metavar="INT")]
+MaybeFloat = Annotated[float | None, arg(metavar="FLOAT")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +49,6 @@ class Training(Launch):
         return self.run_dir / MODEL
 
     @property
-    def method(self) -> str:
-        return thinwire.methods.family(self.spec)
-
-    @property
     def uses_dgc(self) -> bool:
         return uses_dgc(self.spec)
 
@@ -70,6 +67,13 @@ class Training(Launch):
             return f"dgc:{','.join(given + added)}" if family(spec) == "dgc" else spec
 
         return ";".join(f"{pattern}={completed(spec)}" for pattern, spec in rules_in(self.spec))
+
+
+def overridden(defaults: T, flags: object) -> T:
+    """`defaults`, with each field for which a flag of its name was given."""
+    whole: Any = defaults
+    given = {field.name: getattr(flags, field.name, None) for field in dataclasses.fields(whole)}
+    return dataclasses.replace(whole, **{k: v for k, v in given.items() if v is not None})
 
 
 def uses_dgc(spec: str) -> bool:
@@ -95,6 +99,10 @@ def require_share(options: object, *names: str, or_one: bool = False) -> None:
             raise UsageError(f"--{name.replace('_', '-')} must be from 0 to {bound}; got {value}")
 
 
-def require_seed(seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise UsageError(f"--seed must be from 0 to {2**32 - 1}; got {seed}")
+def require_between(flag: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise UsageError(f"{flag} must be from {least:,.12g} to {most:,.12g}; got {value}")
+
+
+def require_seed(seed: int | None) -> None:
+    require_between("--seed", seed, 0, 2**32 - 1)

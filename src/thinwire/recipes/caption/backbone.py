@@ -12,16 +12,15 @@ from torch import Tensor
 from thinwire import ThinwireError, UsageError
 from thinwire.recipes.caption.frames import RowFrames
 from thinwire.recipes.extras import from_extra
+from thinwire.recipes.options import require_between
 
-SIDES = range(16, 1025)
-
+_SIDES = (16, 1024)
 _PIXELS_AT_ONCE = {"cpu": 2**18, "cuda": 2**23}
 
 
 class Backbone:
     def __init__(self, name: str, side: int | None, device: torch.device) -> None:
-        if side is not None and side not in SIDES:
-            raise UsageError(f"--image-size must be from {SIDES[0]} to {SIDES[-1]}; got {side}")
+        require_between("--image-size", side, *_SIDES)
         self._device = device
         model, settings, self._has_own_pooler = _load(name)
         self._model = model.to(device, torch.float32).eval()

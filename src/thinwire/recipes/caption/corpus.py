@@ -1,6 +1,5 @@
 """The videos that can be used, and what is wrong with the others."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -121,7 +120,3 @@ class Corpus:
                 if event.start > seconds + _SECONDS_OF_SLACK or event.end < 0:
                     raise ThinwireError(f"{segment} is outside the features' {seconds:.1f} s")
                 yield event
-
-
-def usual_widths(videos: list[Video]) -> tuple[int, ...]:
-    return Counter(video.widths for video in videos).most_common(1)[0][0]

@@ -18,7 +18,7 @@ from thinwire.recipes.caption.frames import SUFFIXES, FrameReader
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.files import visible_files, writing_in
 from thinwire.recipes.memory import must_fit_in_memory
-from thinwire.recipes.options import OptionalInt, require_positive
+from thinwire.recipes.options import MaybeInt, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Extracting:
     """Where the features go, in the same subfolders."""
     backbone: str = "facebook/dinov2-small"
     """An image model's name on Hugging Face, or its folder."""
-    image_size: OptionalInt = None
+    image_size: MaybeInt = None
     """The side that frames are brought to: by default, the backbone's own."""
     motion: bool = False
     """Add a second stream, from how each frame changes. It takes twice as long."""

@@ -1,7 +1,5 @@
 """Feature files, mapped into memory: a row for each half second, in one or two streams."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thinwire import ThinwireError
-from thinwire.files import replacing
-from thinwire.recipes.documents import read_json
+from thinwire.recipes.documents import read_record, write_record
 from thinwire.recipes.files import writing_in
 from thinwire.recipes.reading import require_fetched
 
@@ -38,20 +35,14 @@ class Extraction:
         return f"--backbone {self.backbone} --image-size {self.image_size}{motion}"
 
     def write(self, root: Path) -> None:
-        with writing_in(root), replacing(root / RECORD) as partial:
-            partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}) + "\n")
+        with writing_in(root):
+            write_record(root / RECORD, FORMAT, self)
 
     @classmethod
     def of(cls, root: Path) -> "Extraction | None":
-        if not (path := root / RECORD).exists():
-            return None
-        record = read_json(path)
-        try:
-            if (version := record.pop("format")) != FORMAT:
-                raise ThinwireError(f"{path} has format {version!r}; upgrade thinwire to read it")
-            return cls(**record)
-        except (AttributeError, KeyError, TypeError):
-            raise ThinwireError(f"{path} was not written by `thinwire caption extract`") from None
+        return read_record(
+            root / RECORD, FORMAT, cls, "was not written by `thinwire caption extract`"
+        )
 
 
 class VideoFeatures(Protocol):
@@ -108,13 +99,10 @@ def _mapped(path: Path) -> NDArray[Any]:
             require_fetched(path, file.read(64))
         raise ThinwireError(f"{path} is cut short, or is not a .npy of numbers ({error})") from None
     # A pooling layer leaves sides of length 1.
-    if array.ndim < 2 or array.dtype.kind not in "fiu" or not 0 < array.size == _cells(array):
+    has_rows = array.ndim > 1 and 0 < array.size == len(array) * max(array.shape[1:])
+    if not has_rows or array.dtype.kind not in "fiu":
         raise ThinwireError(
             f"{path} should hold a row of numbers for each moment, but has {array.dtype} of shape "
             f"{array.shape}"
         )
     return array.reshape(len(array), -1)
-
-
-def _cells(array: NDArray[Any]) -> int:
-    return len(array) * max(array.shape[1:])

@@ -8,13 +8,14 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from thinwire import UsageError
-from thinwire.recipes.caption.shape import PRESETS, Settings, Sizes, overridden
+from thinwire.recipes.caption.shape import PRESETS, Settings, Sizes
 from thinwire.recipes.caption.sources import Sources
 from thinwire.recipes.files import BEST
 from thinwire.recipes.options import (
-    OptionalFloat,
-    OptionalInt,
+    MaybeFloat,
+    MaybeInt,
     Training,
+    overridden,
     require_positive,
     require_share,
 )
@@ -42,21 +43,21 @@ class CaptionTraining(Sources, Training):
     """Leave out the motion stream, though some videos have one."""
     min_word_count: int = 5
     """Words that the training captions have less often are unknown."""
-    slide_window_stride: OptionalInt = None
+    slide_window_stride: MaybeInt = None
     """Rows between a long video's windows: by default, half a window."""
     pos_thresh: float = 0.7
     """An anchor with this IoU with an event is positive."""
     neg_thresh: float = 0.3
     """One with less than this with every event is negative."""
-    train_sample: OptionalInt = None
+    train_sample: MaybeInt = None
     """Anchors in each example: half positive, and half negative."""
-    max_epochs: OptionalInt = None
+    max_epochs: MaybeInt = None
     """Passes over the events."""
-    batch_size: OptionalInt = None
+    batch_size: MaybeInt = None
     """Events in each rank's batch."""
     optim: Literal["sgd", "adam"] | None = None
     """sgd has Nesterov's momentum of 0.95, and a weight decay of 1e-5."""
-    lr: Annotated[OptionalFloat, arg(aliases=["--learning-rate"])] = None
+    lr: Annotated[MaybeFloat, arg(aliases=["--learning-rate"])] = None
     """By default 0.1 for sgd, and 0.2 / --d-model for adam."""
     patience_epoch: int = 1
     """Epochs without a better validation loss to bear before the rate shrinks."""
@@ -76,11 +77,11 @@ class CaptionTraining(Sources, Training):
     """Blend the learned mask with the segment's window, by the proposal's score."""
     sample_prob: float = 0.0
     """Scheduled sampling: how often the decoder is fed its own word."""
-    in_emb_dropout: OptionalFloat = None
+    in_emb_dropout: MaybeFloat = None
     """The share of rows to drop."""
-    attn_dropout: OptionalFloat = None
+    attn_dropout: MaybeFloat = None
     """Dropout in the encoder."""
-    cap_dropout: OptionalFloat = None
+    cap_dropout: MaybeFloat = None
     """Dropout in the decoder."""
     workers: Annotated[int, arg(aliases=["--num-workers"])] = 0
     """Processes that load features, for each rank."""

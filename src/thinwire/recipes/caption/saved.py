@@ -10,10 +10,11 @@ import torch
 from thinwire import UsageError
 from thinwire.recipes.caption.features import Extraction
 from thinwire.recipes.caption.model import MaskedTransformer
-from thinwire.recipes.caption.shape import Shape, overridden
+from thinwire.recipes.caption.shape import Shape
 from thinwire.recipes.caption.vocabulary import Vocabulary
 from thinwire.recipes.files import BEST
 from thinwire.recipes.model_files import load_model
+from thinwire.recipes.options import overridden
 
 RECIPE = "caption"
 

@@ -1,14 +1,11 @@
 """The model's sizes, the flags that set them, and the presets."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from thinwire import UsageError
 from thinwire.recipes.caption.anchors import Spans, anchor_spans
-from thinwire.recipes.options import OptionalInt
-
-T = TypeVar("T")
+from thinwire.recipes.options import MaybeInt, require_between
 
 _LARGEST = {
     "d_model": 8192,
@@ -38,9 +35,7 @@ class Shape:
     def check(self) -> None:
         for name, largest in _LARGEST.items():
             least = 3 if name == "max_sentence_len" else 1
-            if not least <= (value := getattr(self, name)) <= largest:
-                flag = name.replace("_", "-")
-                raise UsageError(f"--{flag} must be from {least} to {largest}; got {value}")
+            require_between(f"--{name.replace('_', '-')}", getattr(self, name), least, largest)
         if self.d_model % 8 or self.d_model % self.n_heads:
             raise UsageError(
                 f"--d-model must be a multiple of 8 and of --n-heads ({self.n_heads}); "
@@ -55,19 +50,19 @@ class Shape:
 class Sizes:
     """The model's sizes: by default the preset's, or those of --start-from."""
 
-    d_model: OptionalInt = None
+    d_model: MaybeInt = None
     """The model's width."""
-    d_hidden: OptionalInt = None
+    d_hidden: MaybeInt = None
     """The feed-forward layers' width."""
-    n_layers: OptionalInt = None
+    n_layers: MaybeInt = None
     """Layers of the encoder, and of the decoder."""
-    n_heads: OptionalInt = None
+    n_heads: MaybeInt = None
     """Attention heads."""
-    slide_window_size: OptionalInt = None
+    slide_window_size: MaybeInt = None
     """Rows that the model sees at once."""
-    stride_factor: OptionalInt = None
+    stride_factor: MaybeInt = None
     """Anchors of k rows lie ceil(k / this) rows apart."""
-    max_sentence_len: OptionalInt = None
+    max_sentence_len: MaybeInt = None
     """Tokens in a caption, with its two markers."""
 
 
@@ -98,10 +93,3 @@ PRESETS = {
         ),
     ),
 }
-
-
-def overridden(defaults: T, flags: object) -> T:
-    """`defaults`, with each field for which a flag of its name was given."""
-    whole: Any = defaults
-    given = {field.name: getattr(flags, field.name, None) for field in dataclasses.fields(whole)}
-    return dataclasses.replace(whole, **{k: v for k, v in given.items() if v not in (None, ())})

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from tyro.conf import arg
 
 from thinwire import UsageError
-from thinwire.recipes.documents import brief, read_yaml
+from thinwire.recipes.documents import brief
+from thinwire.recipes.yaml_files import YamlValues, as_whole
 
 _File = Annotated[Path | None, arg(metavar="FILE")]
 
@@ -67,24 +68,13 @@ def _read_settings(path: Path) -> dict[str, Any]:
         "feature_root": ("a path", place),
         "dur_file": ("a path", place),
         "densecap_references": ("a list of paths", lambda value: (*map(place, listed(value)),)),
-        "kernel_list": ("a list of whole numbers", lambda value: (*map(_whole, listed(value)),)),
+        "kernel_list": ("a list of whole numbers", lambda value: (*map(as_whole, listed(value)),)),
     }
-    settings: dict[str, Any] = {}
-    for key, value in read_yaml(path, "caption").items():
-        if key not in readers:
-            raise UsageError(
-                f"{path} sets {brief(key)}, but may set only {', '.join(readers)}. Give any other "
-                "setting as a flag"
-            )
-        expected, read = readers[key]
-        try:
-            settings |= {} if value in (None, "") else {key: read(value)}
-        except (KeyError, TypeError, ValueError, RuntimeError):
-            raise UsageError(f"{path}: {key} must be {expected}; got {brief(value)}") from None
-    return settings
-
-
-def _whole(value: Any) -> int:
-    if isinstance(value, bool | float):
-        raise TypeError(value)
-    return int(value)
+    values = YamlValues(path, "caption")
+    settings = {key: values.take(key, read, expected) for key, (expected, read) in readers.items()}
+    if values.left:
+        raise UsageError(
+            f"{path} sets {brief(next(iter(values.left)))}, but may set only {', '.join(readers)}. "
+            "Give any other setting as a flag"
+        )
+    return {key: value for key, value in settings.items() if value is not None}

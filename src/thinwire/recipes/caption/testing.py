@@ -22,7 +22,7 @@ from thinwire.recipes.caption.scoring import score
 from thinwire.recipes.caption.shape import Sizes
 from thinwire.recipes.caption.sources import Sources
 from thinwire.recipes.devices import choose_device
-from thinwire.recipes.options import OptionalInt, require_positive, require_share
+from thinwire.recipes.options import MaybeInt, require_positive, require_share
 
 _NEAR_DUPLICATES = 0.9
 
@@ -39,7 +39,7 @@ class Testing(Sources):
     """Where they go."""
     batch_size: int = 8
     """Videos to work on at once."""
-    slide_window_stride: OptionalInt = None
+    slide_window_stride: MaybeInt = None
     """Rows between a long video's windows: by default, half a window."""
     pos_thresh: float = 0.7
     """Anchors that score more are candidates."""

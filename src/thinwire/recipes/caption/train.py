@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +13,19 @@ from torch import Tensor, nn
 import thinwire
 from thinwire import ThinwireError, UsageError, derive_seed
 from thinwire.recipes.caption import anchors, saved
-from thinwire.recipes.caption.corpus import Corpus, Video, usual_widths
+from thinwire.recipes.caption.corpus import Corpus, Video
 from thinwire.recipes.caption.examples import Examples
 from thinwire.recipes.caption.inference import stride_for
 from thinwire.recipes.caption.model import LOSSES, Example, MaskedTransformer
 from thinwire.recipes.caption.options import CaptionTraining
 from thinwire.recipes.caption.plateau import Plateau
-from thinwire.recipes.caption.shape import PRESETS, Shape, overridden
+from thinwire.recipes.caption.shape import PRESETS, Shape
 from thinwire.recipes.caption.vocabulary import Vocabulary, frequent_words
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.files import open_run_folder
 from thinwire.recipes.loading import Epochs, loader_of
 from thinwire.recipes.loop import fit
+from thinwire.recipes.options import overridden
 from thinwire.recipes.task import Task
 
 
@@ -42,11 +44,12 @@ def prepare(options: CaptionTraining) -> Prepared:
     sources, subsets = options.completed(), dict.fromkeys(options.train_data_folder)
     corpus = Corpus(sources, [*subsets, options.val_data_folder])
     streams = 1 + (not options.no_motion and corpus.has_motion())
-    read = functools.partial(corpus.videos, with_events=True)
-    read = functools.partial(read, streams=len(first.model.shape.streams) if first else streams)
+    streams = len(first.model.shape.streams) if first else streams
+    read = functools.partial(corpus.videos, streams=streams, with_events=True)
     splits = [[video for name in subsets for video in read(name)], read(options.val_data_folder)]
     if splits[0]:
-        widths = first.model.shape.streams if first else usual_widths(splits[0])
+        usual = statistics.mode(video.widths for video in splits[0])
+        widths = first.model.shape.streams if first else usual
         whose = "the model's" if first else "most"
         splits = [corpus.of_widths(videos, widths, whose) for videos in splits]
     remarks = corpus.remarks + corpus.bad_videos.check_limit()

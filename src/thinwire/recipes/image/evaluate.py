@@ -17,9 +17,8 @@ import thinwire
 from thinwire.console import say
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import BUILT_IN, build_model
-from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
-from thinwire.recipes.image.transforms import View
+from thinwire.recipes.image.transforms import Samples, View
 from thinwire.recipes.loading import loader_of
 from thinwire.recipes.model_files import load_model
 from thinwire.recipes.options import require_positive

@@ -19,13 +19,12 @@ from thinwire.recipes.image.evaluate import held_out, score
 from thinwire.recipes.image.formats import load_images
 from thinwire.recipes.image.models import build_model, channels_for
 from thinwire.recipes.image.presets import PRESETS, Augmentation, Schedule
-from thinwire.recipes.image.samples import Samples
 from thinwire.recipes.image.splits import Images, Split
-from thinwire.recipes.image.transforms import MAX_SIDE, View, stored_image
+from thinwire.recipes.image.transforms import MAX_SIDE, Samples, View, stored_image
 from thinwire.recipes.loading import Epochs, loader_of
 from thinwire.recipes.loop import fit
 from thinwire.recipes.model_files import load_model
-from thinwire.recipes.options import OptionalFloat, OptionalInt, Training, require_positive
+from thinwire.recipes.options import MaybeFloat, MaybeInt, Training, overridden, require_positive
 from thinwire.recipes.task import Task
 
 _LARGEST_KEPT_SIDE = 64
@@ -48,17 +47,17 @@ class ImageTraining(Training):
     """Random changes to training images. Name only those that cannot change an image's class."""
     model: Annotated[str | None, arg(metavar="NAME")] = None
     """resnet20, resnet110, or package.module:factory."""
-    epochs: OptionalInt = None
+    epochs: MaybeInt = None
     """Passes over the data. The schedule stretches to fit."""
-    batch_size: OptionalInt = None
+    batch_size: MaybeInt = None
     """Images in each rank's batch."""
-    lr: OptionalFloat = None
+    lr: MaybeFloat = None
     """Learning rate for one batch. The peak is this × ranks × --accumulate."""
-    weight_decay: OptionalFloat = None
+    weight_decay: MaybeFloat = None
     """SGD's weight decay."""
-    warmup_epochs: OptionalFloat = None
+    warmup_epochs: MaybeFloat = None
     """Warm-up of the rate, and under `cifar` of dgc's density: 5, or a tenth of a short run."""
-    image_size: OptionalInt = None
+    image_size: MaybeInt = None
     """The side that images are brought to."""
     workers: int = 0
     """Processes that load images, for each rank."""
@@ -75,12 +74,8 @@ class ImageTraining(Training):
     @property
     def schedule(self) -> Schedule:
         preset = PRESETS[self.preset or "cifar"]
-        flags = {
-            field.name: getattr(self, field.name, None) for field in dataclasses.fields(preset)
-        }
         warmup = min(preset.warmup_epochs, (self.epochs or preset.epochs) / 10)
-        given = {name: value for name, value in flags.items() if value is not None}
-        return dataclasses.replace(dataclasses.replace(preset, warmup_epochs=warmup), **given)
+        return overridden(dataclasses.replace(preset, warmup_epochs=warmup), self)
 
 
 @dataclass(frozen=True)

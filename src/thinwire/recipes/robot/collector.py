@@ -12,8 +12,8 @@ from thinwire.console import redact, say
 from thinwire.recipes.resuming import AFRESH
 from thinwire.recipes.robot.episodes import Episode
 from thinwire.recipes.robot.log import Outcome
-from thinwire.recipes.robot.options import Environment, TrainerOptions
-from thinwire.recipes.robot.publisher import Publisher
+from thinwire.recipes.robot.options import TrainerOptions
+from thinwire.recipes.robot.protocol import Publisher
 from thinwire.recipes.robot.receiver import Receiver
 from thinwire.recipes.robot.replay import Index, Replay, read_index
 from thinwire.recipes.robot.spaces import Spaces
@@ -26,7 +26,7 @@ REPLAY = "replay"
 _LAST_POST_SECONDS = 10
 
 
-class Collected(NamedTuple):
+class Totals(NamedTuple):
     """Over all machines, since the run began."""
 
     transitions: int
@@ -41,9 +41,8 @@ class Collected(NamedTuple):
 class Collector:
     """A machine's first rank takes that machine's share of the episodes."""
 
-    def __init__(
-        self, job: thinwire.Job, options: TrainerOptions, environment: Environment
-    ) -> None:
+    def __init__(self, job: thinwire.Job, options: TrainerOptions) -> None:
+        environment = options.environment()
         self._job, self._task, self._run_dir = job, str(environment), options.folder
         self._store, self._has_buffer = open_store(options), job.local_rank == 0
         owners = job.gather(self._has_buffer)
@@ -57,9 +56,8 @@ class Collector:
             self.publisher = Publisher(
                 self._store, self._run, environment.without_secrets(), options.queue_size
             )
-        self._outage = WaitReporter(
-            "the trainer" + f" on {socket.gethostname()}" * (self._machines > 1)
-        )
+        where = f" on {socket.gethostname()}" * (self._machines > 1)
+        self._outage = WaitReporter(f"the trainer{where}")
         self._receiver: Receiver | None = None
 
     def spaces(self) -> Spaces:
@@ -100,7 +98,7 @@ class Collector:
             self._receiver = Receiver(self._store, self._replay, self._run_dir, *place)
         return self._replay
 
-    def exchange(self, wanted: float, from_rank_0: Any = None) -> Collected:
+    def exchange(self, wanted: float, from_rank_0: Any = None) -> Totals:
         """Take episodes until there are `wanted` more transitions, and post rank 0's status."""
 
         def take() -> list[Any]:
@@ -119,13 +117,11 @@ class Collector:
             outcomes = [(e.total_reward, len(e), e.success, e.noise) for e in arrived]
             return [index.transitions, index.episodes, self._replay.is_empty, outcomes, from_rank_0]
 
-        transitions, episodes, empty, outcomes, passed_along = zip(
-            *self._job.together(take), strict=True
-        )
+        transitions, episodes, empty, outcomes, passed = zip(*self._job.together(take), strict=True)
         new = [Outcome(*each) for listed in outcomes for each in listed]
         if new and not self._receiver:
             self._replay.refresh()
-        return Collected(sum(transitions), sum(episodes), any(empty), new, passed_along[0])
+        return Totals(sum(transitions), sum(episodes), any(empty), new, passed[0])
 
     def finish(self) -> None:
         """Tell the samplers, if the database allows that soon."""

@@ -66,7 +66,7 @@ def run_trainer(given: TrainerOptions, arguments: Sequence[str]) -> int:
     signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))  # That saves.
     if all(job.gather(options.fresh and os.environ.get(_RESTARTS_VARIABLE, "0") == "0")):
         thinwire.start_afresh(options.folder, [REPLAY, SET_ASIDE, *MODEL_FILES])
-    Trainer(job, options, options.environment()).run()
+    Trainer(job, options).run()
     return 0
 
 

@@ -12,7 +12,13 @@ from tyro.conf import arg
 
 from thinwire import Launch, UsageError
 from thinwire.console import redact
-from thinwire.recipes.options import OptionalFloat, OptionalInt, require_positive, require_seed
+from thinwire.recipes.options import (
+    MaybeFloat,
+    MaybeInt,
+    require_between,
+    require_positive,
+    require_seed,
+)
 from thinwire.recipes.robot.settings import FOR_THE_PEG, Layers, require_in_range
 from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
 
@@ -70,10 +76,6 @@ class TaskOptions:
                 options[key] = text
         return Environment(self.env or default, options)
 
-    @property
-    def names_a_task(self) -> bool:
-        return bool(self.env or self.env_options)
-
 
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions(TaskOptions):
@@ -85,7 +87,7 @@ class CommonOptions(TaskOptions):
     """redis://[USER:PASSWORD@]HOST[:PORT][/DB]. By default, SQLite in the run folder."""
     prefix: Annotated[str | None, arg(metavar="NAME")] = None
     """Keeps runs on one Redis apart: by default, robot."""
-    seed: OptionalInt = None
+    seed: MaybeInt = None
     """Fixes the first weights and the batches' draws: by default 0. Episodes always differ."""
 
     @property
@@ -118,7 +120,7 @@ class CommonOptions(TaskOptions):
 
     def check(self) -> None:
         self.environment()
-        require_seed(self.seed or 0)
+        require_seed(self.seed)
         if self.prefix is not None and not re.fullmatch(r"[\w.:-]{1,100}", self.prefix):
             raise UsageError("--prefix takes up to 100 letters, digits and the marks _.:-")
 
@@ -127,15 +129,14 @@ class CommonOptions(TaskOptions):
 class SamplerOptions(CommonOptions):
     """Play episodes for a trainer, until it has finished. The task is by default the trainer's."""
 
-    samplers: Annotated[OptionalInt, arg(aliases=["--train"])] = None
+    samplers: Annotated[MaybeInt, arg(aliases=["--train"])] = None
     """Processes, each with a simulator: by default 1."""
     sampler_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
     """Start a sampler again when one step takes this long. By default it is only reported."""
 
     def check(self) -> None:
         super().check()
-        if self.samplers is not None and not 0 < self.samplers <= MAX_SAMPLERS:
-            raise UsageError(f"--samplers must be from 1 to {MAX_SAMPLERS}; got {self.samplers}")
+        require_between("--samplers", self.samplers, 1, MAX_SAMPLERS)
         if self.sampler_timeout is not None and not self.sampler_timeout >= 1:
             raise UsageError("--sampler-timeout must be 1 second or more")
 
@@ -144,9 +145,9 @@ class SamplerOptions(CommonOptions):
 class TrainerOptions(CommonOptions, Launch):
     """Train with TD3 on what samplers send. Flags left at None follow --config, or the task."""
 
-    max_updates: OptionalInt = None
+    max_updates: MaybeInt = None
     """Stop after so many updates in all."""
-    max_minutes: OptionalFloat = None
+    max_minutes: MaybeFloat = None
     """Stop after so long in all."""
     fresh: bool = False
     """Start again, and move any earlier run to previous-N/."""
@@ -158,31 +159,31 @@ class TrainerOptions(CommonOptions, Launch):
     """Episodes that may wait in the database. Samplers pause while it is full."""
     hidden: Annotated[tuple[int, ...] | None, arg(metavar="UNITS ...")] = None
     """The layers of the actor, and of each critic."""
-    batch_size: OptionalInt = None
+    batch_size: MaybeInt = None
     """Transitions in each rank's batch."""
-    n_step: OptionalInt = None
+    n_step: MaybeInt = None
     """Rewards that are added up before a critic's value takes over."""
-    gamma: OptionalFloat = None
+    gamma: MaybeFloat = None
     """The discount."""
-    actor_lr: OptionalFloat = None
+    actor_lr: MaybeFloat = None
     """Adam's rate for the actor."""
-    critic_lr: OptionalFloat = None
+    critic_lr: MaybeFloat = None
     """And for the critics."""
-    actor_delay: OptionalInt = None
+    actor_delay: MaybeInt = None
     """Updates of the critics for each of the actor and the targets."""
-    noise: OptionalFloat = None
+    noise: MaybeFloat = None
     """Exploration in nine episodes of ten, for actions from -1 to 1."""
-    buffer_size: OptionalInt = None
+    buffer_size: MaybeInt = None
     """Frames that each machine's replay buffer holds."""
-    min_transitions: OptionalInt = None
+    min_transitions: MaybeInt = None
     """Collected with random actions, before the first update."""
-    max_updates_per_sample: OptionalFloat = None
+    max_updates_per_sample: MaybeFloat = None
     """The trainer waits rather than draw more transitions than this for each one collected."""
-    min_updates_per_sample: OptionalFloat = None
+    min_updates_per_sample: MaybeFloat = None
     """The samplers wait rather than let it draw fewer."""
-    log_every: OptionalInt = None
+    log_every: MaybeInt = None
     """Updates between records of the metrics."""
-    save_every: OptionalInt = None
+    save_every: MaybeInt = None
     """Updates between checkpoints. One is also saved each minute."""
 
     def given(self) -> dict[str, Any]:
@@ -202,8 +203,7 @@ class TrainerOptions(CommonOptions, Launch):
         require_positive(self, "max_updates", "keep", "queue_size")
         if self.max_minutes != math.inf:
             require_positive(self, "max_minutes")
-        if not 0 <= (self.noise or 0) <= 10:
-            raise UsageError(f"--noise must be from 0 to 10; got {self.noise}")
+        require_between("--noise", self.noise, 0, 10)
         if self.machines[1] > 1 and not self.db:
             raise UsageError("a trainer on several machines needs --db redis://HOST")
 

@@ -1,14 +1,17 @@
 """What a trainer and its samplers tell each other through the store, besides episodes."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
+from thinwire import ThinwireError
 from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.packets import Malformed, pack, unpack
-from thinwire.recipes.robot.spaces import Spaces
-from thinwire.recipes.robot.stores.store import Store
+from thinwire.recipes.robot.spaces import Arrays, Spaces
+from thinwire.recipes.robot.stores.store import Store, Unreachable
 
 STATUS, SPACES, WEIGHTS = "status", "spaces", "weights"
 
@@ -65,3 +68,46 @@ def read_spaces(store: Store, trainer: str) -> Spaces | None:
     with reading(store, SPACES):
         data = unpack(packet)[0]
         return Spaces.of(data["spaces"]) if data["trainer"] == trainer else None
+
+
+class Publisher:
+    """Rank 0 keeps the status and the weights in the store up to date."""
+
+    def __init__(self, store: Store, run: str, environment: Environment, queue_size: int) -> None:
+        self._store, self._weights = store, b""
+        self._status = Status(
+            run=run, trainer=os.urandom(8).hex(), environment=environment, queue_size=queue_size
+        )
+        self._posted: Status | None = None
+        self._earlier: set[str] = set()
+
+    def spaces(self) -> Spaces | None:
+        with suppress(Malformed, Unreachable):
+            return read_spaces(self._store, self._status.trainer)
+        return None
+
+    def offer(self, weights: Arrays, updates: int, header: dict[str, Any]) -> None:
+        """For the next `post`."""
+        self._weights = pack(header, weights)
+        self._status = dataclasses.replace(self._status, weights=updates)
+
+    def finish(self) -> None:
+        self._status = dataclasses.replace(self._status, has_finished=True)
+
+    def post(self) -> None:
+        """Whatever the store lacks, since it may have lost what it had."""
+        try:
+            found = read_status(self._store)
+        except Malformed:
+            found = None
+        if found and not self._posted:
+            self._earlier.add(found.trainer)
+        if found and found.trainer not in (self._status.trainer, *self._earlier):
+            raise ThinwireError(
+                f"another trainer has started on {self._store}. To run both, give each a --prefix"
+            )
+        if found != self._status:
+            if self._weights:
+                self._store.write(WEIGHTS, self._weights)
+            write_status(self._store, self._status)
+            self._posted = self._status

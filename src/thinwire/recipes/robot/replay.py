@@ -1,7 +1,6 @@
 """A ring of transitions in memory-mapped files, which holds each frame once and survives a kill."""
 
 import dataclasses
-import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -14,8 +13,7 @@ from numpy.typing import NDArray
 
 from thinwire import ThinwireError
 from thinwire.console import in_bytes, say
-from thinwire.files import replacing
-from thinwire.recipes.documents import read_json
+from thinwire.recipes.documents import read_record, write_record
 from thinwire.recipes.files import writing_in
 from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.spaces import Arrays, Spaces
@@ -53,15 +51,11 @@ class Batch(NamedTuple):
 
 
 def read_index(folder: Path) -> Index | None:
-    if not (path := folder / _INDEX).exists():
-        return None
-    data = read_json(path)
-    try:
-        if (version := data.pop("format")) != FORMAT:
-            raise ThinwireError(f"{path} has format {version!r}; upgrade thinwire to read it")
-        return Index(**data | {"spaces": Spaces.of(data["spaces"])})
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ThinwireError(f"{path} is damaged; delete {folder} to go on without it") from None
+    def build(spaces: Any, **fields: Any) -> Index:
+        return Index(spaces=Spaces.of(spaces), **fields)
+
+    if_damaged = f"is damaged; delete {folder} to go on without it"
+    return read_record(folder / _INDEX, FORMAT, build, if_damaged)
 
 
 class Replay:
@@ -87,7 +81,7 @@ class Replay:
         with writing_in(folder):
             with (folder / _SLOTS).open("wb") as file:
                 file.truncate(size)  # It takes no room until it is written.
-            _write_index(folder, index)
+            write_record(folder / _INDEX, FORMAT, index)
         return cls(folder, index)
 
     def refresh(self) -> None:
@@ -162,13 +156,8 @@ class Replay:
 
     def _commit(self, **changes: Any) -> None:
         index = dataclasses.replace(self.index, **changes)
-        _write_index(self._folder, index)
+        write_record(self._folder / _INDEX, FORMAT, index)
         self.index = index
-
-
-def _write_index(folder: Path, index: Index) -> None:
-    with replacing(folder / _INDEX, durable=True) as partial:
-        partial.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(index)}))
 
 
 def _layout_of(spaces: Spaces) -> np.dtype[Any]:

@@ -43,7 +43,8 @@ class Sampler:
         self._last_at_work = self._introduced_to = ""
         self._policy: Policy | None = None
         self._exploration, self._fetched, self._fetch_every = np.ones((1, 2)), ("", -1), 1
-        self._environment = options.environment() if options.names_a_task else self._trainers_task()
+        names_a_task = options.env or options.env_options
+        self._environment = options.environment() if names_a_task else self._trainers_task()
         beat(Phase.STARTING)
         self._simulator = Simulator(self._environment)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinwire import UsageError
+from thinwire.recipes.options import require_between
 from thinwire.recipes.robot.spaces import Spaces
 
 MAX_WIDTH, MAX_DEPTH = 8192, 16
@@ -105,9 +106,8 @@ _RANGES = {
 
 
 def require_in_range(name: str, value: Any, label: str) -> None:
-    least, most = _RANGES.get(name, (None, None))
-    if least is not None and not least <= value <= most:
-        raise UsageError(f"{label} must be from {least:,g} to {most:,g}; got {value}")
+    if name in _RANGES:
+        require_between(label, value, *_RANGES[name])
 
 
 def settings_for(spaces: Spaces, given: Mapping[str, Any]) -> Settings:

@@ -20,9 +20,9 @@ from thinwire.recipes.files import MODEL, move_run_aside
 from thinwire.recipes.model_files import save_model
 from thinwire.recipes.resuming import RunState
 from thinwire.recipes.robot import policy
-from thinwire.recipes.robot.collector import Collected, Collector
+from thinwire.recipes.robot.collector import Collector, Totals
 from thinwire.recipes.robot.log import Log
-from thinwire.recipes.robot.options import Environment, TrainerOptions
+from thinwire.recipes.robot.options import TrainerOptions
 from thinwire.recipes.robot.settings import NETWORKS, settings_for
 from thinwire.recipes.robot.task_files import task_files_of
 from thinwire.recipes.robot.td3 import TD3, split_into
@@ -48,11 +48,9 @@ class _Progress(RunState):
 
 
 class Trainer:
-    def __init__(
-        self, job: thinwire.Job, options: TrainerOptions, environment: Environment
-    ) -> None:
+    def __init__(self, job: thinwire.Job, options: TrainerOptions) -> None:
         self._job, self._options, self._seed = job, options, options.seed or 0
-        self._collector = Collector(job, options, environment)
+        self._collector, environment = Collector(job, options), options.environment()
         self._spaces = spaces = self._collector.spaces()
         self._settings = settings = settings_for(spaces, options.given())
         torch.manual_seed(self._seed)
@@ -111,31 +109,31 @@ class Trainer:
 
     def _train(self, saved: thinwire.Checkpoints, log: Log | None) -> None:
         progress, settings, options = self._progress, self._settings, self._options
-        waiting, collected = WaitReporter("the trainer"), self._collector.exchange(0)
+        waiting, totals = WaitReporter("the trainer"), self._collector.exchange(0)
         began, pace = time.monotonic() - progress.seconds, 1
         saved_at, saved_update, recorded = progress.seconds, progress.updates, progress.updates
         last, is_over = options.max_updates or _NEVER, self._is_over()
         while not is_over:
             # Ranks go by rank 0's clock, so that they decide alike.
-            collected = self._collector.exchange(
-                self._wanted(collected), [time.monotonic() - began, pace]
+            totals = self._collector.exchange(
+                self._wanted(totals), [time.monotonic() - began, pace]
             )
-            progress.seconds, pace = collected.from_rank_0
+            progress.seconds, pace = totals.from_rank_0
             if log:
-                log.note(collected.outcomes)
+                log.note(totals.outcomes)
             periods = (settings.log_every, settings.publish_every, settings.save_every)
             ends = (last - progress.updates, *(each - progress.updates % each for each in periods))
-            if count := min(self._allowed(collected), pace, *ends):
+            if count := min(self._allowed(totals), pace, *ends):
                 waiting.end()
                 pace = self._update(count)
             elif log:
-                waiting.pause("episodes", self._shortage(collected))
+                waiting.pause("episodes", self._shortage(totals))
             else:
                 time.sleep(PAUSE_SECONDS)
 
             done, is_over = progress.updates, self._is_over()
             if done > recorded and (done % settings.log_every == 0 or is_over):
-                self._record(collected, log, is_last=is_over)
+                self._record(totals, log, is_last=is_over)
                 recorded = done
             if count and done % settings.publish_every == 0:
                 self._publish()
@@ -150,30 +148,26 @@ class Trainer:
         is_late = progress.seconds >= (options.max_minutes or math.inf) * 60
         return is_late or progress.updates >= (options.max_updates or _NEVER)
 
-    def _wanted(self, collected: Collected) -> float:
+    def _wanted(self, totals: Totals) -> float:
         """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
-        if collected.is_anywhere_empty:  # The others' episodes must not block that machine's.
-            return max(self._settings.min_transitions - collected.transitions, 1)
+        if totals.is_anywhere_empty:  # The others' episodes must not block that machine's.
+            return max(self._settings.min_transitions - totals.transitions, 1)
         settings, drawn = self._settings, self._progress.drawn + self._per_update
         ratio = min(settings.min_updates_per_sample, settings.max_updates_per_sample)
-        return (
-            settings.min_transitions
-            + (drawn / ratio if ratio else math.inf)
-            - collected.transitions
-        )
+        needed = settings.min_transitions + (drawn / ratio if ratio else math.inf)
+        return needed - totals.transitions
 
-    def _allowed(self, collected: Collected) -> int:
-        if collected.is_anywhere_empty or collected.transitions < self._settings.min_transitions:
+    def _allowed(self, totals: Totals) -> int:
+        if totals.is_anywhere_empty or totals.transitions < self._settings.min_transitions:
             return 0
-        spare = self._settings.max_updates_per_sample * collected.transitions - self._progress.drawn
+        spare = self._settings.max_updates_per_sample * totals.transitions - self._progress.drawn
         return int(min(max(spare, 0), _NEVER) // self._per_update)
 
-    def _shortage(self, collected: Collected) -> str:
-        have = f" on {self._collector}: it has {collected.transitions:,} transitions"
-        if collected.is_anywhere_empty or collected.transitions < self._settings.min_transitions:
-            return (
-                f"{have}, and starts at {self._settings.min_transitions:,}. Are samplers running?"
-            )
+    def _shortage(self, totals: Totals) -> str:
+        first = self._settings.min_transitions
+        have = f" on {self._collector}: it has {totals.transitions:,} transitions"
+        if totals.is_anywhere_empty or totals.transitions < first:
+            return f"{have}, and starts at {first:,}. Are samplers running?"
         return f"{have}, and may draw each only {self._settings.max_updates_per_sample:g} times"
 
     def _update(self, count: int) -> int:
@@ -190,16 +184,13 @@ class Trainer:
         in_time = count * _ROUND_SECONDS / (time.monotonic() - started)
         return max(int(min(in_time, _ROUND_BYTES / (2 * size * self._spaces.observation_bytes))), 1)
 
-    def _record(self, collected: Collected, log: Log | None, *, is_last: bool) -> None:
+    def _record(self, totals: Totals, log: Log | None, *, is_last: bool) -> None:
         own = {name: torch.stack(each).mean().item() for name, each in self._losses.items()}
         self._losses.clear()
         everyone = self._job.gather(own)
         values = {name: sum(each[name] for each in everyone) / len(everyone) for name in own}
         if log:
-            values |= {
-                "replay/episodes": collected.episodes,
-                "replay/transitions": collected.transitions,
-            }
+            values |= {"replay/episodes": totals.episodes, "replay/transitions": totals.transitions}
             values |= {"time/training": self._progress.seconds, **self._td3.traffic()}
             log.record(self._progress.updates, values, is_last=is_last)
 
@@ -216,7 +207,8 @@ class Trainer:
             settings = self._settings
             sampling = {"exploration": settings.exploration, "fetch_every": settings.fetch_every}
             with self._td3.shared_actor() as actor:
-                publisher.offer(actor, self._progress.updates, self._details | sampling)
+                weights = {name: each.cpu().numpy() for name, each in actor.state_dict().items()}
+                publisher.offer(weights, self._progress.updates, self._details | sampling)
 
     def _save(self, saved: thinwire.Checkpoints) -> None:
         self._require_finite()

@@ -1,14 +1,14 @@
 """Read the `config.yml` of the catalyst-rl tutorial."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from thinwire import UsageError
-from thinwire.recipes.documents import brief, read_yaml
+from thinwire.recipes.documents import brief
 from thinwire.recipes.robot.settings import Layers, Settings, require_in_range
+from thinwire.recipes.yaml_files import YamlValues, as_number, as_whole
 
 _ACTOR, _CRITIC = "agents.actor.state_net_params", "agents.critic.state_action_net_params"
 _NUMBERS = {
@@ -67,7 +67,6 @@ _WITHOUT_EFFECT = (
     "trainer.num_workers",
     "trainer.replay_buffer_mode",
 )
-_DEEPEST, _MOST_KEYS = 6, 1000
 
 
 @dataclass
@@ -84,67 +83,40 @@ class Tutorial:
 
 
 def read_tutorial(path: Path) -> Tutorial:
-    values = _Values(path)
+    values = YamlValues(path, "robot")
     for key, only in _FIXED.items():
         if (value := values.take(key, _text, str(only))) and value.lower() != str(only).lower():
             raise UsageError(f"{path}: {key} is {brief(value)}, and only {only} is supported")
     for key in _WITHOUT_EFFECT:
         values.take(key, lambda each: each, "")
-    database, port = values.take("db.db", _text, "a name"), values.take("db.port", _whole, "a port")
+    database, port = (
+        values.take("db.db", _text, "a name"),
+        values.take("db.port", as_whole, "a port"),
+    )
     tutorial = Tutorial(
         settings=_settings(values),
         run_dir=values.take("args.logdir", lambda each: Path(_text(each)), "a folder"),
-        samplers=values.take("args.train", _whole, "a whole number"),
+        samplers=values.take("args.train", as_whole, "a whole number"),
         prefix=values.take("db.prefix", _text, "a name"),
-        seed=values.take("args.seed", _whole, "a whole number"),
+        seed=values.take("args.seed", as_whole, "a whole number"),
         environment_class=values.take("environment.environment", _text, "a name"),
         database=database and f"{database}{f' on port {port}' * bool(port)}",
     )
     for kind in ("valid", "infer", "vis"):
-        if values.take(f"args.{kind}", _whole, "a whole number"):
+        if values.take(f"args.{kind}", as_whole, "a whole number"):
             tutorial.remarks.append(f"args.{kind} is replaced by `thinwire robot evaluate`")
     if values.take("args.resume", _text, "a file"):
         tutorial.remarks.append("args.resume is not read: a run resumes from its own folder")
-    values.require_all_taken()
+    if values.left:
+        raise UsageError(f"{path} has keys that are not known: {', '.join(values.left)}")
     return tutorial
 
 
-class _Values:
-    """By dotted keys. Each is taken once, so that what is left over is unknown."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._left = path, dict[str, Any]()
-        for count, (key, value) in enumerate(_flattened(read_yaml(path, "robot"), ())):
-            if count > _MOST_KEYS:
-                raise UsageError(f"{path} has over {_MOST_KEYS:,} keys")
-            self._left |= {} if value is None else {key: value}
-
-    def take(self, key: str, read: Callable[[Any], Any], expected: str) -> Any:
-        if (value := self._left.pop(key, None)) is None:
-            return None
-        try:
-            return read(value)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-            raise UsageError(f"{self.path}: {key} must be {expected}; got {brief(value)}") from None
-
-    def require_all_taken(self) -> None:
-        if self._left:
-            raise UsageError(f"{self.path} has keys that are not known: {', '.join(self._left)}")
-
-
-def _flattened(section: dict[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and value and len(path) < _DEEPEST:
-            yield from _flattened(value, (*path, str(key)))
-        else:
-            yield ".".join((*path, str(key))), None if value == {} else value
-
-
-def _settings(values: _Values) -> dict[str, Any]:
+def _settings(values: YamlValues) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, name in _NUMBERS.items():
         is_whole = Settings.__annotations__[name] is int
-        read, expected = (_whole, "a whole number") if is_whole else (_number, "a number")
+        read, expected = (as_whole, "a whole number") if is_whole else (as_number, "a number")
         if (value := values.take(key, read, expected)) is not None:
             require_in_range(name, value, f"{values.path}: {key}")
             settings[name] = value
@@ -165,11 +137,11 @@ def _settings(values: _Values) -> dict[str, Any]:
     return settings | {name: value for name, value in others.items() if value is not None}
 
 
-def _layers(values: _Values, block: str) -> Layers | None:
+def _layers(values: YamlValues, block: str) -> Layers | None:
     def widths_in(listed: Any) -> tuple[int, ...]:
         if not isinstance(listed, list):
             raise TypeError(listed)
-        return Layers(widths=tuple(map(_whole, listed))).widths
+        return Layers(widths=tuple(map(as_whole, listed))).widths
 
     key = f"{block}.{'channels' if 'image' in block else 'features'}"
     widths = values.take(key, widths_in, "a list of layers' sizes")
@@ -188,23 +160,10 @@ def _exploration(entries: list[Any]) -> tuple[tuple[float, float], ...]:
     for entry in entries:
         if entry.keys() - {"exploration", "probability"} != keys[entry["exploration"]]:
             raise KeyError(entry)
-        pairs.append((_number(entry.get("sigma", 0)), _number(entry["probability"])))
+        pairs.append((as_number(entry.get("sigma", 0)), as_number(entry["probability"])))
     if min(map(min, pairs)) < 0 or not math.isclose(sum(p for _, p in pairs), 1, rel_tol=0.02):
         raise ValueError(pairs)
     return tuple(pairs)
-
-
-def _number(value: Any) -> float:
-    """YAML reads 3e-4 as text."""
-    if isinstance(value, bool) or not math.isfinite(float(value)):
-        raise ValueError(value)
-    return float(value)
-
-
-def _whole(value: Any) -> int:
-    if not _number(value).is_integer():
-        raise ValueError(value)
-    return int(float(value))
 
 
 def _text(value: Any) -> str:

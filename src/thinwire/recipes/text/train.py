@@ -15,7 +15,7 @@ from tyro.conf import Positional, arg
 
 import thinwire
 from thinwire.recipes.loop import fit
-from thinwire.recipes.options import OptionalFloat, Training, require_positive
+from thinwire.recipes.options import MaybeFloat, Training, require_positive
 from thinwire.recipes.task import Task
 from thinwire.recipes.text.corpus import Corpus, load_corpus
 from thinwire.recipes.text.model import ByteTransformer, Shape
@@ -42,7 +42,7 @@ class TextTraining(Training):
     """Sequences in each rank's batch."""
     optimizer: Optimizer = "auto"
     """`auto` is AdamW, or momentum SGD under dgc."""
-    lr: OptionalFloat = None
+    lr: MaybeFloat = None
     """Peak learning rate: by default 0.002 for AdamW and 0.3 for SGD."""
     clip: float = 1.0
     """Limit on the gradient's norm, or 0 for none."""

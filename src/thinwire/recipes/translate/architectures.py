@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from tyro.conf import arg
 
 from thinwire import UsageError
-from thinwire.recipes.options import OptionalInt
+from thinwire.recipes.options import MaybeInt
 
 Layers = tuple[tuple[int, int], ...]
 """The channels and the width of each convolution."""
@@ -62,11 +62,11 @@ class Architecture:
     """Other channels and widths, as in '[(256, 3)] * 4 + [(512, 1)]'."""
     decoder_layers: _Layers = None
     """Likewise."""
-    encoder_embed_dim: OptionalInt = None
+    encoder_embed_dim: MaybeInt = None
     """Another size for the embeddings, which is the same on both sides."""
-    decoder_embed_dim: OptionalInt = None
+    decoder_embed_dim: MaybeInt = None
     """Likewise."""
-    decoder_out_embed_dim: OptionalInt = None
+    decoder_out_embed_dim: MaybeInt = None
     """Another size for the output embedding."""
 
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from thinwire import ThinwireError, UsageError
 from thinwire.console import say
 from thinwire.recipes.devices import choose_device
 from thinwire.recipes.extras import from_extra
-from thinwire.recipes.options import OptionalInt, require_positive
+from thinwire.recipes.options import MaybeInt, require_between, require_positive
 from thinwire.recipes.reading import STANDARD_INPUT, shown
 from thinwire.recipes.translate import bleu, saved
 from thinwire.recipes.translate.binary import Ids, Side
@@ -70,7 +70,7 @@ class Generating(_Translating):
 
     gen_subset: str = "test"
     """The split."""
-    max_tokens: OptionalInt = None
+    max_tokens: MaybeInt = None
     """Limit on a batch's sentences times its longest source, in place of the default size."""
     quiet: bool = False
     """Print only the scores."""
@@ -169,8 +169,7 @@ def generate(options: Generating) -> Iterator[str]:
 
 
 def interactive(options: Interactive) -> Iterator[str]:
-    if not 1 <= options.buffer_size <= _MOST_BUFFERED:
-        raise UsageError(f"--buffer-size must be from 1 to {_MOST_BUFFERED:,}")
+    require_between("--buffer-size", options.buffer_size, 1, _MOST_BUFFERED)
     generator, size = _Generator(options), options.batch_size or _USUAL_BATCH
     model, dictionary = generator.corpus.subword_model, generator.corpus.dictionaries[0]
     split = Splitter.read(model) if model else Splitter()

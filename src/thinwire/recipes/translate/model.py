@@ -10,12 +10,26 @@ from torch.nn.functional import glu
 from thinwire.recipes.fast_linear import linear
 from thinwire.recipes.translate.architectures import Layers, Shape
 from thinwire.recipes.translate.dictionary import END, FIRST_POSITION, POSITIONS
-from thinwire.recipes.translate.dropout import Dropout
 from thinwire.recipes.translate.loss import summed_loss
 from thinwire.recipes.translate.sentences import Sentences
 
 HALF = math.sqrt(0.5)
 """Keeps the variance of a sum of two."""
+
+
+class Dropout(nn.Dropout):
+    """From 16 random bits a value. On a CPU, torch's draws 64, and takes 5% of a step."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dropped = round(self.p * 2**16)
+        is_plain_cpu = input.is_cpu and not torch.compiler.is_compiling()
+        if not (self.training and is_plain_cpu and 0 < dropped < 2**16):
+            return super().forward(input)
+        bits = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
+        # Kept is 1 and dropped is 0. A comparison would give booleans, which convert slowly.
+        kept = draws.float().add_(2**15 + 1 - dropped).clamp_(0, 1)
+        return input * kept.mul_(2**16 / (2**16 - dropped)).to(input.dtype)
 
 
 class NormedLinear(nn.Module):

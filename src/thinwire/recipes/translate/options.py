@@ -7,13 +7,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from thinwire import UsageError
-from thinwire.recipes.options import (
-    OptionalFloat,
-    OptionalInt,
-    Training,
-    require_positive,
-    require_share,
-)
+from thinwire.recipes.options import MaybeFloat, MaybeInt, Training, require_positive, require_share
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.architectures import Architecture
 from thinwire.recipes.translate.corpus import DataOptions
@@ -35,7 +29,7 @@ class TranslationTraining(DataOptions, Training):
     """Stop after so many updates, if not 0."""
     max_tokens: int = 6000
     """Limit on a batch's sentences times its longest one."""
-    max_sentences: Annotated[OptionalInt, arg(aliases=["--batch-size"])] = None
+    max_sentences: Annotated[MaybeInt, arg(aliases=["--batch-size"])] = None
     """Limit on a batch's sentences."""
     accumulate: Annotated[int, arg(aliases=["--update-freq"])] = 1
     """Batches that each rank adds up for one update."""
@@ -43,7 +37,7 @@ class TranslationTraining(DataOptions, Training):
     """nag is SGD with Nesterov's momentum."""
     lr: float = 0.25
     """The learning rate."""
-    momentum: OptionalFloat = None
+    momentum: MaybeFloat = None
     """By default 0.99 for nag, and 0 for sgd."""
     lr_scheduler: Literal["reduce_lr_on_plateau", "fixed"] = "reduce_lr_on_plateau"
     """Whether the rate shrinks after an epoch that does not improve the validation loss."""

@@ -13,6 +13,7 @@ from tyro.conf import arg
 from thinwire import ThinwireError, UsageError, usable_cores
 from thinwire.console import plain
 from thinwire.recipes.files import writing_in
+from thinwire.recipes.options import require_between
 from thinwire.recipes.translate import binary, subwords
 from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, UNKNOWN, Dictionary, too_long
 from thinwire.recipes.translate.lines import Chunk, read_chunks, require_aligned
@@ -75,8 +76,7 @@ class Preprocessing:
             raise UsageError("give at least one of --trainpref, --validpref and --testpref")
         if self.joined_dictionary and self.srcdict and self.tgtdict:
             raise UsageError("--joined-dictionary takes only one of --srcdict and --tgtdict")
-        if not 1 <= (1 if self.workers is None else self.workers) <= _MOST_WORKERS:
-            raise UsageError(f"--workers must be from 1 to {_MOST_WORKERS}")
+        require_between("--workers", self.workers, 1, _MOST_WORKERS)
 
     def texts(self) -> dict[str, list[Path]]:
         """For each split, its source and its target."""

@@ -103,11 +103,11 @@ class RedisStore:
 def _sending_in_pieces(base: Any) -> type:
     """A timeout covers a whole send, so on a slow link a large episode would never get through."""
 
-    class Patient(base):  # type: ignore[misc]
+    class Chunked(base):  # type: ignore[misc]
         def send_packed_command(self, command: Any, check_health: bool = True) -> None:
             views = [memoryview(part) for part in command]
             starts = ((view, at) for view in views for at in range(0, len(view), _PIECE_BYTES))
             pieces = [view[at : at + _PIECE_BYTES] for view, at in starts]
             super().send_packed_command(pieces, check_health)
 
-    return Patient
+    return Chunked
