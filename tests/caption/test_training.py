@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import safetensors.torch
 import torch
 
 from support.captioning import TINY, caption, read_json, train, write_dataset, write_json
-from support.commands import thinwire
+from support.commands import ROOT, thinwire
 from thinwire.recipes.caption.plateau import Plateau
 from thinwire.worker.metrics import latest_values
 
+CONTROL = runpy.run_path(str(ROOT / "scripts/caption_control.py"))
 END_TO_END = ["--mask_weight", "1", "--gated_mask"]
 
 
@@ -39,17 +41,8 @@ def weights(folder):
     return safetensors.torch.load_file(f"{folder}/model.safetensors")
 
 
-@pytest.mark.usefixtures("model")
-def test_it_finds_and_names_events_also_past_the_first_window():
-    flags = ["--id", "x-11", "--learn_mask", "--gated_mask", "--max_prop_num", "25", "--json"]
-    scores = json.loads(run_test(*flags).stdout)
-    assert scores["by_threshold"]["0.7"]["recall"] > 75  # One epoch gives about 60.
-    captions, proposals = (
-        read_json(f"results/{k}_validation_x-11.json") for k in ("densecap", "prop")
-    )
-    assert captions.keys() == proposals.keys() == {"version", "external_data", "results"}
-    assert list(captions["results"]) == [f"v_{name}" for name in proposals["results"]]
-    named = []
+def outcomes(captions):
+    """For each true event, whether it starts late, and whether its nearest caption names it."""
     for video, truth in read_json("references.json").items():
         found = captions["results"][video]
         assert len(found) <= 25
@@ -57,9 +50,28 @@ def test_it_finds_and_names_events_also_past_the_first_window():
             best = min(
                 found, key=lambda e: abs(e["timestamp"][0] - start) + abs(e["timestamp"][1] - end)
             )
-            named.append((start > 16, best["sentence"] == sentence.lower().rstrip(".")))
-    assert sum(is_late for is_late, _ in named) > 5
-    assert sum(is_right for _, is_right in named) > 0.75 * len(named)
+            yield start > 16, best["sentence"] == sentence.lower().rstrip(".")
+
+
+@pytest.mark.usefixtures("model")
+def test_it_finds_and_names_events_also_past_the_first_window():
+    flags = ["--id", "x-11", "--learn_mask", "--gated_mask", "--max_prop_num", "25", "--json"]
+    # The control is the same model on shuffled rows, where it knows only what is usual.
+    CONTROL["write_shuffled"](Path("features"), Path("shuffled"))
+    control = json.loads(run_test(*flags, "--feature_root", "shuffled").stdout)
+    _, by_chance = zip(*outcomes(read_json("results/densecap_validation_x-11.json")), strict=True)
+
+    scores = json.loads(run_test(*flags).stdout)
+    missed, missed_by_chance = (100 - s["by_threshold"]["0.7"]["recall"] for s in (scores, control))
+    assert missed < min(missed_by_chance / 2, 25)
+    captions, proposals = (
+        read_json(f"results/{k}_validation_x-11.json") for k in ("densecap", "prop")
+    )
+    assert captions.keys() == proposals.keys() == {"version", "external_data", "results"}
+    assert list(captions["results"]) == [f"v_{name}" for name in proposals["results"]]
+    is_late, is_right = zip(*outcomes(captions), strict=True)
+    assert sum(is_late) > 5
+    assert sum(is_right) > max(2 * sum(by_chance), 0.75 * len(is_right))
     again = caption(
         "score", "results/densecap_validation_x-11.json", "-r", "references.json", "--json"
     )

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from support.captioning import TINY, caption
+from support.captioning import TINY, caption, read_json, write_json
 from support.commands import ROOT
 from thinwire import ThinwireError
 from thinwire.recipes.caption.annotations import Event
@@ -133,10 +133,17 @@ def test_from_videos_to_captions_of_unseen_ones(backbone):
         *("--max_sentence_len", "8", "--batch_size", "16", "--max_epochs", "30"),
         *("--patience_epoch", "4", "--sent_weight", "2", "--learning_rate", "4e-3"),
     )
-    # Each CPU's rounding trains another model, so the bar is one that every seed clears.
     tally = DESCRIBED["count"](Path("annotations.json"), Path("videos"), Path("runs/caption"))
     assert tally.events == 24
-    assert tally.named >= 15
+    # The control gives each video the annotations of the next, which only luck can match.
+    database = read_json("annotations.json")["database"]
+    names = [name for name in database if database[name]["subset"] == "validation"]
+    shifted = {
+        name: database[other] for name, other in zip(names, names[1:] + names[:1], strict=True)
+    }
+    write_json("shifted.json", {"database": shifted})
+    control = DESCRIBED["count"](Path("shifted.json"), Path("videos"), Path("runs/caption"))
+    assert tally.named >= 15 > control.named
     assert tally.captions <= 30
 
     video = "videos/validation/test0.mp4"

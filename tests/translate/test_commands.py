@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from sacrebleu.metrics import BLEU
 
 from support.commands import THINWIRE, thinwire
 from support.translation import TINY, preprocess, replace_line, translate, write_texts
@@ -77,7 +78,12 @@ def test_it_learns_and_prints_fairseqs_lines():
     *_, standard, closing = output.stdout.splitlines()
     assert standard.startswith("sacreBLEU|")
     form = r"BLEU4 = (\S+), [\d./]+ \(BP=\S+, ratio=\S+, syslen=\d+, reflen=\d+\)"
-    assert float(re.fullmatch(f"Generate test with beam=3: {form}", closing)[1]) > 75
+    bleu = float(re.fullmatch(f"Generate test with beam=3: {form}", closing)[1])
+    exact = BLEU(tokenize="none").corpus_score(fields(output, "H"), [fields(output, "T")])
+    assert bleu == pytest.approx(exact.score, abs=0.005)
+    # The control is the same run after one epoch. Training must close most of its gap to 100.
+    early = generate("--beam=3", "--quiet", path="checkpoints/checkpoint1.pt").stdout
+    assert 100 - bleu < (100 - float(re.search(form, early)[1])) / 4
     for words, scores, places in zip(*(fields(output, kind) for kind in "HPA"), strict=True):
         assert len(words.split()) == len(scores.split()) - 1 == len(places.split())
     score, scores = re.search(r"H-0\t(\S+).*\n.*\nP-0\t(.*)", output.stdout).groups()
