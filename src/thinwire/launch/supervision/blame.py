@@ -31,15 +31,15 @@ def diagnose_crash(statuses: Sequence[Status]) -> tuple[Diagnosis, Status]:
     finding, rest = first.failure.finding, [each for each in statuses if each is not first]
     if finding.id == PREEMPTED:
         return Diagnosis.of([finding]), first
-    bystanders = [
+    survivors = [
         each for each in rest if not each.failure and (each.has_finished or not each.waits_in)
     ]
     if _is_an_effect(first.failure) and (unwinding := _blame_unwinding(rest)):
         return unwinding, first
-    if _is_an_effect(first.failure) and bystanders:
-        return _blame_bystander(first, bystanders, statuses), first
+    if _is_an_effect(first.failure) and survivors:
+        return _blame_survivor(first, survivors, statuses), first
 
-    def fate(status: Status) -> str:
+    def outcome(status: Status) -> str:
         if not status.failure:
             return "finished" if status.exit_code == 0 else "stopped by thinwire"
         if _is_an_effect(status.failure):
@@ -48,8 +48,8 @@ def diagnose_crash(statuses: Sequence[Status]) -> tuple[Diagnosis, Status]:
         is_alike = theirs.id == finding.id
         return "failed the same way" if is_alike else f"also failed: {theirs.headline}"
 
-    fates = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in _grouped(rest, fate))
-    return _extended(finding, first.rank, ["", fates] if fates else []), first
+    others = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in _grouped(rest, outcome))
+    return _extended(finding, first.rank, ["", others] if others else []), first
 
 
 def diagnose_hang(statuses: Sequence[Status]) -> Diagnosis:
@@ -123,19 +123,19 @@ def _blame_unwinding(statuses: Sequence[Status]) -> Diagnosis | None:
     return None
 
 
-def _blame_bystander(
-    victim: Status, bystanders: Sequence[Status], statuses: Sequence[Status]
+def _blame_survivor(
+    failed: Status, survivors: Sequence[Status], statuses: Sequence[Status]
 ) -> Diagnosis:
     """A rank timed out or lost a peer, and no rank has an error of its own."""
-    assert victim.failure
-    seen = victim.failure.finding.evidence
-    if finished := [each for each in bystanders if each.has_finished]:
+    assert failed.failure
+    seen = failed.failure.finding.evidence
+    if finished := [each for each in survivors if each.has_finished]:
         names = name_ranks(each.rank for each in finished)
-        headline = f"{names} finished while rank {victim.rank} was still in a collective"
+        headline = f"{names} finished while rank {failed.rank} was still in a collective"
         return _diagnosis("collective-mismatch", seen, finished[0].rank, headline=headline)
-    late = min(bystanders, key=_progress)
+    late = min(survivors, key=_progress)
     at = describe_stack(late.stack)
-    if victim.failure.finding.id == "peer-rank-died":
+    if failed.failure.finding.id == "peer-rank-died":
         alive = ["", f"rank {late.rank} is alive and in no collective, at", *at]
         inference = "it closed its process group while others still used it, or the link broke"
         fix = "call destroy_process_group() only when every rank is done, and check the network"
@@ -155,10 +155,8 @@ def _blame_stall(stuck: Status, statuses: Sequence[Status]) -> Diagnosis:
     for child in stuck.children:
         reading = [f"  with {child.open_file} open"] if child.open_file else []
         lines += [f"its {child.name} is at", *describe_stack(child.stack), *reading]
-    cause, headline = (
-        "rank-stalled",
-        f"rank {stuck.rank} has made no progress for {stuck.idle:.0f} s",
-    )
+    cause = "rank-stalled"
+    headline = f"rank {stuck.rank} has made no progress for {stuck.idle:.0f} s"
     if is_importing(stuck.stack) and not stuck.collectives and not stuck.children:
         cause, headline = "import-hang", f"{headline}, in an import or in starting its GPU"
     return _diagnosis(cause, lines, stuck.rank, headline=headline)

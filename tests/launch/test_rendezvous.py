@@ -1,4 +1,4 @@
-"""Who can reach a job's meeting, who is let in, and what is read from it."""
+"""Who can reach a job's rendezvous, who is let in, and what is read from it."""
 
 import base64
 import os
