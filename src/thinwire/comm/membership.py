@@ -4,6 +4,7 @@ Nothing else keeps a copy of these. Code that builds on them, such as a division
 ranks, either compares `generation` before each use or asks to be told of a change with `watch`.
 """
 
+import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,9 +16,10 @@ from thinwire.errors import UsageError
 
 T = TypeVar("T")
 
-# Groups are held weakly throughout: gloo's threads can abort Python if one outlives its job.
+# Groups in use are held weakly: gloo's threads can abort Python if one outlives its job.
 _memberships: weakref.WeakKeyDictionary[Any, "Membership"] = weakref.WeakKeyDictionary()
 _derived: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_retired: list[object] = []
 
 
 class Membership:
@@ -90,12 +92,16 @@ class Membership:
         Torch's default group is replaced too, so the script's own collectives follow.
         """
         backend, timeout = dist.get_backend(self.group), timeout_of(self.group)
+        # Freeing a group waits for its collectives, which a rank that has left may never join.
+        _retired.append((self.group, _derived.get(self.group)))
+        atexit.register(_retired.clear)
         del _memberships[self.group]
         dist.destroy_process_group()
         store = dist.PrefixStore(f"generation-{generation}", store)
         dist.init_process_group(backend, None, timeout, len(weights), rank, store)
         self.generation, earlier_size = generation, self.size
         self._bind(dist.group.WORLD, weights)
+        _memberships[self.group] = self
         for watcher in self._watchers:
             if method := watcher():
                 method(earlier_size)
@@ -105,8 +111,6 @@ class Membership:
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         weights = weights or [1] * self.size
         self.weights = tuple(each * self.size / sum(weights) for each in weights)
-        if group:
-            _memberships[group] = self
 
 
 _ALONE = Membership(None)
@@ -118,4 +122,4 @@ def current() -> Membership:
 
 
 def of(group: dist.ProcessGroup) -> Membership:
-    return _memberships.get(group) or Membership(group)
+    return _memberships.get(group) or _memberships.setdefault(group, Membership(group))

@@ -192,7 +192,6 @@ class Checkpoints:
     def _follow_members(self) -> None:
         """It communicates, so it waits for a call that every rank makes."""
         if self._directory.is_outdated:
-            self._vote.end(have_ranks_changed=True)
             self._vote = Vote()  # Each rank that stays makes its requests again.
             self._archive.follow_members()
 
@@ -202,7 +201,6 @@ class Checkpoints:
             if self._unclosed.detach() and is_clean and os.getpid() == self._listener.pid:
                 self._archive.save_on_close(waits=True)
         finally:
-            self._vote.end(have_ranks_changed=self._directory.is_outdated)
             self._directory.release()
             self._listener.close()
 

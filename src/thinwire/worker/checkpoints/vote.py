@@ -8,7 +8,6 @@ import atexit
 import os
 import sys
 import time
-import weakref
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -30,9 +29,6 @@ _AFTER_A_CRASH = timedelta(seconds=2)
 _under_way: list[Any] = []
 """Votes that nobody has waited for, which may outlive their `Vote`."""
 os.register_at_fork(after_in_child=_under_way.clear)
-_groups: "weakref.WeakKeyDictionary[Vote, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
-"""Freeing a group waits for its collectives, so a change of ranks must not free one of these."""
-_abandoned: list["Vote"] = []
 
 
 class Vote:
@@ -55,8 +51,7 @@ class Vote:
         results = [[0] * len(numbers), *self._count()]
         micros = int(1e6 * (time.monotonic() - self._cast_at) / (self._calls - self._last_vote))
         vote = torch.tensor([step, -step, micros + 1, *numbers], dtype=torch.int64, device="cpu")
-        _groups[self] = members.cpu_group()
-        work = dist.all_reduce(vote, dist.ReduceOp.MAX, _groups[self], async_op=True)
+        work = dist.all_reduce(vote, dist.ReduceOp.MAX, members.cpu_group(), async_op=True)
         self._uncounted.append((work, vote))
         _under_way[:] = [*(each for each in _under_way if not each.is_completed()), work]
         if self._pace > _SLOW_STEP_SECONDS:
@@ -65,13 +60,6 @@ class Vote:
         self._next_vote = self._calls + min(int(_SECONDS_APART / self._pace), most)
         self._last_vote, self._cast_at = self._calls, time.monotonic()
         return [max(column) for column in zip(*results, strict=True)]
-
-    def end(self, *, have_ranks_changed: bool) -> None:
-        """A rank that has left may never cast its vote."""
-        if have_ranks_changed and any(not work.is_completed() for work, _ in self._uncounted):
-            _abandoned.append(self)
-        else:
-            _groups.pop(self, None)
 
     def _count(self) -> list[list[int]]:
         if not self._uncounted:
@@ -97,4 +85,3 @@ def _let_finish() -> None:
     while _under_way:
         with suppress(RuntimeError):
             _under_way.pop().wait(*limit)
-    _groups.clear()
