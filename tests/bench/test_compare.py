@@ -14,12 +14,13 @@ import pytest
 from support.commands import hosts_or_skip, in_process, run, script
 from support.comparing import OUT, TINY_TEXT, rows, runs_made
 from thinwire import UsageError
-from thinwire.bench.compare import outcome, report, tables
-from thinwire.bench.compare.outcome import Outcome, Point
+from thinwire.bench.compare import outcome
+from thinwire.bench.compare.report import files, tables
+from thinwire.bench.compare.outcome import Measurements, Outcome, Point
 from thinwire.bench.compare.plan import Trial, make_plan
-from thinwire.bench.compare.session import carry_out
-from thinwire.bench.compare.shelf import Shelf, describe_method
-from thinwire.bench.compare.summary import Summary
+from thinwire.bench.compare.comparison import run_plan
+from thinwire.bench.compare.stored_runs import StoredRuns, describe_method
+from thinwire.bench.compare.report.summary import Summary
 from thinwire.bench.compare.workloads import Recipe
 from thinwire.recipes.text.model import ByteTransformer, Shape
 
@@ -34,8 +35,8 @@ def finished(score, sent=1000, kernels="numba"):
 def go_through(plan, result, settings=None):
     """With `result(trial)` in place of training. Gives the summary and the runs that were made."""
     made = []
-    shelf = Shelf(OUT, settings or {"link": 1}, {name: [name] for name in plan.rates})
-    summary = carry_out(plan, Recipe("text", []), shelf, lambda t, _: made.append(t) or result(t))
+    stored = StoredRuns(OUT, settings or {"link": 1}, {name: [name] for name in plan.rates})
+    summary = run_plan(plan, Recipe("text", []), stored, lambda t, _: made.append(t) or result(t))
     return summary, made
 
 
@@ -71,7 +72,7 @@ def test_the_first_seed_picks_the_rate_unless_all_are_asked_for():
 
     summary, made = go_through(make_plan(["a"], [0, 1, 2], ["0.1", "0.2"], all_rates=True), result)
     assert [(t.seed, t.lr) for t in made] == [(1, 0.2), (2, 0.2)]
-    report.write_files(OUT, summary, Recipe("text", []), "somewhere")
+    files.write_files(OUT, summary, Recipe("text", []), "somewhere")
     best = rows("summary.csv")[1]
     assert (best["best_lr"], best["score_mean"], best["score_min"]) == ("1", "0.5", "-1.0")
     assert float(best["score_sd"]) == statistics.stdev([2, 0.5, -1])
@@ -116,7 +117,7 @@ METERED = """
     from pathlib import Path
     from thinwire.launch.in_rank.meter import Meter
 
-    Meter(Path("samples"), None).install()
+    Meter(Path("samples"), None, None).install()
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
@@ -142,8 +143,8 @@ def test_an_image_model_that_diverges_in_validation_has_not_failed(tmp_path):
     records = [{"format": 1}, {"step": 4, "loss/test": None, "acc/test_top1": 10.0}]
     (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in records))
     OUT.mkdir(parents=True)
-    reports = [{"rank": 0, "error": "the model has diverged at step 4", "samples": []}]
-    assert Recipe("image", []).read(reports, OUT, tmp_path).status == "diverged"
+    measured = Measurements("the model has diverged at step 4", [], "", tmp_path)
+    assert Recipe("image", []).read(measured, OUT).status == "diverged"
 
 
 def test_a_small_score_keeps_its_digits(capsys):
@@ -201,7 +202,7 @@ def test_names_stay_text(capsys):
         return outcome.failed(reason) if trial.method == "-broken" else finished(len(trial.method))
 
     summary, _ = go_through(make_plan(names, [0], [], all_rates=False), result)
-    report.write_files(OUT, summary, Recipe("text", ["</title><b>", "--token=hunter22"]), "here")
+    files.write_files(OUT, summary, Recipe("text", ["</title><b>", "--token=hunter22"]), "here")
     text = (OUT / "report.html").read_text(encoding="utf-8")
     page = Page(text)
     assert page.tags.count("svg") == 4

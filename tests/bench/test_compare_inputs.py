@@ -11,7 +11,7 @@ import pytest
 
 from support.commands import THINWIRE, hosts_or_skip, in_process, run, script, small_disk_or_skip
 from support.comparing import OUT, rows, runs_made
-from thinwire.bench.compare.inputs import Inputs
+from thinwire.bench.compare.inputs.record import Inputs
 from thinwire.bench.compare.workloads import Recipe, Script
 from thinwire.launch.in_rank import bootstrap, measuring
 
@@ -27,7 +27,7 @@ def write(name, text):
 
 def opened(*arguments):
     (OUT / "runs").mkdir(parents=True, exist_ok=True)
-    workload = Script(python=[], arguments=arguments, source=Path(), pattern=None, maximize=False)
+    workload = Script([], arguments, Path())
     return Inputs(OUT, 0, workload)
 
 
@@ -196,7 +196,7 @@ def test_ranks_stay_on_loopback_and_none_starts_from_an_earlier_runs_model(workd
     first, second = rows("runs.csv")
     assert (first["status"], second["status"]) == ("finished", "failed")
     assert "it loaded last.pt, in which an earlier run saved" in second["reason"]
-    (log,) = OUT.glob("runs/dense-*/rank-0.log")
+    (log,) = OUT.glob("runs/dense-*/attempt-0/rank-0.log")
     lines = {line for line in log.read_text().splitlines() if line.startswith("listens")}
     assert lines == {"listens on 127.0.0.1"}
 

@@ -13,6 +13,6 @@ def rows(name, out=OUT):
 
 
 def runs_made(done):
-    """The runs that were started, and not taken from the shelf."""
+    """The runs that were started, and not reused."""
     lines = done.stderr.splitlines()
     return [line.partition("] ")[2].removesuffix(" ...") for line in lines if line.endswith("...")]

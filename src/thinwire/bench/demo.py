@@ -4,10 +4,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from thinwire.bench.compare.crew import hired
 from thinwire.bench.compare.outcome import Outcome
 from thinwire.bench.compare.plan import Trial
-from thinwire.bench.compare.site import run_here, seats_on
+from thinwire.bench.compare.trials import TrialRunner
 from thinwire.bench.compare.workloads import Recipe
 from thinwire.bench.links import Host
 from thinwire.errors import ThinwireError
@@ -22,14 +21,12 @@ def train_text(
     """All use one optimizer, which is SGD if `dgc` is among them."""
     optimizer = "sgd" if any("dgc" in families(spec) for spec in specs) else "adamw"
     flags = [f"--steps={steps}", f"--evaluate-every={steps}", f"--optimizer={optimizer}"]
-    runs = {}
-    with (
-        tempfile.TemporaryDirectory(prefix="thinwire-demo-") as folder,
-        hired(Recipe("text", flags), seats_on(hosts), None, shows_output=True) as crew,
-    ):
+    runner, runs = TrialRunner(Recipe("text", flags), shows_output=True), {}
+    with tempfile.TemporaryDirectory(prefix="thinwire-demo-") as folder:
         for spec in specs:
             print(plain(f"\n{spec}, over {setting}:"), flush=True)
-            runs[spec] = run = run_here(crew, Trial(spec, Training.seed, None), Path(folder))
+            trial = Trial(spec, Training.seed, None)
+            runs[spec] = run = runner.run_on(hosts, [], trial, Path(folder))
             if run.status != "finished":
                 raise ThinwireError(f"{spec} {run.status}: {run.reason}")
     return runs

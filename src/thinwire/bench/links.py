@@ -1,9 +1,11 @@
 """Hosts in network namespaces, joined through a switch by links of a chosen speed and delay.
 
 The namespaces have no names. Each lives as long as a `cat` that reads a pipe from this process,
-so however this process ends, the kernel removes them with everything in them.
+so however this process ends, the kernel removes them with everything in them. A second switch, on
+which nothing is shaped or counted, carries the launchers' own messages.
 """
 
+import ctypes
 import os
 import re
 import shutil
@@ -16,6 +18,7 @@ from pathlib import Path
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch import network
+from thinwire.terminal import say
 
 MAX_HOSTS = 64
 
@@ -38,6 +41,17 @@ class Host:
     """The process that keeps the namespace alive."""
     port: "Host | None" = None
     """The switch's end of this host's link."""
+    control_address: str = network.LOOPBACK
+    """Its address on the second switch."""
+
+    def enter(self) -> None:
+        """Move this process to the host, as `prefix` does a command. It must have one thread."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for kind in [each for each in ("user", "net") if f"--{each}" in self.prefix]:
+            with Path(f"/proc/{self.holder}/ns/{kind}").open("rb") as namespace:
+                if libc.setns(namespace.fileno(), 0):
+                    cause = os.strerror(ctypes.get_errno())
+                    raise CannotEmulate(f"cannot enter the host's {kind} namespace ({cause})")
 
     def bytes_sent(self) -> int | None:
         """What has left through the interface, headers included. Loopback cannot tell."""
@@ -77,6 +91,24 @@ def on_loopback(count: int) -> list[Host]:
 
 
 @contextmanager
+def emulated_or_loopback(
+    count: int, rate: int | None, delay: float, drawback: str, *, must_shape: bool = True
+) -> Iterator[list[Host]]:
+    """`drawback` says what loopback costs. With `must_shape`, it cannot replace a slow link."""
+    with ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(emulated(count, rate, delay))
+        except CannotEmulate as error:
+            problem = f"links cannot be emulated here: {error}"
+            if must_shape and (rate or delay):
+                advice = "Without --link and --delay, this runs on loopback"
+                raise ThinwireError(f"{problem}. {advice}") from None
+            say(f"{problem}. Running on loopback, where {drawback}.", "warning")
+            hosts = on_loopback(count)
+        yield hosts
+
+
+@contextmanager
 def emulated(count: int, rate: int | None, delay: float = 0) -> Iterator[list[Host]]:
     """`count` hosts, each with a full-duplex link of `rate` bits a second, or an unshaped one.
 
@@ -94,7 +126,8 @@ def emulated(count: int, rate: int | None, delay: float = 0) -> Iterator[list[Ho
             keep = "--preserve-credentials"
             return (_tool("nsenter"), "--target", str(holder), *entry, "--net", keep, "--")
 
-        _configure(inside(switch), "ip", "link add switch type bridge", "link set switch up")
+        bridges = [f"link add {name} up type bridge" for name in ("switch", "control")]
+        _configure(inside(switch), "ip", *bridges)
         numbers = range(1, count + 1)
         # A round trip crosses two links twice each. Between two hosts, one can hold it all.
         slow = (numbers[:1] if count == 2 else numbers) if delay else range(0)
@@ -107,16 +140,23 @@ def emulated(count: int, rate: int | None, delay: float = 0) -> Iterator[list[Ho
         for number in numbers:
             holder = _hold(stack, [*inside(switch), _tool("unshare"), "--net"])
             port = Host("", f"port{number}", inside(switch))
-            host = Host(f"10.77.0.{number}", "eth0", inside(holder), holder, port)
+            address, control = f"10.77.0.{number}", f"10.76.0.{number}"
+            host = Host(address, "eth0", inside(holder), holder, port, control)
             if number in slow:
                 # Long queues, so that nothing is dropped while the relay waits for a core.
                 cable = [f"link set {end}{number} txqueuelen 20000" for end in ("port", "far")]
                 cable.append(f"link set far{number} netns {holder} name eth0")
             else:
                 cable = [f"link add {port.interface} type veth peer name eth0 netns {holder}"]
-            _configure(port.prefix, "ip", *cable, f"link set {port.interface} master switch up")
-            address = f"address add {host.address}/24 dev eth0"
-            _configure(host.prefix, "ip", address, "link set eth0 up", "link set lo up")
+            cable += [
+                f"link set {port.interface} master switch up",
+                f"link add control{number} up master control type veth peer name control "
+                f"netns {holder}",
+            ]
+            _configure(port.prefix, "ip", *cable)
+            addresses = [f"address add {address}/24 dev eth0", f"address add {control}/24 dev control"]
+            ups = [f"link set {name} up" for name in ("eth0", "control", "lo")]
+            _configure(host.prefix, "ip", *addresses, *ups)
             hosts.append(host)
         if rate:
             reshape(hosts, rate)

@@ -37,7 +37,7 @@ def measure_memory(ranks: int, specs: Sequence[str], encoder: Encoder) -> list[M
     if not _STATUS.exists():
         raise thinwire.ThinwireError("measuring peak memory needs Linux's /proc")
     hosts, shape = on_loopback(ranks), dataclasses.asdict(encoder)
-    stock, *ours = call_on(hosts, _peaks, [STOCK, *specs], shape, environment=_EAGER_MALLOC)
+    stock, *ours = call_on(hosts, _peaks, [STOCK, *specs], shape, **_EAGER_MALLOC)
     return [
         MemoryResult(
             name=spec,

@@ -23,7 +23,7 @@ from thinwire.terminal import plain, say, table
 
 if TYPE_CHECKING:
     from thinwire.bench.compare.plan import Plan
-    from thinwire.bench.compare.summary import Summary
+    from thinwire.bench.compare.report.summary import Summary
     from thinwire.bench.compare.workloads import Recipe, Script, Workload
 
 _LISTS = ("--methods", "--seeds", "--lr")
@@ -117,9 +117,9 @@ def main(arguments: list[str]) -> int:
     comparison = Comparison(plan=plan, workload=workload, out=options.out, timeout=options.timeout)
     try:
         if options.nnodes > 1:
-            result = comparison.span(options.launch)
+            result = comparison.across_machines(options.launch)
         else:
-            result = comparison.emulate(options.ranks, options.link, options.delay)
+            result = comparison.on_this_machine(options.ranks, options.link, options.delay)
         if result is None:
             say("done; node 0 has the report")
             return 0
@@ -201,13 +201,7 @@ def _script(options: Compare, arguments: list[str], plan: "Plan") -> "Script":
     if pattern and pattern.groups != 1:
         raise UsageError("--score needs one group around the number, as in 'val loss (\\S+)'")
     source = _source_of(options.workload) if options.module else Path(options.workload)
-    script = Script(
-        python=python,
-        arguments=arguments,
-        source=source,
-        pattern=pattern,
-        maximize=options.maximize,
-    )
+    script = Script(python, arguments, source, pattern, maximize=options.maximize)
     script.check(plan)
     return script
 
@@ -226,12 +220,12 @@ def _source_of(module: str) -> Path:
 
 
 def _show(summary: "Summary", setting: str, workload: "Workload", out: Path) -> int:
-    from thinwire.bench.compare import report, tables
+    from thinwire.bench.compare.report import files, tables
 
     print(f"\n{plain(setting)}, without start-up:\n")
     print(table(*tables.overview(summary.chosen, workload.score_name)), end="\n\n")
     for remark in summary.remarks:
         print(f"- {tables.one_line(remark)}")
-    report.write_files(out, summary, workload, setting)
-    print(plain(f"The report is {out / report.PAGE}, with CSV and plots beside it."))
+    files.write_files(out, summary, workload, setting)
+    print(plain(f"The report is {out / files.PAGE}, with CSV and plots beside it."))
     return int(any(outcome.status == "failed" for outcome in summary.outcomes.values()))

@@ -1,6 +1,5 @@
 """`thinwire demo`."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from tyro.conf import arg
 from thinwire.bench import links
 from thinwire.cli.parsing import parse
 from thinwire.recipes.options import require_positive
-from thinwire.terminal import in_bytes, say, table
+from thinwire.terminal import in_bytes, table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,24 +29,16 @@ def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
     rate, delay = links.parse_rate(demo.link), links.parse_delay(demo.delay)
     require_positive(demo, "steps")
-    from thinwire.bench.compare.tables import ratio
+    from thinwire.bench.compare.report.tables import ratio
     from thinwire.bench.demo import train_text
     from thinwire.sync.methods.spec import parse_method
 
     specs = list(dict.fromkeys(["dense", *demo.compress]))
     for spec in specs:
         parse_method(spec)
-    with ExitStack() as stack:
-        try:
-            hosts = stack.enter_context(links.emulated(2, rate, delay))
-            setting = links.describe(demo.link, demo.delay)
-        except links.CannotEmulate as error:
-            say(
-                f"links cannot be emulated here: {error}. Running on loopback, where compression "
-                "saves bytes but no time.",
-                "warning",
-            )
-            hosts, setting = links.on_loopback(2), "loopback"
+    drawback = "compression saves bytes but no time"
+    with links.emulated_or_loopback(2, rate, delay, drawback, must_shape=False) as hosts:
+        setting = links.describe(demo.link, demo.delay) if hosts[0].holder else "loopback"
         runs = train_text(hosts, specs, demo.steps, setting)
 
     dense = runs["dense"].curve[-1]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,21 +15,24 @@ from thinwire import __version__
 from thinwire.basics.locks import claim
 from thinwire.basics.run_folders import make_run_folder
 from thinwire.bench import links
-from thinwire.bench.compare import machines, site
-from thinwire.bench.compare.crew import hired
-from thinwire.bench.compare.inputs import NO_RECORD, Inputs
+from thinwire.bench.compare import machines
+from thinwire.bench.compare.inputs.record import NO_RECORD, Inputs
 from thinwire.bench.compare.outcome import Outcome, failed
 from thinwire.bench.compare.plan import Plan, Trial
-from thinwire.bench.compare.report import OWN_FILES
-from thinwire.bench.compare.session import carry_out
-from thinwire.bench.compare.shelf import RUNS, Shelf, describe_method
-from thinwire.bench.compare.summary import Summary
+from thinwire.bench.compare.report.files import OWN_FILES
+from thinwire.bench.compare.report.summary import Summary
+from thinwire.bench.compare.report.tables import score_style
+from thinwire.bench.compare.stored_runs import RUNS, StoredRuns, describe_method
+from thinwire.bench.compare.trials import TrialRunner
 from thinwire.bench.compare.workloads import Workload
 from thinwire.data.cache.libraries import thinwire_digest
 from thinwire.diagnose.secrets import redact
 from thinwire.errors import ThinwireError
 from thinwire.launch.options import Launch
-from thinwire.terminal import say
+from thinwire.terminal import in_bytes, say
+
+RunTrial = Callable[[Trial, Path], Outcome]
+"""Makes a run, and leaves its logs in the folder."""
 
 _EDITED = (
     "{} has changed since the comparison began. Undo that to keep the finished runs, and give the "
@@ -43,75 +46,60 @@ _INHERITED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Each way to carry it out gives the summary, and a line that says where it was made."""
+    """Each way to run it gives the summary, and a line that says where it was made."""
 
     plan: Plan
     workload: Workload
     out: Path
     timeout: float | None
 
-    def emulate(self, ranks: int, link: str | None, delay: str | None) -> tuple[Summary, str]:
-        rate, seconds = None if link is None else links.parse_rate(link), links.parse_delay(delay)
-        methods, gpus = self._methods(), site.gpus_for(ranks)
-        if torch.cuda.device_count() and not gpus:
-            say(f"there are fewer GPUs than the {ranks} ranks, so they use the CPU", "warning")
+    def on_this_machine(
+        self, ranks: int, link: str | None, delay: str | None
+    ) -> tuple[Summary, str]:
+        rate, seconds = links.parse_rate(link) if link is not None else None, links.parse_delay(delay)
+        methods, gpus = self._methods(), _gpus_for(ranks)
         with ExitStack() as stack:
-            inputs = self._open(stack, 0)
-            try:
-                hosts = stack.enter_context(links.emulated(ranks, rate, seconds))
-                setting = f"{links.describe(link, delay)}, emulated; bytes counted at the interface"
-            except links.CannotEmulate as error:
-                if rate or seconds:
-                    advice = "Without --link and --delay, the comparison runs on loopback"
-                    raise ThinwireError(
-                        f"links cannot be emulated here: {error}. {advice}"
-                    ) from None
-                say(f"{error}; running on loopback, and counting payloads", "warning")
-                hosts, setting = links.on_loopback(ranks), "loopback; bytes are payloads"
+            inputs, runner = self._open(stack, 0)
+            hosts = stack.enter_context(
+                links.emulated_or_loopback(ranks, rate, seconds, "payloads are counted")
+            )
             where = {
                 "number of ranks": ranks,
                 "link": [rate, seconds] if hosts[0].holder else "loopback",
                 "device": "gpu" if gpus else "cpu",
             }
-            seats = site.seats_on(hosts, gpus)
-            crew = stack.enter_context(
-                hired(self.workload, seats, self.timeout, trace=inputs.trace)
-            )
-            settings = self._settings(where)
-            shelf = Shelf(self.out, settings, methods, functools.partial(_changes, inputs, []))
-            run = self._reviewed(functools.partial(site.run_here, crew), inputs, settings, methods)
-            return carry_out(self.plan, self.workload, shelf, run), f"{ranks} ranks over {setting}"
+            run = functools.partial(runner.run_on, hosts, gpus)
+            summary = self._run_all(run, inputs, [], self._settings(where), methods)
+        setting = "loopback; bytes are payloads"
+        if hosts[0].holder:
+            setting = f"{links.describe(link, delay)}, emulated; bytes counted at the interface"
+        return summary, f"{ranks} ranks over {setting}"
 
-    def span(self, launch: Launch) -> tuple[Summary, str] | None:
+    def across_machines(self, launch: Launch) -> tuple[Summary, str] | None:
         """Only node 0 gets the result."""
         each, count, methods = int(launch.nproc_per_node), launch.machines[1], self._methods()
         settings = self._settings({"number of ranks": [count, each]})
-        with ExitStack() as stack:
-            team = stack.enter_context(machines.joined(launch, settings | {"methods": methods}))
-            inputs = self._open(stack, team.node)
-            seats, elsewhere = team.seats(), team.gather(inputs.changes)
-            crew = stack.enter_context(
-                hired(self.workload, seats, self.timeout, trace=inputs.trace)
-            )
-            if team.node:
-                team.follow(crew, self.out / RUNS, functools.partial(_objection, inputs))
+        shared = settings | {"methods": methods, "timeout": self.timeout}
+        with machines.joined(launch, shared) as peers, ExitStack() as stack:
+            inputs, runner = self._open(stack, peers.node)
+            elsewhere = peers.gather(inputs.changes)
+            if peers.node:
+                peers.follow(runner, self.out / RUNS, functools.partial(_objection, inputs))
                 return None
-            device = "gpu" if torch.cuda.device_count() else "cpu"
-            where = {"link": team.names, "device": device}
-            changes = functools.partial(_changes, inputs, elsewhere)
-            shelf = Shelf(self.out, settings | where, methods, changes)
-            run = self._reviewed(functools.partial(team.lead, crew), inputs, settings, methods)
-            summary = carry_out(self.plan, self.workload, shelf, run)
-            team.dismiss()
+            settings |= {"link": peers.names, "device": "gpu" if torch.cuda.device_count() else "cpu"}
+            run = functools.partial(peers.lead, runner)
+            summary = self._run_all(run, inputs, elsewhere, settings, methods)
+            peers.finish()
         return summary, f"{count * each} ranks on {count} machines; bytes counted at the interface"
 
-    def _reviewed(
+    def _run_all(
         self,
-        run: site.Runner,
+        run: RunTrial,
         inputs: Inputs,
+        elsewhere: Sequence[Mapping[str, str | None]],
         settings: Mapping[str, Any],
         methods: Mapping[str, list[str]],
-    ) -> site.Runner:
+    ) -> Summary:
         """Each run reads the files anew, and all in one report must have read the same."""
 
         def checked(trial: Trial, folder: Path) -> Outcome:
@@ -126,7 +114,9 @@ class Comparison:
                 raise ThinwireError(_EDITED.format(change))
             return failed(_INHERITED.format(inherited)) if inherited else result
 
-        return checked
+        changes = functools.partial(_changes, inputs, elsewhere)
+        stored = StoredRuns(self.out, settings, methods, changes)
+        return run_plan(self.plan, self.workload, stored, checked)
 
     def _methods(self) -> dict[str, list[str]]:
         return {spec: describe_method(spec) for spec in self.plan.rates}
@@ -138,7 +128,7 @@ class Comparison:
         ours = {"thinwire": __version__, "source of thinwire": thinwire_digest()}
         return {"command": command, **self.workload.settings(), **where, **ours}
 
-    def _open(self, stack: ExitStack, node: int) -> Inputs:
+    def _open(self, stack: ExitStack, node: int) -> tuple[Inputs, TrialRunner]:
         make_run_folder(self.out, (RUNS, *OWN_FILES, ".*"))
         # The output folder may be one of the user's own, which is left as it is.
         make_run_folder(self.out / RUNS, ("*-seed*", ".*"))
@@ -146,7 +136,50 @@ class Comparison:
             stack.callback(claim(self.out).release)
         inputs = Inputs(self.out, node, self.workload)
         stack.callback(inputs.note_interrupted_run)
-        return inputs
+        return inputs, TrialRunner(self.workload, self.timeout, inputs.trace)
+
+
+def run_plan(plan: Plan, workload: Workload, stored: StoredRuns, run: RunTrial) -> Summary:
+    """Make the runs that are not stored."""
+    outcomes: dict[Trial, Outcome] = {}
+    summary = Summary(plan=plan, outcomes=outcomes, maximize=workload.maximize)
+    if changed := stored.other_settings():
+        say(f"earlier runs with another {' or '.join(sorted(changed))} are kept, but not used")
+    for number, trial in enumerate(_trials(summary), 1):
+        heading = f"[{number}/{plan.size}] {trial}"
+        if outcome := stored.load(trial):
+            heading += " (kept)"
+        else:
+            say(f"{heading} ...")
+            outcome = run(trial, stored.cleared_folder(trial))
+            stored.store(trial, outcome)
+        outcomes[trial] = outcome
+        if outcome.status == "finished":
+            end, score = outcome.curve[-1], format(outcome.score, score_style(outcome.score))
+            cost = f"{end.seconds:.1f} s, {in_bytes(end.bytes)}"
+            say(f"{heading}: {workload.score_name} {score}, {cost}")
+        else:
+            logs = stored.folder(trial)
+            say(f"{heading} {outcome.status}: {outcome.reason}. Logs: {logs}", "warning")
+    return summary
+
+
+def _trials(summary: Summary) -> Iterator[Trial]:
+    """Methods take turns, so that a change in the machine's speed favours none."""
+    plan = summary.plan
+    for seed in plan.seeds:
+        for method, rates in plan.rates.items():
+            for lr in rates if seed in plan.tuning_seeds else [summary.best_rate(method)]:
+                yield Trial(method, seed, lr)
+
+
+def _gpus_for(ranks: int) -> list[str]:
+    """One for each rank, or none: NCCL does not let ranks share."""
+    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if 0 < count < ranks:
+        say(f"there are fewer GPUs than the {ranks} ranks, so they use the CPU", "warning")
+    names = chosen.split(",") if chosen else list(map(str, range(count)))
+    return names[:ranks] if count >= ranks else []
 
 
 def _changes(

@@ -1,18 +1,17 @@
-"""What one run gave, from the reports of its ranks."""
+"""What one run gave, from what its ranks measured."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple, TypedDict
 
 _CURVE_POINTS = 100
-_VICTIM = re.compile(r"Connection (closed|reset|refused)|Broken pipe|[Rr]ead error|Socket Timeout")
 
 
 class Sample(TypedDict):
-    """A line from `launch.meter`."""
+    """A line from the meter."""
 
     step: int
     loss: float | None
@@ -21,13 +20,17 @@ class Sample(TypedDict):
     kernels: str
 
 
-class RankReport(TypedDict):
-    rank: int
-    error: str | None
-    """Why it failed. None if it ended well, or was stopped for another's failure."""
-    samples: list[Sample]
+@dataclass
+class Measurements:
+    """What the ranks of one run left behind."""
+
+    failure: str | None
+    samples: list[list[Sample]]
+    """Of each rank that took a step, in rank order."""
     output: str
     """All that rank 0 printed, if the score is in it. It is never stored."""
+    scratch: Path
+    """The folder for their own files, which is about to be deleted."""
 
 
 class Point(NamedTuple):
@@ -57,18 +60,9 @@ def diverged(reason: str) -> Outcome:
     return Outcome(status="diverged", reason=reason)
 
 
-def first_error(reports: Sequence[RankReport]) -> str | None:
-    """A rank that only lost its peer is blamed last."""
-    errors = [(each["rank"], each["error"]) for each in reports if each["error"]]
-    if not errors:
-        return None
-    rank, error = min(errors, key=lambda each: bool(_VICTIM.search(each[1])))
-    return f"rank {rank}: {error}"
-
-
-def each_step(reports: Sequence[RankReport]) -> list[Point]:
+def each_step(samples: Sequence[Sequence[Sample]]) -> list[Point]:
     """Means over ranks, of which some may stop early. A step without a loss has NaN."""
-    ranks = sorted((each["samples"] for each in reports if each["samples"]), key=len, reverse=True)
+    ranks = sorted(samples, key=len, reverse=True)
     points = []
     for index, sample in enumerate(ranks[0] if ranks else ()):
         losses = [each[index]["loss"] for each in ranks if index < len(each)]

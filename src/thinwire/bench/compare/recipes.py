@@ -4,7 +4,7 @@ import importlib
 from typing import Any, NamedTuple
 
 
-class Kind(NamedTuple):
+class RecipeInfo(NamedTuple):
     options: str
     """The class of the recipe's flags, as module:Class."""
     inputs: str
@@ -19,23 +19,23 @@ class Kind(NamedTuple):
 
 
 RECIPES = {
-    "text": Kind(
+    "text": RecipeInfo(
         "thinwire.recipes.text.train:TextTraining", "files", "validation/loss", "validation loss"
     ),
-    "image": Kind(
+    "image": RecipeInfo(
         "thinwire.recipes.image.train:ImageTraining",
         "data",
         "acc/test_top1",
         "top-1 accuracy",
         True,
     ),
-    "translate": Kind(
+    "translate": RecipeInfo(
         "thinwire.recipes.translate.options:TranslationTraining",
         "data",
         "validation/loss",
         "validation loss",
     ),
-    "caption": Kind(
+    "caption": RecipeInfo(
         "thinwire.recipes.caption.options:CaptionTraining",
         "inputs",
         "validation/loss",

@@ -5,15 +5,16 @@ import json
 import math
 import re
 import shlex
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 from thinwire.basics.files import checksum
 from thinwire.bench.compare import outcome
-from thinwire.bench.compare.outcome import Outcome, Point, RankReport
+from thinwire.bench.compare.outcome import Measurements, Outcome, Point
 from thinwire.bench.compare.plan import Plan, Trial
 from thinwire.bench.compare.recipes import RECIPES
 from thinwire.diagnose.secrets import redact, shortened
@@ -26,48 +27,33 @@ _OUR_MESSAGE = re.compile(r"thinwire: .*")
 """One ends rank 0's output, with numbers that would pass for the score."""
 
 
-class Workload(Protocol):
-    @property
-    def title(self) -> str: ...
+class Workload(ABC):
+    title: str
+    arguments: Sequence[str]
+    score_name: str
+    maximize: bool
+    chooses_method = True
+    """Whether the command names the method, so that none needs to be imposed."""
+    prints_score = False
 
-    @property
-    def score_name(self) -> str: ...
-
-    @property
-    def maximize(self) -> bool: ...
-
-    @property
-    def module(self) -> str | None:
-        """What a recipe's ranks can import ahead of time. A script must start afresh."""
-
-    @property
-    def chooses_method(self) -> bool:
-        """Whether the command names the method, so that none needs to be imposed."""
-
-    @property
-    def prints_score(self) -> bool: ...
-
-    @property
-    def arguments(self) -> Sequence[str]: ...
-
+    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What is known to decide a run's result before it starts, and is alike on all machines."""
 
+    @abstractmethod
     def command(self, trial: Trial, scratch: Path) -> list[str]: ...
 
-    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
+    @abstractmethod
+    def read(self, measured: Measurements, folder: Path) -> Outcome:
         """`folder` has the logs, and is kept."""
 
 
-class Recipe:
-    chooses_method, prints_score = True, False
-
+class Recipe(Workload):
     def __init__(self, name: str, arguments: Sequence[str], inputs: Sequence[Path] = ()) -> None:
         self._name, self.arguments, self._inputs = name, list(arguments), inputs
-        self._kind = kind = RECIPES[name]
-        self.title = shlex.join([name, *arguments])
-        self.score_name, self.maximize = kind.score_name, kind.maximize
-        self.module = kind.options.partition(":")[0]
+        self.title, recipe = shlex.join([name, *arguments]), RECIPES[name]
+        self._metric, self.score_name = recipe.metric, recipe.score_name
+        self.maximize = recipe.maximize
 
     def settings(self) -> dict[str, Any]:
         return {"data": _digest(self._inputs)}
@@ -75,23 +61,24 @@ class Recipe:
     def command(self, trial: Trial, scratch: Path) -> list[str]:
         flags = [f"--compress={trial.method}", f"--seed={trial.seed}", f"--run-dir={scratch}"]
         rate = [f"--lr={trial.lr}"] if trial.lr else []
-        return [self._name, "train", *flags, *rate, *self.arguments]
+        python = [sys.executable, "-P", "-u", "-m", "thinwire"]
+        return [*python, self._name, "train", *flags, *rate, *self.arguments]
 
-    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
+    def read(self, measured: Measurements, folder: Path) -> Outcome:
         records: list[dict[str, Any]] = []
-        if (scratch / metrics.LINES).exists():
-            text = (scratch / metrics.LINES).read_text(encoding="utf-8")
+        if (file := measured.scratch / metrics.LINES).exists():
+            text = file.read_text(encoding="utf-8")
             (folder / metrics.LINES).write_text(redact(text), encoding="utf-8")
             lines = text.split("\n")
             records = list(map(json.loads, lines[1:-1]))  # A kill may have cut the last one short.
         for record in records:
             # A model of NaNs still has an accuracy, so any of a validation's figures counts.
-            is_validation = self._kind.metric in record
+            is_validation = self._metric in record
             if None in (record.values() if is_validation else [record.get("train/loss", 0)]):
                 return outcome.diverged(f"the loss is not finite at step {record['step']}")
-        if error := outcome.first_error(reports):
-            return outcome.failed(error)
-        steps, first = outcome.each_step(reports), reports[0]["samples"][0]
+        if measured.failure:
+            return outcome.failed(measured.failure)
+        steps, first = outcome.each_step(measured.samples), measured.samples[0][0]
         # The recipe's own clock stops for validation.
         curve = [
             Point(
@@ -105,39 +92,28 @@ class Recipe:
         ]
         return Outcome(
             status="finished",
-            score=metrics.latest_values(scratch)[self._kind.metric],
+            score=metrics.latest_values(measured.scratch)[self._metric],
             curve=outcome.condensed(curve),
             kernels=first["kernels"],
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Script:
-    python: Sequence[str]
-    """The command that runs it, which ends with its name."""
-    arguments: Sequence[str]
-    source: Path
-    pattern: re.Pattern[str] | None
-    """Finds the score in rank 0's output."""
-    maximize: bool
-
-    module = None
-
-    @property
-    def title(self) -> str:
-        return shlex.join([self.python[-1], *self.arguments])
-
-    @property
-    def score_name(self) -> str:
-        return "score" if self.pattern else "training loss"
-
-    @property
-    def chooses_method(self) -> bool:
-        return self._takes("{method}")
-
-    @property
-    def prints_score(self) -> bool:
-        return self.pattern is not None
+class Script(Workload):
+    def __init__(
+        self,
+        python: Sequence[str],
+        arguments: Sequence[str],
+        source: Path,
+        pattern: re.Pattern[str] | None = None,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        """`python` is a command that ends with the script. `pattern` finds its printed score."""
+        self._python, self.arguments, self._source = python, arguments, source
+        self._pattern, self.maximize = pattern, maximize
+        self.title = shlex.join([*python[-1:], *arguments])
+        self.score_name = "score" if pattern else "training loss"
+        self.chooses_method, self.prints_score = self._takes("{method}"), pattern is not None
 
     def check(self, plan: Plan) -> None:
         without = [method for method, rates in plan.rates.items() if None in rates]
@@ -148,13 +124,13 @@ class Script:
         if not self._takes("{lr}") and len(without) < len(plan.rates):
             raise UsageError(
                 "--lr cannot reach the script: write {lr} among its arguments, as in "
-                f"`{self.python[-1]} --learning-rate {{lr}}`"
+                f"`{self._python[-1]} --learning-rate {{lr}}`"
             )
 
     def settings(self) -> dict[str, Any]:
         return {
-            "script": _digest([self.source]),
-            "score": self.pattern and self.pattern.pattern,
+            "script": _digest([self._source]),
+            "score": self._pattern and self._pattern.pattern,
         }
 
     def command(self, trial: Trial, scratch: Path) -> list[str]:
@@ -163,15 +139,15 @@ class Script:
         values = {"method": trial.method, "seed": trial.seed, "lr": trial.lr, "dir": own}
         placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
         filled = (placeholder.sub(lambda key: str(values[key[1]]), each) for each in self.arguments)
-        return [*self.python, *filled]
+        return [*self._python, *filled]
 
-    def read(self, reports: Sequence[RankReport], folder: Path, scratch: Path) -> Outcome:
-        steps = outcome.each_step(reports)
-        losses = [sample["loss"] for each in reports for sample in each["samples"][-1:]]
+    def read(self, measured: Measurements, folder: Path) -> Outcome:
+        steps = outcome.each_step(measured.samples)
+        losses = [each[-1]["loss"] for each in measured.samples]
         if any(loss is not None and not math.isfinite(loss) for loss in losses):
             return outcome.diverged(f"the loss is not finite at step {len(steps)}")
-        if error := outcome.first_error(reports):
-            return outcome.failed(error)
+        if measured.failure:
+            return outcome.failed(measured.failure)
         if not steps:
             return outcome.failed(
                 "no optimizer stepped after a DistributedDataParallel model had run, so there was "
@@ -180,8 +156,8 @@ class Script:
         if not (known := [point for point in steps if math.isfinite(point.loss)]):
             return outcome.failed("no loss was seen: the script must call backward() on a scalar")
         score = fmean(point.loss for point in known[-math.ceil(len(known) / 10) :])
-        if self.pattern:
-            found = self.pattern.findall(_OUR_MESSAGE.sub("", reports[0]["output"]))
+        if self._pattern:
+            found = self._pattern.findall(_OUR_MESSAGE.sub("", measured.output))
             try:
                 score = float(found[-1])
             except (IndexError, ValueError):
@@ -189,8 +165,7 @@ class Script:
                 return outcome.failed(f"--score matched {seen} in rank 0's output")
         if not math.isfinite(score):
             return outcome.diverged(f"the score is {score}")
-        kernels = next(each["samples"][0]["kernels"] for each in reports if each["samples"])
-        curve = outcome.condensed(known)
+        curve, kernels = outcome.condensed(known), measured.samples[0][0]["kernels"]
         return Outcome(status="finished", score=score, curve=curve, kernels=kernels)
 
     def _takes(self, placeholder: str) -> bool:

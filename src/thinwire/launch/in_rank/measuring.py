@@ -9,28 +9,42 @@ TRACE_VARIABLE = "THINWIRE_TRACE"
 """The file in which every process under a rank notes what it reads."""
 
 _METER_VARIABLE = "THINWIRE_METER"
+_SAMPLES = "samples-{:0>6}.jsonl"
 
 
-def environment_for_metering(samples: Path, interface: str | None, seed: int) -> dict[str, str]:
-    """For a rank that is to note its steps in `samples`."""
-    return {_METER_VARIABLE: json.dumps([str(samples.absolute()), interface, seed])}
+def environment(
+    folder: Path, seed: int, trace: Path | None, *, counts_payloads: bool
+) -> dict[str, str]:
+    """For ranks that are to note their steps in `folder`. Bytes are otherwise the interface's."""
+    return {
+        _METER_VARIABLE: json.dumps([str(folder.absolute()), seed, counts_payloads]),
+        TRACE_VARIABLE: str(trace.absolute()) if trace else "",
+    }
+
+
+def sample_files(folder: Path) -> list[Path]:
+    """In the order of their ranks."""
+    return sorted(folder.glob(_SAMPLES.format("?" * 6)))
 
 
 def prepare(*, is_compressed: bool) -> Callable[[], None] | None:
     """Runs in every Python under a rank. Returns what to call once torch has been imported."""
-    order = os.environ.pop(_METER_VARIABLE, None)
-    if os.environ.get(TRACE_VARIABLE):
+    settings = os.environ.pop(_METER_VARIABLE, None)
+    trace = Path(name) if (name := os.environ.get(TRACE_VARIABLE)) else None
+    if trace:
         from thinwire.launch.in_rank import tracing
 
-        tracing.start()
-    if not order:
+        tracing.start(trace)
+    if not settings:
         return None
-    samples, interface, seed = json.loads(order)
+    folder, seed, counts_payloads = json.loads(settings)
+    samples = Path(folder, _SAMPLES.format(os.environ["RANK"]))
+    interface = None if counts_payloads else os.environ["GLOO_SOCKET_IFNAME"].split(",")[0]
 
     def start_metering() -> None:
         from thinwire.launch.in_rank.meter import Meter, seed_generators
 
-        Meter(Path(samples), interface, must_compress=is_compressed).install()
+        Meter(samples, interface, trace, must_compress=is_compressed).install()
         seed_generators(seed)
 
     return start_metering

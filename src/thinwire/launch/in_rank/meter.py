@@ -32,11 +32,14 @@ from thinwire.terminal import report
 class Meter(Listener):
     """A step is an optimizer step, taken or skipped, that follows a DDP model's forward pass."""
 
-    def __init__(self, path: Path, interface: str | None, *, must_compress: bool = False) -> None:
+    def __init__(
+        self, path: Path, interface: str | None, trace: Path | None, *, must_compress: bool = False
+    ) -> None:
         """`must_compress` refuses a model with a hook of its own, which would hide the method."""
-        self._path, self._interface, self._must_compress = path, interface, must_compress
+        self._path, self._interface, self._trace = path, interface, trace
+        self._must_compress = must_compress
         self._wires: dict[int, Wire] = {}
-        self._step, self._is_under_way = 0, False
+        self._step, self._is_under_way, self._is_in_backward = 0, False, False
         self._bytes_before: int | None = None
         self._started: float | None = None
         self._losses: list[Tensor] = []
@@ -70,7 +73,9 @@ class Meter(Listener):
         if not torch.is_grad_enabled():
             return
         if self._started is None:
-            if self._must_compress and torch_internals.existing_hook(ddp):
+            wire = self._wires.get(id(ddp.module))
+            is_imposed = wire is not None and wire.engine.context.training.discovered
+            if self._must_compress and not is_imposed and torch_internals.existing_hook(ddp):
                 advice = "Remove that, or pass the method to the script as {method}"
                 problem = "the script adds a communication hook, or calls thinwire.compress()"
                 raise SystemExit(report(UsageError(f"{problem}. {advice}")))
@@ -81,8 +86,11 @@ class Meter(Listener):
         self, backward: Callable[..., None], tensors: Any, *args: Any, **more: Any
     ) -> None:
         root = self._scaled[1] if tensors is self._scaled[0] else tensors
-        self._scaled = (None, None)
-        backward(tensors, *args, **more)
+        self._scaled, self._is_in_backward = (None, None), True
+        try:
+            backward(tensors, *args, **more)
+        finally:
+            self._is_in_backward = False
         if self._is_under_way and isinstance(root, Tensor) and root.numel() == 1:
             self._losses.append(root.detach().clone())  # A script may all-reduce it, for a log.
 
@@ -93,9 +101,12 @@ class Meter(Listener):
     def _update_scale(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
         if self._losses:  # The scaler skipped the step, as it does all of a run that has diverged.
-            self.step_ended()
+            self._end_step()
 
-    def step_ended(self, optimizer: Optimizer | None = None) -> None:
+    def step_ended(self, optimizer: Optimizer) -> None:
+        self._end_step()
+
+    def _end_step(self) -> None:
         if self._is_under_way:
             self._step, self._is_under_way = self._step + 1, False
             self._loss = sum(loss.item() for loss in self._losses) if self._losses else None
@@ -103,7 +114,7 @@ class Meter(Listener):
         self._write()
 
     def after_exchange(self, wire: Wire) -> None:
-        if not self._is_under_way:  # It is a flush, which belongs to the last step.
+        if not self._is_in_backward:  # It is a flush, which belongs to the last step.
             self._write()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -111,10 +122,9 @@ class Meter(Listener):
         note_opened(path, os.O_WRONLY | os.O_TRUNC)
         save(*args, **kwargs)
         saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
-        if self._step and self._shapes and self._shapes <= _shapes_in(saved):
-            tracing.note_weights(
-                path if isinstance(path, os.PathLike) else getattr(path, "name", path)
-            )
+        if self._trace and self._step and self._shapes and self._shapes <= _shapes_in(saved):
+            file = path if isinstance(path, os.PathLike) else getattr(path, "name", path)
+            tracing.note_weights(self._trace, file)
 
     def _write(self) -> None:
         if not self._step or self._started is None:

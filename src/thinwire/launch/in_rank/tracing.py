@@ -14,8 +14,8 @@ from thinwire.data.cache.fingerprints import Fingerprints, Kind, names_in, stamp
 from thinwire.data.cache.libraries import library_at
 from thinwire.data.cache.watching import unwatched, watching
 from thinwire.diagnose.secrets import redactor
-from thinwire.launch.in_rank.measuring import TRACE_VARIABLE
 from thinwire.terminal import say
+from thinwire.worker.scratch import FOLDER_VARIABLE
 
 WEIGHTS = "weights"
 """In place of a kind: the run has saved its trained model in this file."""
@@ -23,19 +23,18 @@ WEIGHTS = "weights"
 _for_life = ExitStack()
 
 
-def start() -> None:
-    if not (trace := os.environ.get(TRACE_VARIABLE)):
-        return
+def start(trace: Path) -> None:
     noted, hide = set[tuple[Kind, str]](), redactor()
     # A process that a rank starts elsewhere means other files by its relative paths.
     here = Path.cwd()
-    has_moved = os.environ.setdefault(f"{TRACE_VARIABLE}_FROM", str(here)) != str(here)
+    has_moved = os.environ.setdefault("THINWIRE_TRACE_FROM", str(here)) != str(here)
+    agents_folder = os.environ.get(FOLDER_VARIABLE)
 
     def note(kind: Kind, name: str) -> None:
-        if (kind, name) not in noted:
+        if (kind, name) not in noted and not (agents_folder and name.startswith(agents_folder)):
             noted.add((kind, name))
             name = str(here / name) if has_moved and kind.is_of_a_path else name
-            append(Path(trace), [kind, hide(name), _state(kind, name, hide)])
+            append(trace, [kind, hide(name), _state(kind, name, hide)])
 
     for module in list(sys.modules.values()):
         if library := library_at(getattr(module, "__dict__", {}).get("__file__") or ""):
@@ -43,10 +42,10 @@ def start() -> None:
     _for_life.enter_context(watching(note))
 
 
-def note_weights(file: object) -> None:
-    if (trace := os.environ.get(TRACE_VARIABLE)) and isinstance(file, str | os.PathLike):
+def note_weights(trace: Path, file: object) -> None:
+    if isinstance(file, str | os.PathLike):
         with unwatched():
-            append(Path(trace), [WEIGHTS, "", stamp(os.fspath(file))])
+            append(trace, [WEIGHTS, "", stamp(os.fspath(file))])
 
 
 def append(path: Path, value: object) -> None:

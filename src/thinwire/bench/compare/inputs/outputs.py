@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from thinwire.basics.files import replacing
-from thinwire.bench.compare.trace import Trace
+from thinwire.bench.compare.inputs.trace import Trace
 from thinwire.data.cache.fingerprints import ABSENT, is_a_file, stamp
 from thinwire.data.cache.writes import absolute
 

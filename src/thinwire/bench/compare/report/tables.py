@@ -5,7 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 
-from thinwire.bench.compare.summary import Group, Spread, Summary
+from thinwire.bench.compare.report.summary import Group, Spread, Summary
 from thinwire.diagnose.secrets import redact
 from thinwire.terminal import in_bytes, plain
 

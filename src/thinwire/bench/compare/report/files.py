@@ -6,8 +6,8 @@ from pathlib import Path
 
 from thinwire import __version__
 from thinwire.basics.files import replacing
-from thinwire.bench.compare import plots, tables
-from thinwire.bench.compare.summary import Summary
+from thinwire.bench.compare.report import plots, tables
+from thinwire.bench.compare.report.summary import Summary
 from thinwire.bench.compare.workloads import Workload
 from thinwire.diagnose.secrets import redact
 

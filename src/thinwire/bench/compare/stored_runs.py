@@ -35,7 +35,7 @@ def describe_method(spec: str) -> list[str]:
     return facts
 
 
-class Shelf:
+class StoredRuns:
     def __init__(
         self,
         out: Path,

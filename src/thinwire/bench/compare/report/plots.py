@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from thinwire.bench.compare.summary import Group, Summary
-from thinwire.bench.compare.tables import one_line
+from thinwire.bench.compare.report.summary import Group, Summary
+from thinwire.bench.compare.report.tables import one_line
 from thinwire.terminal import in_bytes
 
 INK, PAPER, GRID = "#1f2328", "#ffffff", "#e3e6ea"

@@ -1,0 +1,1 @@
+"""What each run read, so that it is reused only while all that is unchanged."""

@@ -1,0 +1,1 @@
+"""The figures of a comparison, as tables, plots and a page."""
