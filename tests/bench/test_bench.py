@@ -13,7 +13,7 @@ from support import images
 from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started
 from support.models import METHODS
 from thinwire.bench import links
-from thinwire.bench.workload import Encoder
+from thinwire.bench.benchmarks.training import Encoder
 
 SMALL = ["--layers", "1", "--width", "128", "--tokens", "64"]
 

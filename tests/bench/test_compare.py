@@ -15,12 +15,12 @@ from support.commands import hosts_or_skip, in_process, run, script
 from support.comparing import OUT, TINY_TEXT, rows, runs_made
 from thinwire import UsageError
 from thinwire.bench.compare import outcome
-from thinwire.bench.compare.report import files, tables
+from thinwire.bench.compare.comparison import run_plan
 from thinwire.bench.compare.outcome import Measurements, Outcome, Point
 from thinwire.bench.compare.plan import Trial, make_plan
-from thinwire.bench.compare.comparison import run_plan
-from thinwire.bench.compare.stored_runs import StoredRuns, describe_method
+from thinwire.bench.compare.report import files, tables
 from thinwire.bench.compare.report.summary import Summary
+from thinwire.bench.compare.stored_runs import StoredRuns, describe_method
 from thinwire.bench.compare.workloads import Recipe
 from thinwire.recipes.text.model import ByteTransformer, Shape
 

@@ -80,6 +80,11 @@ def parse_delay(text: str | None) -> float:
     return seconds
 
 
+def parse_shaping(link: str | None, delay: str | None) -> tuple[int | None, float]:
+    """The rate, if it has a limit, and the delay."""
+    return None if link is None else parse_rate(link), parse_delay(delay)
+
+
 def describe(link: str | None, delay: str | None) -> str:
     """An emulated link, from its flags."""
     speed = f"a {link} link" if link else "an unlimited link"
@@ -154,7 +159,10 @@ def emulated(count: int, rate: int | None, delay: float = 0) -> Iterator[list[Ho
                 f"netns {holder}",
             ]
             _configure(port.prefix, "ip", *cable)
-            addresses = [f"address add {address}/24 dev eth0", f"address add {control}/24 dev control"]
+            addresses = [
+                f"address add {address}/24 dev eth0",
+                f"address add {control}/24 dev control",
+            ]
             ups = [f"link set {name} up" for name in ("eth0", "control", "lo")]
             _configure(host.prefix, "ip", *addresses, *ups)
             hosts.append(host)

@@ -27,7 +27,7 @@ class Demo:
 
 def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
-    rate, delay = links.parse_rate(demo.link), links.parse_delay(demo.delay)
+    rate, delay = links.parse_shaping(demo.link, demo.delay)
     require_positive(demo, "steps")
     from thinwire.bench.compare.report.tables import ratio
     from thinwire.bench.demo import train_text

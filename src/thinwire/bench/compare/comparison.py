@@ -56,7 +56,7 @@ class Comparison:
     def on_this_machine(
         self, ranks: int, link: str | None, delay: str | None
     ) -> tuple[Summary, str]:
-        rate, seconds = links.parse_rate(link) if link is not None else None, links.parse_delay(delay)
+        rate, seconds = links.parse_shaping(link, delay)
         methods, gpus = self._methods(), _gpus_for(ranks)
         with ExitStack() as stack:
             inputs, runner = self._open(stack, 0)
@@ -86,7 +86,10 @@ class Comparison:
             if peers.node:
                 peers.follow(runner, self.out / RUNS, functools.partial(_objection, inputs))
                 return None
-            settings |= {"link": peers.names, "device": "gpu" if torch.cuda.device_count() else "cpu"}
+            settings |= {
+                "link": peers.names,
+                "device": "gpu" if torch.cuda.device_count() else "cpu",
+            }
             run = functools.partial(peers.lead, runner)
             summary = self._run_all(run, inputs, elsewhere, settings, methods)
             peers.finish()

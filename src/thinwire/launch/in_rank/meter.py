@@ -86,11 +86,12 @@ class Meter(Listener):
         self, backward: Callable[..., None], tensors: Any, *args: Any, **more: Any
     ) -> None:
         root = self._scaled[1] if tensors is self._scaled[0] else tensors
-        self._scaled, self._is_in_backward = (None, None), True
+        self._scaled = (None, None)
+        is_nested, self._is_in_backward = self._is_in_backward, True
         try:
             backward(tensors, *args, **more)
         finally:
-            self._is_in_backward = False
+            self._is_in_backward = is_nested
         if self._is_under_way and isinstance(root, Tensor) and root.numel() == 1:
             self._losses.append(root.detach().clone())  # A script may all-reduce it, for a log.
 

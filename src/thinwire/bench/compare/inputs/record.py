@@ -12,9 +12,9 @@ from typing import Any
 from thinwire.basics.files import replacing
 from thinwire.basics.run_folders import IGNORE_FILE
 from thinwire.bench.compare.inputs.outputs import Outputs
+from thinwire.bench.compare.inputs.trace import Trace
 from thinwire.bench.compare.report.files import OWN_FILES
 from thinwire.bench.compare.stored_runs import RUNS
-from thinwire.bench.compare.inputs.trace import Trace
 from thinwire.bench.compare.workloads import Recipe, Workload
 from thinwire.data.cache.fingerprints import Fingerprints, Kind, changed_at, hashed, names_in, stamp
 from thinwire.data.cache.writes import absolute
@@ -66,7 +66,9 @@ class Inputs:
     def note_run(self, folder: Path) -> str | None:
         """Store what the run that has just ended read. Gives any earlier run's model among that."""
         trace, started = Trace(self.trace, self._is_ours), self._started
-        trace.add_named(self._workload.arguments, started, is_blind=isinstance(self._workload, Recipe))
+        trace.add_named(
+            self._workload.arguments, started, is_blind=isinstance(self._workload, Recipe)
+        )
         earlier = (name for _, name, _ in self._relied_on.values() if name not in self._outputs)
         trace.find_unseen_outputs(started, steady=set(map(absolute, earlier)))
         files = [(name, state) for (kind, name), state in trace.looks.items() if kind == Kind.FILE]

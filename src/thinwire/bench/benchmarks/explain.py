@@ -12,7 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from thinwire.bench.benchmarks.base import Benchmark
 from thinwire.errors import ThinwireError
+from thinwire.recipes.options import require_positive
+from thinwire.terminal import in_bytes
 
 _TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    go()\n'
 _ENDING = f"\n{_TRACEBACK}RuntimeError: CUDA out of memory.\n"
@@ -33,7 +36,7 @@ _KINDS: dict[str, Callable[[int, str], str]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LogResult:
     name: str
     seconds: float
@@ -42,21 +45,33 @@ class LogResult:
     """Each log ends in a real `gpu-oom`."""
 
 
-def time_explain(size: int) -> list[LogResult]:
-    if sys.platform != "linux":
-        raise ThinwireError("measuring peak memory needs Linux's /proc")
-    results = []
-    for name, line in _KINDS.items():
+@dataclass(frozen=True, kw_only=True)
+class Explain(Benchmark):
+    """Time `thinwire explain` on large logs, which are written to the temporary folder."""
+
+    megabytes: float = 1000
+    """The size of each log."""
+
+    COLUMNS = ("", "time", "peak memory", "cause found")
+
+    def run(self) -> list[LogResult]:
+        require_positive(self, "megabytes")
+        if sys.platform != "linux":
+            raise ThinwireError("measuring peak memory needs Linux's /proc")
+        return list(map(self._time, _KINDS))
+
+    def _time(self, kind: str) -> LogResult:
         with tempfile.TemporaryDirectory(prefix="thinwire-") as folder:
-            _write(log := Path(folder, "log"), line, size)
+            _write(log := Path(folder, "log"), _KINDS[kind], round(self.megabytes * 10**6))
             command = [sys.executable, "-c", _PEAK_AFTERWARDS, "explain", "--json", str(log)]
             started = time.perf_counter()
             done = subprocess.run(command, capture_output=True, text=True, check=True)
             seconds = time.perf_counter() - started
         peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", done.stderr)[0])
-        cause = json.loads(done.stdout)["cause"]
-        results.append(LogResult(name=name, seconds=seconds, peak_bytes=peak, cause=cause))
-    return results
+        return LogResult(kind, seconds, peak, json.loads(done.stdout)["cause"])
+
+    def row(self, result: LogResult) -> list[str]:
+        return [result.name, f"{result.seconds:.1f} s", in_bytes(result.peak_bytes), result.cause]
 
 
 def _write(path: Path, line: Callable[[int, str], str], size: int) -> None:

@@ -17,7 +17,10 @@ from pathlib import Path
 
 import psutil
 
+from thinwire.bench.benchmarks.base import Benchmark
 from thinwire.errors import ThinwireError
+from thinwire.recipes.options import require_positive
+from thinwire.terminal import say
 
 _TURN_SECONDS = 1.0
 _LAUNCHERS = {
@@ -28,11 +31,11 @@ _LAUNCHERS = {
     "thinwire run": "thinwire run",
 }
 _JOB = """
-import itertools, os, sys, torch
+import itertools, os, torch
 torch.distributed.init_process_group("gloo")
 layers = (torch.nn.Linear(256, 256) for _ in range(4))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-counter = os.open(sys.argv[1], os.O_WRONLY)
+counter = os.open("counter", os.O_WRONLY)
 for step in itertools.count(1):
     model(torch.ones(128, 256)).sum().backward()
     model.zero_grad()
@@ -53,37 +56,52 @@ class SupervisionResult:
     launcher_cpu: float
 
 
-def time_supervision(starts: int, rounds: int) -> list[SupervisionResult]:
-    started: dict[str, list[float]] = {name: [] for name in _LAUNCHERS}
-    for _ in range(starts):
-        for name, times in started.items():
+@dataclass(frozen=True, kw_only=True)
+class Supervision(Benchmark):
+    """Time the start and the steps of one job, under torchrun and under `thinwire run`."""
+
+    starts: int = 7
+    """Timed starts of each."""
+    rounds: int = 100
+    """Turns that each job runs for, of a second each."""
+
+    COLUMNS = ("", "start", "step", "over torchrun", "launcher's share of a core")
+
+    def run(self) -> list[SupervisionResult]:
+        require_positive(self, "starts", "rounds")
+        say(f"timing {self.starts} starts and {self.rounds} turns of 2 ranks")
+        started: dict[str, list[float]] = {name: [] for name in _LAUNCHERS}
+        for name in list(_LAUNCHERS) * self.starts:
             with _running(name) as job:
-                times.append(job.start_seconds)
-    with ExitStack() as stack:
-        jobs = {}
-        for name in _LAUNCHERS:
-            jobs[name] = stack.enter_context(_running(name))
-            jobs[name].send(signal.SIGSTOP)
-        for _ in range(rounds):
-            for job in jobs.values():
+                started[name].append(job.start_seconds)
+        with ExitStack() as stack:
+            jobs = {}
+            for name in _LAUNCHERS:
+                jobs[name] = stack.enter_context(_running(name))
+                jobs[name].send(signal.SIGSTOP)
+            for job in list(jobs.values()) * self.rounds:
                 job.take_turn()
-    results = []
-    for name, job in jobs.items():
-        extra = [
-            ours / theirs - 1
-            for ours, theirs in zip(job.steps, jobs["torchrun"].steps, strict=True)
-        ]
-        results.append(
-            SupervisionResult(
-                name=name,
-                start_seconds=statistics.median(started[name]),
-                step_seconds=statistics.mean(job.steps),
-                extra_step_time=statistics.mean(extra),
-                standard_error=statistics.pstdev(extra) / rounds**0.5,
-                launcher_cpu=job.launcher_seconds / (rounds * _TURN_SECONDS),
+        results = []
+        for name, job in jobs.items():
+            pairs = zip(job.steps, jobs["torchrun"].steps, strict=True)
+            extra = [ours / theirs - 1 for ours, theirs in pairs]
+            results.append(
+                SupervisionResult(
+                    name=name,
+                    start_seconds=statistics.median(started[name]),
+                    step_seconds=statistics.mean(job.steps),
+                    extra_step_time=statistics.mean(extra),
+                    standard_error=statistics.pstdev(extra) / self.rounds**0.5,
+                    launcher_cpu=job.launcher_seconds / (self.rounds * _TURN_SECONDS),
+                )
             )
-        )
-    return results
+        return results
+
+    def row(self, result: SupervisionResult) -> list[str]:
+        times = f"{result.start_seconds:.2f} s", f"{result.step_seconds * 1000:.2f} ms"
+        error = result.standard_error
+        extra = f"{result.extra_step_time:+.1%} ± {error:.1%}" if error else ""
+        return [result.name, *times, extra, f"{result.launcher_cpu:.2%}"]
 
 
 class _Job:
@@ -120,24 +138,13 @@ def _running(name: str) -> Iterator[_Job]:
     with tempfile.TemporaryDirectory(prefix="thinwire-") as folder:
         Path(folder, "job.py").write_text(_JOB)
         (counter := Path(folder, "counter")).touch()
-        command = [
-            sys.executable,
-            "-m",
-            *_LAUNCHERS[name].split(),
-            "--nproc-per-node=2",
-            "job.py",
-            "counter",
-        ]
-        with psutil.Popen(
-            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        ) as launcher:
+        command = [sys.executable, "-m", *_LAUNCHERS[name].split(), "--nproc-per-node=2", "job.py"]
+        quiet = subprocess.DEVNULL
+        with psutil.Popen(command, cwd=folder, stdout=quiet, stderr=quiet) as launcher:
             try:
                 yield _Job(launcher, counter)
             finally:
-                for process in (
-                    (launcher, *launcher.children(recursive=True))
-                    if launcher.poll() is None
-                    else ()
-                ):
-                    process.send_signal(signal.SIGCONT)
-                launcher.terminate()
+                if launcher.poll() is None:
+                    for process in (launcher, *launcher.children(recursive=True)):
+                        process.send_signal(signal.SIGCONT)
+                    launcher.terminate()

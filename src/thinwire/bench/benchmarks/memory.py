@@ -4,15 +4,21 @@ import ctypes
 import dataclasses
 import gc
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import thinwire
+from thinwire.bench.benchmarks.training import (
+    SETTLING_STEPS,
+    STOCK,
+    Contender,
+    Encoder,
+    TrainingBenchmark,
+)
 from thinwire.bench.links import on_loopback
 from thinwire.bench.ranks import call_on
-from thinwire.bench.workload import SETTLING_STEPS, STOCK, Contender, Encoder
+from thinwire.terminal import in_bytes, say
 
 _BUCKET_BYTES = 25 * 2**20
 _STATUS = Path("/proc/self/status")
@@ -20,7 +26,7 @@ _STATUS = Path("/proc/self/status")
 _EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MemoryResult:
     """Bytes on rank 0."""
 
@@ -33,21 +39,26 @@ class MemoryResult:
     """State, gathered payloads, and two of DDP's default buckets."""
 
 
-def measure_memory(ranks: int, specs: Sequence[str], encoder: Encoder) -> list[MemoryResult]:
-    if not _STATUS.exists():
-        raise thinwire.ThinwireError("measuring peak memory needs Linux's /proc")
-    hosts, shape = on_loopback(ranks), dataclasses.asdict(encoder)
-    stock, *ours = call_on(hosts, _peaks, [STOCK, *specs], shape, **_EAGER_MALLOC)
-    return [
-        MemoryResult(
-            name=spec,
-            beyond_ddp=peak - stock[0],
-            state=state,
-            gathered=gathered,
-            allowance=state + gathered + 2 * _BUCKET_BYTES,
-        )
-        for spec, (peak, state, gathered) in zip(specs, ours, strict=True)
-    ]
+@dataclass(frozen=True, kw_only=True)
+class Memory(TrainingBenchmark):
+    """Measure each method's peak memory beyond stock DDP's."""
+
+    COLUMNS = ("", "peak beyond DDP", "state", "gathered payloads", "those and two buckets")
+
+    def run(self) -> list[MemoryResult]:
+        self.check(1)
+        if not _STATUS.exists():
+            raise thinwire.ThinwireError("measuring peak memory needs Linux's /proc")
+        say(f"measuring: {self.describe()}")
+        hosts, shape = on_loopback(self.ranks), dataclasses.asdict(self.encoder)
+        (stock, *_), *ours = call_on(hosts, _peaks, [STOCK, *self.methods], shape, **_EAGER_MALLOC)
+        return [
+            MemoryResult(spec, peak - stock, state, gathered, state + gathered + 2 * _BUCKET_BYTES)
+            for spec, (peak, state, gathered) in zip(self.methods, ours, strict=True)
+        ]
+
+    def row(self, result: MemoryResult) -> list[str]:
+        return [result.name, *map(in_bytes, dataclasses.astuple(result)[1:])]
 
 
 def _peaks(names: list[str], shape: dict[str, Any]) -> list[tuple[int, int, int]]:

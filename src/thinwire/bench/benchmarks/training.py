@@ -1,16 +1,21 @@
 """The model that benchmarks train, and the ways of exchanging its gradients that they compare."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+from tyro.conf import arg
 
 import thinwire
 import thinwire.adapters.horovod.torch as hvd
+from thinwire.bench import links
+from thinwire.bench.benchmarks.base import Benchmark, Specs, require_memory
+from thinwire.errors import UsageError
+from thinwire.sync.methods.spec import parse_method
 
 ALONE = "no communication"
 STOCK = "stock DDP"
@@ -25,6 +30,8 @@ SETTLING_STEPS = 3
 
 _HEAD_WIDTH = 64
 _SEQUENCE = 64
+_BYTES_A_PARAMETER = 24
+"""Weights, gradients, buckets and momentum, and up to two tensors of a method's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +55,7 @@ class Encoder:
         ):
             if not 0 < value <= most or value % unit:
                 multiple = f", and a multiple of {unit}" if unit > 1 else ""
-                raise thinwire.UsageError(f"--{flag} must be from {unit} to {most}{multiple}")
+                raise UsageError(f"--{flag} must be from {unit} to {most}{multiple}")
 
     @property
     def parameters(self) -> int:
@@ -63,6 +70,27 @@ class Encoder:
                 for _ in range(self.layers)
             )
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingBenchmark(Benchmark):
+    methods: Specs = ("fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "powersgd")
+    """The methods to measure."""
+    ranks: Annotated[int, arg(aliases=["-n"])] = 2
+    """Ranks, each on a host of its own."""
+    encoder: Encoder = field(default_factory=Encoder)
+
+    def check(self, models: int) -> None:
+        if not 2 <= self.ranks <= links.MAX_HOSTS:
+            raise UsageError(f"-n must be from 2 to {links.MAX_HOSTS}")
+        self.encoder.check()
+        for spec in self.methods:
+            parse_method(spec)
+        require_memory(self.ranks * models * self.encoder.parameters * _BYTES_A_PARAMETER)
+
+    def describe(self) -> str:
+        size, tokens = self.encoder.parameters, self.encoder.tokens
+        return f"{size:,} parameters, {tokens} tokens a rank, {self.ranks} ranks"
 
 
 class Contender:
