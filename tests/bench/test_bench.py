@@ -66,10 +66,10 @@ def test_a_killed_benchmark_leaves_nothing_behind():
 
     with hosts_or_skip(2), started(*THINWIRE, "bench", *SMALL, "--rounds", "100000") as bench:
         children = psutil.Process(bench.pid).children
-        eventually(lambda: sum(child.name().startswith("python") for child in children()) == 2)
-        helpers = children()
+        # It has three namespaces and two agents, each of which has a rank and a guardian.
+        eventually(lambda: len(children()) == 5 and len(children(recursive=True)) >= 9)
+        helpers = children(recursive=True)
         bench.kill()
-        assert len(helpers) == 5
         eventually(lambda: all(map(is_gone, helpers)))
 
 

@@ -147,9 +147,7 @@ class Job:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
             folder = _ReportingFolder(self.folder, pipe)
-            pipe.send(
-                run_ranks(launch, self.command, folder, compress_script=True, end_leftovers=True)
-            )
+            pipe.send(run_ranks(launch, self.command, folder, compress_script=True))
         except (ThinwireError, OSError) as error:
             pipe.send(error)
         except Exception as error:

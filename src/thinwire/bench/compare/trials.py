@@ -12,7 +12,7 @@ from pathlib import Path
 
 from thinwire.bench.compare.outcome import Measurements, Outcome, Sample
 from thinwire.bench.compare.plan import Trial
-from thinwire.bench.compare.workloads import Workload
+from thinwire.bench.compare.workloads import Recipe, Workload
 from thinwire.bench.links import Host
 from thinwire.bench.ranks import STDOUT, Agent, Job, JobFailed, agents_on
 from thinwire.launch.in_rank import measuring
@@ -60,7 +60,11 @@ class TrialRunner:
                 command=workload.command(trial, scratch),
                 folder=folder,
                 environment=measuring.environment(
-                    scratch, trial.seed, self.trace, counts_payloads=bool(host and not host.holder)
+                    scratch,
+                    trial.seed,
+                    self.trace,
+                    counts_payloads=bool(host and not host.holder),
+                    is_recipe=isinstance(workload, Recipe),
                 ),
                 compress=None if workload.chooses_method else trial.method,
                 stdout=STDOUT if self.shows_output else kept,

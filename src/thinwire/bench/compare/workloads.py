@@ -23,6 +23,9 @@ from thinwire.recipes.files import visible_files
 from thinwire.worker import metrics
 
 _LARGEST_HASHED_BYTES = 2**28
+_MAIN = "import sys, torch; from thinwire.cli.main import main; sys.exit(main())"
+"""The meter loads with torch, and must not find one of our own modules half imported."""
+_THINWIRE = (sys.executable, "-P", "-u", "-c", _MAIN)
 _OUR_MESSAGE = re.compile(r"thinwire: .*")
 """One ends rank 0's output, with numbers that would pass for the score."""
 
@@ -61,16 +64,14 @@ class Recipe(Workload):
     def command(self, trial: Trial, scratch: Path) -> list[str]:
         flags = [f"--compress={trial.method}", f"--seed={trial.seed}", f"--run-dir={scratch}"]
         rate = [f"--lr={trial.lr}"] if trial.lr else []
-        python = [sys.executable, "-P", "-u", "-m", "thinwire"]
-        return [*python, self._name, "train", *flags, *rate, *self.arguments]
+        return [*_THINWIRE, self._name, "train", *flags, *rate, *self.arguments]
 
     def read(self, measured: Measurements, folder: Path) -> Outcome:
         records: list[dict[str, Any]] = []
         if (file := measured.scratch / metrics.LINES).exists():
-            text = file.read_text(encoding="utf-8")
-            (folder / metrics.LINES).write_text(redact(text), encoding="utf-8")
-            lines = text.split("\n")
-            records = list(map(json.loads, lines[1:-1]))  # A kill may have cut the last one short.
+            text = redact(file.read_text(encoding="utf-8"))
+            (folder / metrics.LINES).write_text(text, encoding="utf-8")
+            records = metrics.read_records(measured.scratch)
         for record in records:
             # A model of NaNs still has an accuracy, so any of a validation's figures counts.
             is_validation = self._metric in record

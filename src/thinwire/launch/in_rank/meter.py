@@ -68,6 +68,10 @@ class Meter(Listener):
     def after_attach(self, wire: Wire) -> None:
         if ddp := wire.frontend.ddp:
             self._wires[id(ddp.module)] = wire  # A model that is wrapped again keeps its counters.
+        if (stats := wire.stats()).kernels == "numba" and stats.spec != "dense":
+            import numba
+
+            numba.njit(lambda: 0)()  # Its set-up would be timed, if the first step runs no kernel.
 
     def before_forward(self, ddp: DistributedDataParallel) -> None:
         if not torch.is_grad_enabled():
