@@ -1,6 +1,7 @@
 """That the benchmarks and the demo run and count truly. Their timings are not judged here."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from support import images
 from support.commands import THINWIRE, eventually, hosts_or_skip, in_process, started
 from support.models import METHODS
-from thinwire.bench import links
+from thinwire.bench import links, ranks
 from thinwire.bench.benchmarks.training import Encoder
 
 SMALL = ["--layers", "1", "--width", "128", "--tokens", "64"]
@@ -71,6 +72,12 @@ def test_a_killed_benchmark_leaves_nothing_behind():
         helpers = children(recursive=True)
         bench.kill()
         eventually(lambda: all(map(is_gone, helpers)))
+
+
+def test_a_rank_that_fails_gets_the_launchers_diagnosis(capsys):
+    with pytest.raises(ranks.JobFailed, match=r"rank \d: FileNotFoundError: .*'absent'"):
+        ranks.call_on(links.on_loopback(2), os.path.getsize, "absent")
+    assert len(re.findall(r"(?m)^error\[", capsys.readouterr().err)) == 1
 
 
 def test_kernels():

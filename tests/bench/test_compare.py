@@ -1,5 +1,6 @@
 """`thinwire compare`. Scripts, interruptions and real links are in tests/examples/."""
 
+import dataclasses
 import json
 import math
 import re
@@ -18,6 +19,7 @@ from thinwire.bench.compare import outcome
 from thinwire.bench.compare.comparison import run_plan
 from thinwire.bench.compare.outcome import Measurements, Outcome, Point
 from thinwire.bench.compare.plan import Trial, make_plan
+from thinwire.bench.compare.recipes import RECIPES
 from thinwire.bench.compare.report import files, tables
 from thinwire.bench.compare.report.summary import Summary
 from thinwire.bench.compare.stored_runs import StoredRuns, describe_method
@@ -58,6 +60,12 @@ def test_a_recipe_with_an_own_codec_and_a_rate_that_diverges():
     )
     assert 5.9 < float(dense["bytes"]) / model < 6.4
     assert not list(OUT.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_each_recipe_has_the_flags_that_a_comparison_uses(recipe):
+    flags = {field.name for field in dataclasses.fields(recipe.load_options())}
+    assert {recipe.inputs, "compress", "seed", "run_dir"} <= flags
 
 
 def test_the_first_seed_picks_the_rate_unless_all_are_asked_for():

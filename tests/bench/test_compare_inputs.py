@@ -1,5 +1,6 @@
 """A comparison keeps a run for as long as all that it read is the same, and no longer."""
 
+import json
 import os
 import shutil
 import stat
@@ -141,13 +142,14 @@ def test_a_recipes_data_counts_where_it_is_too_large_to_hash():
 
 
 TRAIN = """
-import torch, thinwire, model
+import time, torch, thinwire, model
 
 thinwire.init()
 ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
 for _ in range(2):
     (0 * ddp(torch.ones(1)).sum() + model.LOSS).backward()
+    time.sleep(1)
     optimizer.step()
 """
 
@@ -165,6 +167,9 @@ def test_an_edited_model_is_trained_again_and_no_earlier_run_is_lost(monkeypatch
         assert float(rows("runs.csv")[0]["score"]) == loss
     (old,) = stored.glob("*/result.json")
     assert (OUT / "runs" / old.relative_to(stored)).read_bytes() == old.read_bytes()
+    # That run had no launcher. The agents' messages would add several times its bytes.
+    unsupervised = json.loads(old.read_text())["outcome"]["curve"][-1][2]
+    assert float(rows("runs.csv")[0]["bytes"]) < 2 * unsupervised
     assert not any(secret in path.read_text() for path in OUT.rglob("*") if path.is_file())
     assert stat.S_IMODE(OUT.stat().st_mode) == 0o700
     subprocess.run(["git", "init", "-q"], check=True)

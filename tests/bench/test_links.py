@@ -1,6 +1,7 @@
 """Delay and changes of speed. Times are bounded only from below, which load cannot upset."""
 
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,6 +27,11 @@ with socket.create_connection((sys.argv[1], 5000)) as peer:
 """
 
 
+def bytes_sent(host):
+    table = Path(f"/proc/{host.holder}/net/dev").read_text()
+    return int(table.partition(f"{host.interface}:")[2].split()[8])
+
+
 def seconds_to_send(size, source, target):
     with started(*target.prefix, sys.executable, "-S", "-c", RECEIVE) as receiver:
         receiver.stdout.readline()
@@ -39,9 +45,9 @@ def test_delay_slows_round_trips_and_leaves_the_byte_count(count):
     others = set(psutil.Process().children())
     with hosts_or_skip(count, 10**8, delay=0.04) as hosts:
         assert seconds_to_send(0, hosts[-1], hosts[-2]) >= 0.04
-        before = hosts[0].bytes_sent()
+        before = bytes_sent(hosts[0])
         seconds_to_send(10**6, hosts[0], hosts[1])
-        assert 10**6 < hosts[0].bytes_sent() - before < 1.15 * 10**6
+        assert 10**6 < bytes_sent(hosts[0]) - before < 1.15 * 10**6
     assert set(psutil.Process().children()) <= others
 
 

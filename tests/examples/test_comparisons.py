@@ -27,7 +27,7 @@ from support.comparing import OUT, TINY_TEXT, rows, runs_made
 pytestmark = pytest.mark.usefixtures("workdir")
 
 TRAIN = """
-    import os, sys, time, torch
+    import os, subprocess, sys, time, torch
     from pathlib import Path
 
     lr, seed = float(sys.argv[1]), int(sys.argv[2])
@@ -52,6 +52,9 @@ TRAIN = """
         scaler.update()
         optimizer.zero_grad()
     assert not any(map(os.listdir, sys.argv[3:]))
+    if sys.argv[3:]:
+        leftover = subprocess.Popen(["sleep", "1000"]).pid
+        Path(f"leftover-{leftover}").write_text(str(leftover))
     print(f"first 0\\nlast {total}")
     torch.distributed.destroy_process_group()
 """
@@ -77,6 +80,11 @@ def test_a_script_whose_runs_finish_diverge_and_fail():
     assert (good["steps"], blown["status"]) == ("10", "diverged")
     assert broken["reason"] == "rank 1: ValueError: no such <b>rate</b>"
     assert broken["reason"] in done.stdout
+    (logs,) = OUT.glob("runs/int4-seed0-lr7-*")
+    for diagnosis in (done.stderr, in_process("explain", logs, status=1).stdout):
+        assert diagnosis.count('raise ValueError("no such') == 1
+    leftovers = [int(path.read_text()) for path in Path().glob("leftover-*")]
+    eventually(lambda: leftovers and all(map(is_gone, leftovers)))
     # Both halves of the batch, without the loss scale.
     (stored,) = OUT.glob("runs/int4-seed0-lr0.1-*/result.json")
     last = json.loads(stored.read_text())["outcome"]["curve"][-1]
@@ -201,7 +209,9 @@ def test_a_failure_on_another_machine_and_then_the_loss_of_the_master():
 
 def test_the_manuals_example_of_a_script(workdir):
     shutil.copytree(ROOT / "examples", workdir / "examples")
-    (line,) = re.findall(r"(?m)^thinwire .*examples/ddp.py", (ROOT / "docs/compare.md").read_text())
+    (line,) = re.findall(
+        r"(?m)^thinwire .*examples/ddp.py", (ROOT / "docs/guides/compare.md").read_text()
+    )
     with hosts_or_skip(2):
         in_process(*shlex.split(line)[1:])
     dense, own = rows("summary.csv")

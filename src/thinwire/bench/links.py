@@ -15,6 +15,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import arg
 
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.launch import network
@@ -53,13 +56,6 @@ class Host:
                     cause = os.strerror(ctypes.get_errno())
                     raise CannotEmulate(f"cannot enter the host's {kind} namespace ({cause})")
 
-    def bytes_sent(self) -> int | None:
-        """What has left through the interface, headers included. Loopback cannot tell."""
-        if self.holder is None:
-            return None
-        table = Path(f"/proc/{self.holder}/net/dev").read_text()
-        return int(table.partition(f"{self.interface}:")[2].split()[8])
-
 
 def parse_rate(text: str) -> int:
     """Bits a second, from a speed written as tc writes it."""
@@ -72,45 +68,49 @@ def parse_rate(text: str) -> int:
     return round(rate)
 
 
-def parse_delay(text: str | None) -> float:
-    """Seconds, from a time such as 40ms."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(m?s)", "0s" if text is None else text.strip().lower())
-    if not match or (seconds := float(match[1]) / (1000 if match[2] == "ms" else 1)) > 2:
-        raise UsageError(f"--delay takes a round-trip time up to 2s, such as 40ms; got {text!r}")
-    return seconds
+@dataclass(frozen=True, kw_only=True)
+class LinkFlags:
+    link: Annotated[str | None, arg(metavar="SPEED")] = None
+    """The speed of the link to emulate, such as 100mbit or 1gbit. By default it has no limit."""
+    delay: Annotated[str | None, arg(metavar="TIME")] = None
+    """Time to add to each round trip, such as 40ms."""
 
+    @property
+    def rate(self) -> int | None:
+        return None if self.link is None else parse_rate(self.link)
 
-def parse_shaping(link: str | None, delay: str | None) -> tuple[int | None, float]:
-    """The rate, if it has a limit, and the delay."""
-    return None if link is None else parse_rate(link), parse_delay(delay)
+    @property
+    def delay_seconds(self) -> float:
+        text = "0s" if self.delay is None else self.delay
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(m?s)", text.strip().lower())
+        if not match or (seconds := float(match[1]) / (1000 if match[2] == "ms" else 1)) > 2:
+            raise UsageError(
+                f"--delay takes a round-trip time up to 2s, such as 40ms; got {text!r}"
+            )
+        return seconds
 
+    def describe_link(self) -> str:
+        speed = f"a {self.link} link" if self.link else "an unlimited link"
+        return f"{speed} with {self.delay} of delay" if self.delay_seconds else speed
 
-def describe(link: str | None, delay: str | None) -> str:
-    """An emulated link, from its flags."""
-    speed = f"a {link} link" if link else "an unlimited link"
-    return f"{speed} with {delay} of delay" if parse_delay(delay) else speed
+    @contextmanager
+    def hosts(self, count: int, drawback: str, *, must_shape: bool = True) -> Iterator[list[Host]]:
+        """Emulated ones, or else loopback, whose `drawback` is then named."""
+        with ExitStack() as stack:
+            try:
+                hosts = stack.enter_context(emulated(count, self.rate, self.delay_seconds))
+            except CannotEmulate as error:
+                problem = f"links cannot be emulated here: {error}"
+                if must_shape and (self.rate or self.delay_seconds):
+                    advice = "Without --link and --delay, this runs on loopback"
+                    raise ThinwireError(f"{problem}. {advice}") from None
+                say(f"{problem}. Running on loopback, where {drawback}.", "warning")
+                hosts = on_loopback(count)
+            yield hosts
 
 
 def on_loopback(count: int) -> list[Host]:
     return [Host(network.LOOPBACK, network.interface_with(network.LOOPBACK))] * count
-
-
-@contextmanager
-def emulated_or_loopback(
-    count: int, rate: int | None, delay: float, drawback: str, *, must_shape: bool = True
-) -> Iterator[list[Host]]:
-    """`drawback` says what loopback costs. With `must_shape`, it cannot replace a slow link."""
-    with ExitStack() as stack:
-        try:
-            hosts = stack.enter_context(emulated(count, rate, delay))
-        except CannotEmulate as error:
-            problem = f"links cannot be emulated here: {error}"
-            if must_shape and (rate or delay):
-                advice = "Without --link and --delay, this runs on loopback"
-                raise ThinwireError(f"{problem}. {advice}") from None
-            say(f"{problem}. Running on loopback, where {drawback}.", "warning")
-            hosts = on_loopback(count)
-        yield hosts
 
 
 @contextmanager

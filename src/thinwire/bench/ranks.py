@@ -147,7 +147,9 @@ class Job:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
             folder = _ReportingFolder(self.folder, pipe)
-            pipe.send(run_ranks(launch, self.command, folder, compress_script=True))
+            pipe.send(
+                run_ranks(launch, self.command, folder, compress_script=True, end_leftovers=True)
+            )
         except (ThinwireError, OSError) as error:
             pipe.send(error)
         except Exception as error:
@@ -214,12 +216,15 @@ def _raise_if_full(folder: Path, diagnosis: str) -> None:
 def call_on(
     hosts: Sequence[Host], function: Callable[..., Any], *arguments: Any, **environment: str
 ) -> Any:
-    """Call `function` as each rank, and return rank 0's result. Both ways go through JSON."""
+    """Call `function` as each rank, and return rank 0's result. Both ways go through JSON.
+
+    What rank 0 prints is shown on standard error, where it cannot mix with results.
+    """
     with tempfile.TemporaryDirectory(prefix="thinwire-") as name:
         result = Path(name, "result.json")
         call = json.dumps([function.__module__, function.__name__, arguments])
         command = [sys.executable, "-P", "-u", "-m", __name__, call, str(result)]
-        job = Job(command=command, folder=Path(name), environment=environment, stdout=STDOUT)
+        job = Job(command=command, folder=Path(name), environment=environment, stdout=STDERR)
         job.run(agents_on(hosts))
         return json.loads(result.read_text())
 

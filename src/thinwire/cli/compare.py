@@ -33,7 +33,7 @@ _MACHINE_FLAGS = ("master_addr", "master_port", "node_rank", "local_addr", "rdzv
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compare:
+class Compare(links.LinkFlags):
     """Train a recipe or your own DDP script with several methods, and report which is best.
 
     In a script's arguments, {seed}, {lr}, {method} and {dir} are filled in for each run.
@@ -51,10 +51,6 @@ class Compare:
     """Run every rate on every seed, and pick the best mean."""
     nproc_per_node: Annotated[int | None, arg(aliases=["-n"], metavar="RANKS")] = None
     """Ranks, each on an emulated host: 2 by default. With --nnodes, ranks on each machine: 1."""
-    link: Annotated[str | None, arg(metavar="SPEED")] = None
-    """The speed of the link to emulate, such as 100mbit. By default it has no limit."""
-    delay: Annotated[str | None, arg(metavar="TIME")] = None
-    """Time to add to each round trip, such as 40ms."""
     out: Annotated[Path, arg(metavar="DIR")] = Path("runs/compare")
     """For the report and the runs. Those that have finished there are not made again."""
     timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
@@ -114,12 +110,12 @@ def main(arguments: list[str]) -> int:
     plan = make_plan(options.methods, options.seeds, options.lr, all_rates=options.all_rates)
     is_recipe = options.workload in RECIPES and not options.module
     workload: Workload = (_recipe if is_recipe else _script)(options, workload_words[1:], plan)
-    comparison = Comparison(plan=plan, workload=workload, out=options.out, timeout=options.timeout)
+    comparison = Comparison(plan, workload, options.out, options.timeout)
     try:
         if options.nnodes > 1:
             result = comparison.across_machines(options.launch)
         else:
-            result = comparison.on_this_machine(options.ranks, options.link, options.delay)
+            result = comparison.on_this_machine(options.ranks, options)
         if result is None:
             say("done; node 0 has the report")
             return 0

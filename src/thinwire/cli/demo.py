@@ -5,20 +5,18 @@ from typing import Annotated
 
 from tyro.conf import arg
 
-from thinwire.bench import links
+from thinwire.bench.links import LinkFlags
 from thinwire.cli.parsing import parse
 from thinwire.recipes.options import require_positive
 from thinwire.terminal import in_bytes, table
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demo:
+class Demo(LinkFlags):
     """Train a small language model on two ranks over an emulated link, dense and compressed."""
 
     link: Annotated[str, arg(metavar="SPEED")] = "100mbit"
     """The link's speed."""
-    delay: Annotated[str | None, arg(metavar="TIME")] = None
-    """Time to add to each round trip, such as 40ms."""
     compress: Annotated[tuple[str, ...], arg(metavar="SPEC ...")] = ("int4", "thin")
     """The methods to set against dense training."""
     steps: int = 250
@@ -27,7 +25,6 @@ class Demo:
 
 def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
-    rate, delay = links.parse_shaping(demo.link, demo.delay)
     require_positive(demo, "steps")
     from thinwire.bench.compare.report.tables import ratio
     from thinwire.bench.demo import train_text
@@ -37,8 +34,8 @@ def main(arguments: list[str]) -> int:
     for spec in specs:
         parse_method(spec)
     drawback = "compression saves bytes but no time"
-    with links.emulated_or_loopback(2, rate, delay, drawback, must_shape=False) as hosts:
-        setting = links.describe(demo.link, demo.delay) if hosts[0].holder else "loopback"
+    with demo.hosts(2, drawback, must_shape=False) as hosts:
+        setting = demo.describe_link() if hosts[0].holder else "loopback"
         runs = train_text(hosts, specs, demo.steps, setting)
 
     dense = runs["dense"].curve[-1]

@@ -35,7 +35,7 @@ class Projection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(Benchmark):
+class Model(links.LinkFlags, Benchmark):
     """Project a rank's traffic on any number of ranks, by the cost model. It runs nothing."""
 
     methods: Specs = ("dense", "int4", "dgc", "thin")
@@ -44,8 +44,6 @@ class Model(Benchmark):
     """Numbers of ranks, each with a link of its own."""
     link: Annotated[str, arg(metavar="SPEED")] = "1gbit"
     """The speed of each link."""
-    delay: Annotated[str | None, arg(metavar="TIME")] = None
-    """The time of a round trip, such as 40ms."""
     encoder: Encoder = field(default_factory=Encoder)
 
     COLUMNS = ("", "ranks", "bytes a step", "on the link")
@@ -54,8 +52,8 @@ class Model(Benchmark):
         self.encoder.check()
         if not all(2 <= ranks <= _MOST_RANKS for ranks in self.ranks):
             raise UsageError(f"-n must be from 2 to {_MOST_RANKS}")
-        link = Link(links.parse_rate(self.link) / 8, links.parse_delay(self.delay))
-        setting = links.describe(self.link, self.delay)
+        link = Link(links.parse_rate(self.link) / 8, self.delay_seconds)
+        setting = self.describe_link()
         say(f"projected, not measured: {self.encoder.parameters:,} parameters, over {setting}")
         with torch.device("meta"):
             named = list(self.encoder.build().named_parameters())

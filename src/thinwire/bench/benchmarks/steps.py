@@ -4,7 +4,9 @@ import dataclasses
 import math
 import os
 import statistics
+import sys
 import time
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,7 +16,6 @@ import torch.distributed as dist
 from tyro.conf import arg
 
 import thinwire
-from thinwire.bench import links
 from thinwire.bench.benchmarks.training import (
     ALONE,
     PEERS,
@@ -25,10 +26,11 @@ from thinwire.bench.benchmarks.training import (
     Encoder,
     TrainingBenchmark,
 )
+from thinwire.bench.links import LinkFlags
 from thinwire.bench.ranks import call_on
+from thinwire.console import progress_bar
 from thinwire.errors import UsageError
 from thinwire.recipes.options import require_positive
-from thinwire.recipes.progress import Display
 from thinwire.sync.methods.spec import parse_method
 from thinwire.terminal import in_bytes, say
 
@@ -51,16 +53,12 @@ class StepResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Steps(TrainingBenchmark):
+class Steps(LinkFlags, TrainingBenchmark):
     """Time training steps beside no communication, stock DDP and torch's own hooks.
 
     See also `thinwire bench model`, `kernels`, `memory`, `loader`, `supervision` and `explain`.
     """
 
-    link: Annotated[str | None, arg(metavar="SPEED")] = None
-    """The speed of the link to emulate, such as 100mbit or 1gbit. By default it has no limit."""
-    delay: Annotated[str | None, arg(metavar="TIME")] = None
-    """Time to add to each round trip, such as 40ms."""
     rounds: int = 10
     """Timed turns of each contender."""
     consecutive: Annotated[int | None, arg(metavar="STEPS")] = None
@@ -82,10 +80,8 @@ class Steps(TrainingBenchmark):
         if is_periodic and self.consecutive == 1:
             raise UsageError("single steps would misjudge these methods; raise --consecutive")
         consecutive = self.consecutive or (10 if is_periodic else 1)
-        shaping = links.parse_shaping(self.link, self.delay)
-        with links.emulated_or_loopback(self.ranks, *shaping, "bytes cannot be counted") as hosts:
-            link = links.describe(self.link, self.delay)
-            say(f"timing {self.rounds} rounds: {self.describe()}, over {link}")
+        with self.hosts(self.ranks, "bytes cannot be counted") as hosts:
+            say(f"timing {self.rounds} rounds: {self.describe()}, over {self.describe_link()}")
             shape = dataclasses.asdict(self.encoder)
             measured = call_on(hosts, _take_turns, names, shape, self.rounds, consecutive)
         results = []
@@ -117,25 +113,22 @@ def _take_turns(
     total = untimed + rounds
     switches: list[tuple[str | None, int | None]] = [(None, None)] * len(names)
     seconds, sent = torch.zeros(2, len(names), total, dtype=torch.float64)
-    display = Display(total) if job.rank == 0 else None
-    for turn in range(total):
-        for index, contender in enumerate(contenders):
-            contender.draw_batch()
-            dist.barrier()
-            before, started = _bytes_sent(), time.perf_counter()
-            for step in range(turn * consecutive, (turn + 1) * consecutive):
-                contender.step()
-                if contender.wire and contender.wire.stats().chosen != switches[index][0]:
-                    switches[index] = contender.wire.stats().chosen, step
-            if consecutive > 1:
-                dist.barrier()  # An exchange that overlaps the next step must not go free.
-            seconds[index, turn] = time.perf_counter() - started
-            dist.barrier()  # Until the peers are done, some bytes may still be queued here.
-            sent[index, turn] = _bytes_sent() - before
-        if display:
-            display.advance(turn + 1)
-    if display:
-        display.close()
+    with redirect_stderr(sys.stdout), progress_bar("timing", total) as advance:
+        for turn in range(total):
+            for index, contender in enumerate(contenders):
+                contender.draw_batch()
+                dist.barrier()
+                before, started = _bytes_sent(), time.perf_counter()
+                for step in range(turn * consecutive, (turn + 1) * consecutive):
+                    contender.step()
+                    if contender.wire and contender.wire.stats().chosen != switches[index][0]:
+                        switches[index] = contender.wire.stats().chosen, step
+                if consecutive > 1:
+                    dist.barrier()  # An exchange that overlaps the next step must not go free.
+                seconds[index, turn] = time.perf_counter() - started
+                dist.barrier()  # Until the peers are done, some bytes may still be queued here.
+                sent[index, turn] = _bytes_sent() - before
+            advance(1)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     dist.all_reduce(sent)
     typical = statistics.median if consecutive == 1 else statistics.mean

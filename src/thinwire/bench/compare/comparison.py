@@ -1,11 +1,10 @@
 """A whole comparison, over an emulated link or a real one."""
 
-import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,8 @@ import torch
 from thinwire import __version__
 from thinwire.basics.locks import claim
 from thinwire.basics.run_folders import make_run_folder
-from thinwire.bench import links
 from thinwire.bench.compare import machines
-from thinwire.bench.compare.inputs.record import NO_RECORD, Inputs
+from thinwire.bench.compare.inputs.record import NO_RECORD, Changes, Inputs
 from thinwire.bench.compare.outcome import Outcome, failed
 from thinwire.bench.compare.plan import Plan, Trial
 from thinwire.bench.compare.report.files import OWN_FILES
@@ -25,6 +23,7 @@ from thinwire.bench.compare.report.tables import score_style
 from thinwire.bench.compare.stored_runs import RUNS, StoredRuns, describe_method
 from thinwire.bench.compare.trials import TrialRunner
 from thinwire.bench.compare.workloads import Workload
+from thinwire.bench.links import LinkFlags
 from thinwire.data.cache.libraries import thinwire_digest
 from thinwire.diagnose.secrets import redact
 from thinwire.errors import ThinwireError
@@ -44,102 +43,73 @@ _INHERITED = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Each way to run it gives the summary, and a line that says where it was made."""
 
-    plan: Plan
-    workload: Workload
-    out: Path
-    timeout: float | None
+    def __init__(self, plan: Plan, workload: Workload, out: Path, timeout: float | None) -> None:
+        self._plan, self._workload, self._out, self._timeout = plan, workload, out, timeout
+        self._methods = {spec: describe_method(spec) for spec in plan.rates}
+        self._settings = _settings_of(workload)
 
-    def on_this_machine(
-        self, ranks: int, link: str | None, delay: str | None
-    ) -> tuple[Summary, str]:
-        rate, seconds = links.parse_shaping(link, delay)
-        methods, gpus = self._methods(), _gpus_for(ranks)
-        with ExitStack() as stack:
-            inputs, runner = self._open(stack, 0)
-            hosts = stack.enter_context(
-                links.emulated_or_loopback(ranks, rate, seconds, "payloads are counted")
-            )
-            where = {
-                "number of ranks": ranks,
-                "link": [rate, seconds] if hosts[0].holder else "loopback",
-                "device": "gpu" if gpus else "cpu",
-            }
-            run = functools.partial(runner.run_on, hosts, gpus)
-            summary = self._run_all(run, inputs, [], self._settings(where), methods)
-        setting = "loopback; bytes are payloads"
-        if hosts[0].holder:
-            setting = f"{links.describe(link, delay)}, emulated; bytes counted at the interface"
+    def on_this_machine(self, ranks: int, flags: LinkFlags) -> tuple[Summary, str]:
+        gpus = _gpus_for(ranks)
+        with flags.hosts(ranks, "payloads are counted") as hosts, self._opened(0) as inputs:
+            link: object = "loopback"
+            setting = "loopback; bytes are payloads"
+            if hosts[0].holder:
+                link = [flags.rate, flags.delay_seconds]
+                setting = f"{flags.describe_link()}, emulated; bytes counted at the interface"
+            where = {"number of ranks": ranks, "link": link, "device": "gpu" if gpus else "cpu"}
+            runner = TrialRunner(self._workload, self._timeout, inputs.trace)
+            summary = self._run_all(partial(runner.run_on, hosts, gpus), inputs, [], where)
         return summary, f"{ranks} ranks over {setting}"
 
     def across_machines(self, launch: Launch) -> tuple[Summary, str] | None:
         """Only node 0 gets the result."""
-        each, count, methods = int(launch.nproc_per_node), launch.machines[1], self._methods()
-        settings = self._settings({"number of ranks": [count, each]})
-        shared = settings | {"methods": methods, "timeout": self.timeout}
-        with machines.joined(launch, shared) as peers, ExitStack() as stack:
-            inputs, runner = self._open(stack, peers.node)
+        each, count = int(launch.nproc_per_node), launch.machines[1]
+        where: dict[str, Any] = {"number of ranks": [count, each]}
+        shared = self._settings | where | {"methods": self._methods, "timeout": self._timeout}
+        with machines.joined(launch, shared) as peers, self._opened(peers.node) as inputs:
+            runner = TrialRunner(self._workload, self._timeout, inputs.trace)
             elsewhere = peers.gather(inputs.changes)
             if peers.node:
-                peers.follow(runner, self.out / RUNS, functools.partial(_objection, inputs))
+                peers.follow(runner, self._out / RUNS, partial(_objection, inputs))
                 return None
-            settings |= {
-                "link": peers.names,
-                "device": "gpu" if torch.cuda.device_count() else "cpu",
-            }
-            run = functools.partial(peers.lead, runner)
-            summary = self._run_all(run, inputs, elsewhere, settings, methods)
+            where |= {"link": peers.names, "device": "gpu" if torch.cuda.device_count() else "cpu"}
+            summary = self._run_all(partial(peers.lead, runner), inputs, elsewhere, where)
             peers.finish()
         return summary, f"{count * each} ranks on {count} machines; bytes counted at the interface"
 
     def _run_all(
-        self,
-        run: RunTrial,
-        inputs: Inputs,
-        elsewhere: Sequence[Mapping[str, str | None]],
-        settings: Mapping[str, Any],
-        methods: Mapping[str, list[str]],
+        self, run: RunTrial, inputs: Inputs, elsewhere: Sequence[Changes], where: dict[str, Any]
     ) -> Summary:
         """Each run reads the files anew, and all in one report must have read the same."""
 
         def checked(trial: Trial, folder: Path) -> Outcome:
             result = run(trial, folder)
-            inherited = inputs.note_run(folder)
-            edited = [
-                f"the {key}" for key, now in self._settings({}).items() if now != settings[key]
-            ]
-            if describe_method(trial.method) != methods[trial.method]:
+            inherited, now = inputs.note_run(folder), _settings_of(self._workload)
+            edited = [f"the {key}" for key in now if now[key] != self._settings[key]]
+            if describe_method(trial.method) != self._methods[trial.method]:
                 edited.append(f"the codec of {trial.method}")
             if change := next(iter(edited), None) or inputs.edited():
                 raise ThinwireError(_EDITED.format(change))
             return failed(_INHERITED.format(inherited)) if inherited else result
 
-        changes = functools.partial(_changes, inputs, elsewhere)
-        stored = StoredRuns(self.out, settings, methods, changes)
-        return run_plan(self.plan, self.workload, stored, checked)
+        changes = partial(_changes, inputs, elsewhere)
+        stored = StoredRuns(self._out, self._settings | where, self._methods, changes)
+        return run_plan(self._plan, self._workload, stored, checked)
 
-    def _methods(self) -> dict[str, list[str]]:
-        return {spec: describe_method(spec) for spec in self.plan.rates}
-
-    def _settings(self, where: Mapping[str, Any]) -> dict[str, Any]:
-        # They are stored, and arguments may hold secrets. The digest tells those apart.
-        title = self.workload.title
-        command = [redact(title), hashlib.sha256(os.fsencode(title)).hexdigest()[:8]]
-        ours = {"thinwire": __version__, "source of thinwire": thinwire_digest()}
-        return {"command": command, **self.workload.settings(), **where, **ours}
-
-    def _open(self, stack: ExitStack, node: int) -> tuple[Inputs, TrialRunner]:
-        make_run_folder(self.out, (RUNS, *OWN_FILES, ".*"))
+    @contextmanager
+    def _opened(self, node: int) -> Iterator[Inputs]:
+        make_run_folder(self._out, (RUNS, *OWN_FILES, ".*"))
         # The output folder may be one of the user's own, which is left as it is.
-        make_run_folder(self.out / RUNS, ("*-seed*", ".*"))
-        if not node:  # The others may share its disk.
-            stack.callback(claim(self.out).release)
-        inputs = Inputs(self.out, node, self.workload)
-        stack.callback(inputs.note_interrupted_run)
-        return inputs, TrialRunner(self.workload, self.timeout, inputs.trace)
+        make_run_folder(self._out / RUNS, ("*-seed*", ".*"))
+        with ExitStack() as stack:
+            if not node:  # The others may share its disk.
+                stack.callback(claim(self._out).release)
+            inputs = Inputs(self._out, node, self._workload)
+            stack.callback(inputs.note_interrupted_run)
+            yield inputs
 
 
 def run_plan(plan: Plan, workload: Workload, stored: StoredRuns, run: RunTrial) -> Summary:
@@ -185,9 +155,14 @@ def _gpus_for(ranks: int) -> list[str]:
     return names[:ranks] if count >= ranks else []
 
 
-def _changes(
-    inputs: Inputs, elsewhere: Sequence[Mapping[str, str | None]], folder: Path
-) -> str | None:
+def _settings_of(workload: Workload) -> dict[str, Any]:
+    # They are stored, and arguments may hold secrets. The digest tells those apart.
+    command = [redact(workload.title), hashlib.sha256(os.fsencode(workload.title)).hexdigest()[:8]]
+    ours = {"thinwire": __version__, "source of thinwire": thinwire_digest()}
+    return {"command": command, **workload.settings(), **ours}
+
+
+def _changes(inputs: Inputs, elsewhere: Sequence[Changes], folder: Path) -> str | None:
     """What has changed on any machine. If nothing has, the run will be in the report."""
     for node, changes in enumerate([inputs.changes, *elsewhere]):
         if change := changes.get(folder.name, NO_RECORD):

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from thinwire.bench.compare.inputs.record import Changes
 from thinwire.bench.compare.outcome import Measurements, Outcome
 from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.trials import TrialRunner
@@ -53,7 +54,7 @@ class Machines:
         """They tell one real link from another."""
         return sorted(node.route for node in self._meeting.nodes)
 
-    def gather(self, changes: dict[str, str | None]) -> list[dict[str, str | None]]:
+    def gather(self, changes: Changes) -> list[Changes]:
         """What has changed on each of the other machines, for each run that it took part in."""
         if self.node:
             self._put(f"changes/{self.node}", changes)

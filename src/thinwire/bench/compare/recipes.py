@@ -6,39 +6,23 @@ from typing import Any, NamedTuple
 
 class RecipeInfo(NamedTuple):
     options: str
-    """The class of the recipe's flags, as module:Class."""
+    """The class of the recipe's flags, as module:Class under `thinwire.recipes`."""
     inputs: str
     """The flag that holds its data's path, or several."""
-    metric: str
-    score_name: str
+    metric: str = "validation/loss"
+    score_name: str = "validation loss"
     maximize: bool = False
 
     def load_options(self) -> Any:
         module, _, name = self.options.partition(":")
-        return getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(f"thinwire.recipes.{module}"), name)
 
 
 RECIPES = {
-    "text": RecipeInfo(
-        "thinwire.recipes.text.train:TextTraining", "files", "validation/loss", "validation loss"
-    ),
+    "text": RecipeInfo("text.train:TextTraining", "files"),
     "image": RecipeInfo(
-        "thinwire.recipes.image.train:ImageTraining",
-        "data",
-        "acc/test_top1",
-        "top-1 accuracy",
-        True,
+        "image.train:ImageTraining", "data", "acc/test_top1", "top-1 accuracy", True
     ),
-    "translate": RecipeInfo(
-        "thinwire.recipes.translate.options:TranslationTraining",
-        "data",
-        "validation/loss",
-        "validation loss",
-    ),
-    "caption": RecipeInfo(
-        "thinwire.recipes.caption.options:CaptionTraining",
-        "inputs",
-        "validation/loss",
-        "validation loss",
-    ),
+    "translate": RecipeInfo("translate.options:TranslationTraining", "data"),
+    "caption": RecipeInfo("caption.options:CaptionTraining", "inputs"),
 }

@@ -15,7 +15,7 @@ from thinwire.data.cache.libraries import library_at
 from thinwire.data.cache.watching import unwatched, watching
 from thinwire.diagnose.secrets import redactor
 from thinwire.terminal import say
-from thinwire.worker.scratch import FOLDER_VARIABLE
+from thinwire.worker.scratch import RankFolder
 
 WEIGHTS = "weights"
 """In place of a kind: the run has saved its trained model in this file."""
@@ -28,10 +28,10 @@ def start(trace: Path) -> None:
     # A process that a rank starts elsewhere means other files by its relative paths.
     here = Path.cwd()
     has_moved = os.environ.setdefault("THINWIRE_TRACE_FROM", str(here)) != str(here)
-    agents_folder = os.environ.get(FOLDER_VARIABLE)
+    agents_files = str(own.path) if (own := RankFolder.of_this_rank()) else ()
 
     def note(kind: Kind, name: str) -> None:
-        if (kind, name) not in noted and not (agents_folder and name.startswith(agents_folder)):
+        if (kind, name) not in noted and not name.startswith(agents_files):
             noted.add((kind, name))
             name = str(here / name) if has_moved and kind.is_of_a_path else name
             append(trace, [kind, hide(name), _state(kind, name, hide)])

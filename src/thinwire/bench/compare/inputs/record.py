@@ -31,6 +31,8 @@ _READ_BY_COMPILED_CODE = re.compile(
 _SETUP = "setup"
 """In place of a kind: something that every run depends on, though none is seen to read it."""
 
+Changes = dict[str, str | None]
+"""What has changed for each earlier run, by its folder's name."""
 Row = tuple[str, str, Any]
 """A kind, a name and a fingerprint."""
 
@@ -46,11 +48,10 @@ class Inputs:
         self.note_interrupted_run()
         # Judged now, before a run rewrites anything.
         verdicts: dict[str, str | None] = {}
-        self.changes = {
+        self.changes: Changes = {
             path.parent.name: self._first_change(self._read(path.parent), verdicts)
             for path in self._runs.glob(f"*/{self._name}")
         }
-        """What has changed for each earlier run, by its folder's name."""
 
     def note_interrupted_run(self) -> None:
         trace = Trace(self.trace, self._is_ours)
