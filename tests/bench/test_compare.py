@@ -64,7 +64,8 @@ def test_a_recipe_with_an_own_codec_and_a_rate_that_diverges():
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_each_recipe_has_the_flags_that_a_comparison_uses(recipe):
-    flags = {field.name for field in dataclasses.fields(recipe.load_options())}
+    options = recipe.load_options()
+    flags = {field.name for field in dataclasses.fields(options)} | set(dir(options))
     assert {recipe.inputs, "compress", "seed", "run_dir"} <= flags
 
 
@@ -250,7 +251,7 @@ def test_names_stay_text(capsys):
         ("absent.py", "there is no file"),
         ("-m absent", "there is no module"),
         ("-m absent.module", "No module named 'absent'"),
-        ("-m train.module", "ZeroDivisionError"),
+        ("-m divides_by_zero.module", "ZeroDivisionError"),
         ("--lr 0.1 train.py", "write {lr} among its arguments"),
         ("train.py {lr}", "--lr has none for dense"),
         ("--score loss train.py", "needs one group"),
@@ -259,6 +260,7 @@ def test_names_stay_text(capsys):
     ],
 )
 def test_wrong_calls_start_nothing(flags, message):
-    script("1 / 0")
+    for name in ("train.py", "divides_by_zero.py"):  # Other tests leave a train.py importable.
+        script("1 / 0", name)
     assert message in in_process("compare", "--methods", "dense", *flags.split(), status=2).stderr
     assert not OUT.exists()

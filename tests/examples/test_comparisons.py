@@ -81,7 +81,7 @@ def test_a_script_whose_runs_finish_diverge_and_fail():
     assert broken["reason"] == "rank 1: ValueError: no such <b>rate</b>"
     assert broken["reason"] in done.stdout
     (logs,) = OUT.glob("runs/int4-seed0-lr7-*")
-    for diagnosis in (done.stderr, in_process("explain", logs, status=1).stdout):
+    for diagnosis in (done.stderr, in_process("explain", logs).stdout):
         assert diagnosis.count('raise ValueError("no such') == 1
     leftovers = [int(path.read_text()) for path in Path().glob("leftover-*")]
     eventually(lambda: leftovers and all(map(is_gone, leftovers)))

@@ -28,7 +28,7 @@ def start(trace: Path) -> None:
     # A process that a rank starts elsewhere means other files by its relative paths.
     here = Path.cwd()
     has_moved = os.environ.setdefault("THINWIRE_TRACE_FROM", str(here)) != str(here)
-    agents_files = str(own.path) if (own := RankFolder.of_this_rank()) else ()
+    agents_files = str(own.path.parent) if (own := RankFolder.of_this_rank()) else ()
 
     def note(kind: Kind, name: str) -> None:
         if (kind, name) not in noted and not name.startswith(agents_files):
