@@ -30,6 +30,7 @@ SAVED_AS = {
     "semicolons": CLEAN.replace(",", ";").encode(),
     "a German spreadsheet": b"sep=;\nID;Dauer;Bilder\na;331,61;9938\n'-b;1104,5;27612\n;;\n",
     "decimal commas, without a header": CLEAN.replace(",", ";").replace(".", ",").encode(),
+    "an empty first column": b",a,331.61,9938\n,-b,1104.5,27612\n",
     "a title, and empty lines": f"Durations of videos\n\n{CLEAN}\n,,\n".encode(),
     "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "quotes and spaces": b'"a", "331.61", "9938"\n\n -b , 1104.5 , 27612.0\n',

@@ -1,7 +1,9 @@
 """The CSV of durations and frame counts, which gives the seconds in a row of features."""
 
 import csv
+import itertools
 import math
+import operator
 import re
 from pathlib import Path
 from typing import Literal
@@ -33,6 +35,7 @@ class Durations:
                 cells = [cells[at] for at in columns if at < len(cells)] + cells[width:]
             elif columns := self._columns_named_in(cells):
                 width = len(cells)
+            cells = [*itertools.dropwhile(operator.not_, cells)]  # A table may be indented.
             if len(cells) > 2:
                 # A spreadsheet keeps an ID that starts with "-" from being a formula with a "'".
                 self._rows.setdefault(cells[0].removeprefix("'"), {})[line] = cells[1:]
