@@ -361,6 +361,7 @@ def test_powersgds_memory_serves_a_scripts_own_compressor():
 @on_ranks(1)
 def test_a_communicator_that_the_first_release_saved_keeps_its_momentum():
     grc = pickle.loads(Path(__file__).with_name("format-1").joinpath("signum.pickle").read_bytes())
+    grc = pickle.loads(pickle.dumps(grc))  # As in the script's next checkpoint.
     signs = torch.tensor([[1.0, -1.0], [1.0, -1.0]])  # Of the one gradient that it has seen.
     assert torch.equal(grc.step(-4 * signs, "w"), signs)
     assert torch.equal(grc.compressor.decompress(*grc.compressor.compress(-4 * signs, "w")), signs)

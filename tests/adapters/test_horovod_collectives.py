@@ -240,3 +240,7 @@ def test_a_dead_peer_raises_in_the_script():
     assert job.own_statuses == [1, 3]
     assert "hvd.allreduce(own())" in job.output
     assert "by peer" in job.output
+
+
+def test_an_op_that_the_first_release_pickled():
+    assert pickle.loads(b"cthinwire.adapters.horovod.named\nReduceOp\n(I1\ntR.") is hvd.Sum

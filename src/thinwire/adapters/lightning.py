@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, not_ddp, wrap
-from thinwire.adapters.gathering import Attendance, collect
+from thinwire.adapters.gathering import SaveRendezvous, gather_states
 from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
 from thinwire.sync.methods.spec import Spec
@@ -90,10 +90,10 @@ class Compression(_Callback):
         if self._loaded:  # A resumed fit that had no step left to take.
             checkpoint[_KEY] = self._loaded
         elif self.wire:
-            call = Attendance(_PATIENCE_SECONDS)
-            checkpoint[_KEY] = _entry(self.wire, from_all=call.is_complete)
-            if not call.is_complete:
-                _complete_later(trainer.strategy, self.wire, call)
+            rendezvous = SaveRendezvous(_PATIENCE_SECONDS)
+            checkpoint[_KEY] = _entry(self.wire, from_all=rendezvous.is_complete)
+            if not rendezvous.is_complete:
+                _complete_later(trainer.strategy, self.wire, rendezvous)
 
     def _use_shared_weights(self, trainer: Any) -> None:
         """Around all callbacks, some of which swap weights too. None runs in every kind of save."""
@@ -111,10 +111,10 @@ def _entry(wire: Wire, *, from_all: bool) -> dict[str, Any]:
     state = wire.state_dict()
     if membership.current().rank != 0:
         state["tensors"] = {k: v for k, v in state["tensors"].items() if not is_replicated(k)}
-    return {"format": residuals.FORMAT, "ranks": collect(state, from_all=from_all)}
+    return {"format": residuals.FORMAT, "ranks": gather_states(state, from_all=from_all)}
 
 
-def _complete_later(strategy: Any, wire: Wire, call: Attendance) -> None:
+def _complete_later(strategy: Any, wire: Wire, rendezvous: SaveRendezvous) -> None:
     """Lightning writes the file, and then waits at a barrier, which a late rank does reach."""
     writes: list[tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]] = []
     wrapped = ExitStack()
@@ -126,7 +126,7 @@ def _complete_later(strategy: Any, wire: Wire, call: Attendance) -> None:
     def barrier(wait: Callable[..., None], *name: Any, **keywords: Any) -> None:
         wrapped.close()
         wait(*name, **keywords)
-        if call.end():
+        if rendezvous.end():
             for checkpoint, args, kwargs in writes:
                 checkpoint[_KEY] = _entry(wire, from_all=True)
                 strategy.save_checkpoint(checkpoint, *args, **kwargs)
@@ -146,14 +146,11 @@ def _complete_later(strategy: Any, wire: Wire, call: Attendance) -> None:
 def _wrap_until_closed(
     stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]
 ) -> None:
-    stack.callback(_unwrap, owner, name, vars(owner).get(name))
+    if earlier := vars(owner).get(name):
+        stack.callback(setattr, owner, name, earlier)
+    else:
+        stack.callback(delattr, owner, name)
     wrap(owner, name, wrapper)
-
-
-def _unwrap(owner: object, name: str, earlier: object) -> None:
-    delattr(owner, name)
-    if earlier:
-        setattr(owner, name, earlier)
 
 
 def _restore(wire: Wire, stored: Any, where: object) -> None:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
+from thinwire.adapters.packing import as_tensors, from_tensors
 from thinwire.basics.files import replacing
-from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor, write_tensors
-from thinwire.basics.trees import flatten, rebuild
+from thinwire.basics.tensor_files import write_tensors
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.sync.methods.spec import families, family
 from thinwire.sync.state.resharding import stand_in
@@ -22,16 +21,6 @@ _FOLDER = "thinwire"
 """Tools that serve a model read every safetensors file beside it, so ours keep apart."""
 
 State = Mapping[str, Any]
-
-
-def as_tensors(state: State) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    tree = flatten(state, "wire", tensors)
-    return {**tensors, TREE: tree_as_tensor(tree)}
-
-
-def from_tensors(tensor: Callable[[str], Tensor]) -> State:
-    return rebuild(tree_from_tensor(tensor(TREE)), tensor)
 
 
 def require_format(found: object, where: object) -> None:
@@ -46,10 +35,11 @@ def save_in(checkpoint: Path, wire: Wire, model: int = 0) -> None:
     state = wire.state_dict()
     path = checkpoint / _FOLDER / f"model-{model}-rank-{state['rank']}.safetensors"
     saved_at = f"step {wire.stats().steps} on {state['world_size']} ranks"
+    tensors = as_tensors(state, "wire")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
-            write_tensors(partial, as_tensors(state), {"format": str(FORMAT), "saved": saved_at})
+            write_tensors(partial, tensors, {"format": str(FORMAT), "saved": saved_at})
     except OSError as error:
         raise ThinwireError(f"cannot write {path}: {error.strerror}") from None
 

@@ -1,9 +1,9 @@
-"""The package of the DGC paper's code, over thinwire's top-k. See docs/migration.md."""
+"""The package of the DGC paper's code, over thinwire's top-k. See docs/guides/migration.md."""
 
 from thinwire.adapters.dgc.sgd import DGCSGD
 from thinwire.adapters.horovod.torch import compression as _compression
 from thinwire.adapters.horovod.torch.optimizer import DistributedOptimizer
-from thinwire.adapters.modules import provide
+from thinwire.adapters.import_paths import provide
 
 _COMPRESSION = {
     name: getattr(_compression, name)

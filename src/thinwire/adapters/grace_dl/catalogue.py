@@ -8,7 +8,7 @@ from typing import Any
 
 from thinwire.adapters.grace_dl import communicators, compressors, memories
 from thinwire.adapters.grace_dl.base import Communicator
-from thinwire.adapters.modules import provide
+from thinwire.adapters.import_paths import provide
 from thinwire.errors import UsageError, warn
 
 Table = Mapping[str, type]

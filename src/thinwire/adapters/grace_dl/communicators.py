@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from thinwire.adapters.grace_dl import compressors, memories
 from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory, overrides
-from thinwire.adapters.grace_dl.own_classes import OwnParts, carry, world
-from thinwire.adapters.horovod import named
+from thinwire.adapters.grace_dl.own_classes import OwnCommunicator, exchange, world
+from thinwire.adapters.horovod.collectives import gather_objects
 from thinwire.adapters.live_settings import LiveMethod
 from thinwire.comm.channel import Channel
 from thinwire.comm.costs import Collective
@@ -57,7 +58,8 @@ class _Builtin(Communicator):
         super().__init__(compressor, memory, world_size)
         self._streams: dict[str, _Stream] = {}
         self._waiting: dict[str, Stages] = {}
-        self._refuse_wrong_combination()
+        if isinstance(method := self._with_our_collectives(), LiveMethod):
+            method.current()  # Refuses a wrong combination.
 
     @property
     def _collective(self) -> Collective:
@@ -86,7 +88,7 @@ class _Builtin(Communicator):
         if not isinstance(handles, _Sent):
             return super().receive_step(handles, ctx)
         if handles.name in self._waiting:
-            everyone = named.gather_objects(set(self._waiting), "GRACE's receive_step")
+            everyone = gather_objects(set(self._waiting), "GRACE's receive_step")
             lacking = [
                 rank for rank, names in enumerate(everyone) if handles.name not in (names or ())
             ]
@@ -103,7 +105,7 @@ class _Builtin(Communicator):
 
     def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
         route = self._channel(), self._collective, self.compressor
-        return Pipeline.finish(carry(*route, [(tensors, ctx)], tensors[0].device))[0]
+        return Pipeline.finish(exchange(*route, [(tensors, ctx)], tensors[0].device))[0]
 
     def _as_method(self) -> Method:
         self._channel()
@@ -111,23 +113,15 @@ class _Builtin(Communicator):
             return super()._as_method()
         return self._with_our_collectives()
 
-    def _refuse_wrong_combination(self) -> None:
-        if isinstance(method := self._with_our_collectives(), LiveMethod):
-            method.current()
-
     def _with_our_collectives(self) -> Method:
         compressor, memory = self.compressor, self.memory
         votes = isinstance(compressor, compressors.SignSGDCompressor)
-        ours = _is_unchanged(compressor, "compress", "decompress", "aggregate")
-        ours = ours and compressor.average != votes
-        if ours and isinstance(compressor, compressors.Builtin):
-            if _is_unchanged(memory, "compensate", "update") and isinstance(
-                memory, memories.Builtin
-            ):
-                return LiveMethod(
-                    current=lambda: memory._method(compressor, self._exchange),
-                    stores=memory._stores,
-                )
+        is_ours = _is_unchanged(compressor, "compress", "decompress", "aggregate")
+        if is_ours and isinstance(compressor, compressors.Builtin) and compressor.average != votes:
+            keeps_our_memory = _is_unchanged(memory, "compensate", "update")
+            if keeps_our_memory and isinstance(memory, memories.Builtin):
+                current = partial(memory._method, compressor, self._exchange)
+                return LiveMethod(current=current, stores=memory._stores)
             compressor._method(exchange=self._exchange)  # Refuses a collective that does not suit.
         if self._exchange == "alltoall":
             raise UsageError(
@@ -138,7 +132,7 @@ class _Builtin(Communicator):
                 f"{type(compressor).__name__}'s tensors differ in size between ranks, so they "
                 "cannot be summed; use Allgather"
             )
-        return OwnParts(communicator=self)
+        return OwnCommunicator(communicator=self, collective=self._collective)
 
     def _exchanging(self, grad: Tensor, name: str) -> Stages:
         if not grad.numel():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from thinwire import methods
-from thinwire.adapters.grace_dl import format_1
 from thinwire.adapters.grace_dl.base import Compressor
+from thinwire.adapters.import_paths import provide
 from thinwire.codecs import CodecCall
 from thinwire.codecs.sparse import share_of
 from thinwire.comm import membership
@@ -22,7 +22,16 @@ from thinwire.sync.methods.options import Method
 from thinwire.sync.params import ParamState
 from thinwire.sync.strategy import Step
 
-format_1.register()
+
+class _PickledSlot(ParamState):
+    """A parameter's state, in a compressor or communicator that the first release pickled."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__(state["name"], state["param"])
+        self.state, self.__class__ = state["state"], ParamState  # type: ignore[assignment]
+
+
+provide("thinwire.sync.slots", Slot=_PickledSlot)
 
 
 class Builtin(Compressor):

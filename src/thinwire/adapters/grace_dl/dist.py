@@ -1,4 +1,4 @@
-"""`grace_dl.dist`, for scripts that use torch.distributed. See docs/migration.md."""
+"""`grace_dl.dist`, for scripts that use torch.distributed. See docs/guides/migration.md."""
 
 from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory
 from thinwire.adapters.grace_dl.catalogue import COMPRESSORS, publish

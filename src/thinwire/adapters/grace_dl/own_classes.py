@@ -1,4 +1,4 @@
-"""Reducers that call a script's own GRACE classes, a bucket at a time."""
+"""A method that calls a script's own GRACE classes, a bucket at a time."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -19,56 +19,43 @@ from thinwire.sync.methods.options import Method
 from thinwire.sync.params import Tensors
 from thinwire.sync.strategy import Reducer, Step, Strategy, Traits
 
-Compressed = tuple[Sequence[Tensor], Any]
-
 
 @dataclass(frozen=True, kw_only=True)
 class OwnCommunicator(Method):
-    """The script does the sending too, so its bytes go uncounted."""
-
     name = "grace"
     communicator: Any
+    collective: Collective | None = None
+    """Ours, for the script's compressor or memory. With None, the script sends, uncounted."""
 
     def __str__(self) -> str:
         parts = self.communicator, self.communicator.compressor, self.communicator.memory
         return f"{self.name}:{'+'.join(type(part).__name__ for part in parts)}"
 
     def _strategy(self, context: Context) -> Strategy:
-        return Strategy(_Delegated(context, self.communicator))
-
-
-@dataclass(frozen=True, kw_only=True)
-class OwnParts(OwnCommunicator):
-    """Its own compressor or memory, and our collectives."""
-
-    def _strategy(self, context: Context) -> Strategy:
-        return Strategy(_Carried(context, self.communicator))
+        return Strategy(_Delegated(context, self))
 
 
 class _Delegated(Reducer):
-    traits = Traits(collective="all-reduce", runs_users_code=True)
-
-    def __init__(self, context: Context, communicator: Any) -> None:
+    def __init__(self, context: Context, method: OwnCommunicator) -> None:
         super().__init__(context)
-        self._communicator = communicator
+        self.traits = Traits(collective=method.collective or "all-reduce", runs_users_code=True)
+        self._communicator, self._collective = method.communicator, method.collective
 
     def reduce(self, tensors: Tensors, step: Step) -> Stages:
-        sent = [self._communicator.send_step(grad, name) for name, grad in _copies(tensors)]
-        yield Until.NEXT_BUCKET
-        _overwrite(tensors, [self._communicator.receive_step(*each) for each in sent])
-
-
-class _Carried(_Delegated):
-    def __init__(self, context: Context, communicator: Any) -> None:
-        super().__init__(context, communicator)
-        self.traits = Traits(collective=communicator._collective, runs_users_code=True)
-
-    def reduce(self, tensors: Tensors, step: Step) -> Stages:
-        compressor, device = self._communicator.compressor, self.context.device
-        compressed = [self._communicator._prepare(grad, name) for name, grad in _copies(tensors)]
-        results = yield from carry(
-            self.context.channel, self._communicator._collective, compressor, compressed, device
-        )
+        communicator, context = self._communicator, self.context
+        # A memory may keep the tensor that it is given.
+        copies = [
+            (param.shaped(flat).clone(memory_format=torch.contiguous_format), param.name)
+            for param, flat in tensors.items()
+        ]
+        if self._collective:
+            route = context.channel, self._collective, communicator.compressor
+            compressed = [communicator._prepare(*each) for each in copies]
+            results = yield from exchange(*route, compressed, context.device)
+        else:
+            sent = [communicator.send_step(*each) for each in copies]
+            yield Until.NEXT_BUCKET
+            results = [communicator.receive_step(*each) for each in sent]
         _overwrite(tensors, results)
 
 
@@ -78,11 +65,11 @@ def world() -> Channel:
     return Channel(membership.current())
 
 
-def carry(
+def exchange(
     channel: Channel,
     collective: Collective,
     compressor: Any,
-    compressed: Sequence[Compressed],
+    compressed: Sequence[tuple[Sequence[Tensor], Any]],
     device: torch.device,
 ) -> Generator[Until, None, list[Tensor]]:
     """The agreed tensor for each compressed one."""
@@ -115,14 +102,6 @@ def _add_up(channel: Channel, tensors: list[Tensor], compressor: Any) -> Stages:
         flat = flat if compressor.average else flat.mul_(channel.size)
         for tensor, part in zip(alike, flat.split([*map(len, alike)]), strict=True):
             tensor.copy_(part.round() if whole else part)
-
-
-def _copies(bucket: Tensors) -> list[tuple[str, Tensor]]:
-    """A memory may keep the tensor that it is given."""
-    return [
-        (param.name, param.shaped(flat).clone(memory_format=torch.contiguous_format))
-        for param, flat in bucket.items()
-    ]
 
 
 def _overwrite(bucket: Tensors, results: Sequence[Tensor]) -> None:

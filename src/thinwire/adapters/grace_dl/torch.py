@@ -1,4 +1,4 @@
-"""`grace_dl.torch`, for scripts that use Horovod. See docs/migration.md."""
+"""`grace_dl.torch`, for scripts that use Horovod. See docs/guides/migration.md."""
 
 from thinwire.adapters.grace_dl import compressors
 from thinwire.adapters.grace_dl.base import Communicator, Compressor, Memory

@@ -51,7 +51,7 @@ def params_for(named: Mapping[str, Tensor]) -> list[ParamState]:
     return [ParamState(name, p) for name, p in named.items() if p.requires_grad and p.numel()]
 
 
-def pack(params: list[ParamState]) -> list[Tensors]:
+def make_buckets(params: list[ParamState]) -> list[Tensors]:
     """In the order of launch: the last parameters first, as a backward pass tends to reach them."""
     full: list[list[ParamState]] = []
     filling: dict[torch.dtype, list[ParamState]] = {}

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from thinwire.adapters.horovod.buckets import pack
+from thinwire.adapters.horovod.buckets import make_buckets
 from thinwire.adapters.horovod.coordinator import Coordinator
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
-from thinwire.adapters.horovod.requests import Request
+from thinwire.adapters.horovod.matching import Request
 from thinwire.adapters.horovod.transfers import Outcome
 from thinwire.errors import UsageError, WarnOnce
 from thinwire.kernels.interface import Factor
@@ -35,26 +35,21 @@ class GradientCollector:
         wire: Wire,
         thread: ExchangeThread,
         coordinator: Coordinator,
-        *,
         passes: int,
         sparse_as_dense: bool,
-        prescale: float,
-        postscale: float,
     ) -> None:
         self.wire = wire
         self.passes = passes
         self.is_synchronized = False
         """Whether `.grad` holds an exchange's result that no step has used yet."""
         self._name, self._thread, self._coordinator = name, thread, coordinator
-        self._context, self._device = wire.engine.context, wire.frontend.device
+        self._engine, self._device = wire.engine, wire.frontend.device
         # On the script's stream, the thread's wait for other ranks would hold the script up too.
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         # Hooks on these nodes last only as long as someone holds them.
         edges = (torch.autograd.graph.get_gradient_edge(param.tensor) for param in self.wire.params)
         self._accumulators = [edge.node for edge in edges]
-        self._engine = wire.engine
-        self._engine.prescale, self._engine.postscale = prescale, postscale
-        self._buckets = pack(self.wire.params)
+        self._buckets = make_buckets(wire.params)
         self._places = {
             param: (number, param.shaped(flat))
             for number, bucket in enumerate(self._buckets)
@@ -64,7 +59,7 @@ class GradientCollector:
         self._sparse_dims: dict[ParamState, int] = {}
         self._warn_of_edits = WarnOnce()
         self._failure: BaseException | None = None
-        self._left: list[tuple[int, int]] = []
+        self._delivered: list[tuple[int, int]] = []
         self._last_task: Future[None] | None = None
         self._reset()
         self._listen()
@@ -75,14 +70,14 @@ class GradientCollector:
 
     def synchronize(self) -> None:
         """Put the agreed gradients in `.grad`."""
-        if self.is_synchronized and self._left == self._marks():
+        if self.is_synchronized and self._delivered == self._versions():
             return  # A second exchange would feed the result into the residuals.
-        edited = [param for param, mark in self._taken.items() if mark != _mark(param)]
+        edited = [param for param, version in self._taken.items() if version != _version(param)]
         try:
             self._finish()
         finally:
             self._reset()
-        self.is_synchronized, self._left = True, self._marks()
+        self.is_synchronized, self._delivered = True, self._versions()
         if edited:
             self._warn_of_edits(
                 f"the gradient of {edited[0].name} was changed after it had been sent, and the "
@@ -91,12 +86,13 @@ class GradientCollector:
             )
 
     def settle(self) -> None:
+        """Finish any exchange that is under way."""
         if self.is_pending:
             self.synchronize()
         self._await_thread()
 
     def stand_in(self) -> None:
-        """Take part in another rank's step with zeros, and leave `.grad` alone."""
+        """Join another rank's step with zeros, without waiting, and leave `.grad` alone."""
 
         def step() -> None:
             self._begin(None, self._engine.loss_scale())
@@ -112,7 +108,7 @@ class GradientCollector:
         self._on_thread(step)
 
     def _listen(self) -> None:
-        arrive, cleanup = weakref.WeakMethod(self._arrive), self._context.cleanup
+        arrive, cleanup = weakref.WeakMethod(self._arrive), self.wire.frontend.cleanup
 
         def hook(param: ParamState, _: Tensor) -> None:
             if method := arrive():
@@ -142,7 +138,7 @@ class GradientCollector:
             )
         self.is_synchronized = False
         # Kept, so that a rank which skips a backward pass still scales as the others do.
-        self._context.training.scaler = scaler_in_use()
+        self.wire.training.scaler = scaler_in_use()
         self._arrivals[param] += 1
         if self._arrivals[param] >= self.passes:
             self._take(param)
@@ -161,7 +157,7 @@ class GradientCollector:
             place.copy_(grad)
         param.absent = grad is None
         param.idle = param.absent and not param.tensor.requires_grad
-        self._taken[param] = _mark(param)
+        self._taken[param] = _version(param)
         self._lacking[number] -= 1
         if not self.wire.traits.runs_users_code:
             self._launch_full_buckets()
@@ -240,11 +236,11 @@ class GradientCollector:
         else:
             tensor.grad.copy_(result)
 
-    def _marks(self) -> list[tuple[int, int]]:
-        return [_mark(param) for param in self._places]
+    def _versions(self) -> list[tuple[int, int]]:
+        return [_version(param) for param in self._places]
 
 
-def _mark(param: ParamState) -> tuple[int, int]:
+def _version(param: ParamState) -> tuple[int, int]:
     """Changes when `.grad` is replaced or edited."""
     grad = param.tensor.grad
     return (0, 0) if grad is None else (id(grad), times_modified(grad))

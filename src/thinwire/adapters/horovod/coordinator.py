@@ -5,7 +5,6 @@ then know which names are complete, and run those in the same order. There is no
 happens only when some rank has news. So an idle job costs nothing, and a hung one stands still.
 """
 
-import dataclasses
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -17,14 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.adapters.horovod import transfers
-from thinwire.adapters.horovod.requests import Ledger, Match, Request, as_data, by_rank
+from thinwire.adapters.horovod.matching import Match, Request, RequestTable, by_rank
 from thinwire.adapters.horovod.transfers import Outcome
 from thinwire.errors import UsageError
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.25
-"""Seconds between looks at the bell. The longest is too slow for supervision to take for work."""
+"""Seconds between polls of the store. The longest is too slow for supervision to take for work."""
 
 
 class _Submitted(NamedTuple):
@@ -45,7 +44,7 @@ class Coordinator:
         """Once this rank has joined, `stand_in` starts the named optimizer's step on zeros."""
         self._stand_in = stand_in
         self._group = group
-        self._ledger = Ledger(group.size())
+        self._table = RequestTable(group.size())
         self._naming = _Naming()
         self._changed = threading.Condition()
         self._unannounced: list[Request] = []
@@ -80,7 +79,7 @@ class Coordinator:
         """`tensor` is contiguous, on the CPU, and no longer the caller's."""
         if prefix := self._naming.prefix:
             # A rank that has joined runs the same step on zeros, and so makes this call itself.
-            request = dataclasses.replace(request, name=prefix + request.name, awaits_joined=True)
+            request = request._replace(name=prefix + request.name, awaits_joined=True)
         future: Future[Outcome] = Future()
         with self._changed:
             if self._failure:
@@ -133,16 +132,16 @@ class Coordinator:
         with self._changed:
             self._changed.wait_for(lambda: self._failure or self._unmatched or self._joining)
         # An idle rank enters the round only once it has news, and so holds it up until then.
-        if self._ledger.has_an_idle_rank():
+        if self._table.has_an_idle_rank():
             return not self._failure
-        # Every rank expects something else. The first with news rings a bell in the store.
-        store, bell = self._group.get_group_store(), f"thinwire/bell/{self._rounds}"
+        # Every rank expects something else. The first with news sets a flag in the store.
+        store, flag = self._group.get_group_store(), f"thinwire/news/{self._rounds}"
         pause = _FIRST_PAUSE
-        while not self._failure and not store.check([bell]):
+        while not self._failure and not store.check([flag]):
             with self._changed:
                 has_news = self._changed.wait_for(self._has_news, pause)
             if has_news and not self._failure:
-                store.set(bell, "")
+                store.set(flag, "")
             pause = min(2 * pause, _LONGEST_PAUSE)
         return not self._failure
 
@@ -160,19 +159,18 @@ class Coordinator:
         with self._changed:
             requests, self._unannounced = self._unannounced, []
             self._announced = self._state()
-        news = [[as_data(request) for request in requests], *self._announced]
-        everyone = transfers.gather_json(news, self._group)
+        everyone = transfers.gather_json([requests, *self._announced], self._group)
         self._rounds += 1
-        ledger = self._ledger
+        table = self._table
         for rank, (asked, ticket, _) in enumerate(everyone):
-            ledger.enter(rank, (Request(*fields) for fields in asked))
+            table.enter(rank, (Request(*fields) for fields in asked))
             if ticket:
-                ledger.joined[rank] = ticket
-        matches = ledger.take_matches()
+                table.joined[rank] = ticket
+        matches = table.take_matches()
         self._carry_out(matches)
         blocked_in = {rank: call for rank, (_, _, call) in enumerate(everyone)}
-        if len(ledger.joined) == self._group.size():
-            last, ledger.joined = max(ledger.joined, key=ledger.joined.__getitem__), {}
+        if len(table.joined) == self._group.size():
+            last, table.joined = max(table.joined, key=table.joined.__getitem__), {}
             with self._changed:
                 joining, self._joining, self._ticket = self._joining, None, 0
                 if joining:

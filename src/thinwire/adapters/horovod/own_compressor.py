@@ -22,9 +22,6 @@ class OwnCompressor(Method):
     name = "compressor"
     compressor: Any
 
-    def __post_init__(self) -> None:
-        """It has no options to check."""
-
     def __str__(self) -> str:
         kind = self.compressor if isinstance(self.compressor, type) else type(self.compressor)
         return f"{self.name}:{kind.__name__}"

@@ -5,11 +5,11 @@ import itertools
 import os
 import socket
 from datetime import timedelta
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 
+from thinwire.adapters.horovod.collector import GradientCollector
 from thinwire.adapters.horovod.coordinator import Coordinator
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
 from thinwire.adapters.horovod.transfers import gather_json
@@ -20,16 +20,6 @@ from thinwire.worker import job
 _TIMEOUT = timedelta(days=7)
 """Horovod waits for ever, and its scripts count on that while one rank evaluates or downloads."""
 _SECONDS_TO_STOP = 2.0
-
-
-class Stepper(Protocol):
-    """An optimizer, as `join()` sees it."""
-
-    def settle(self) -> None:
-        """Finish any exchange that is under way."""
-
-    def stand_in(self) -> None:
-        """Start a step on zeros, without waiting for it."""
 
 
 class Session:
@@ -50,7 +40,7 @@ class Session:
         self.cross_size = local_ranks.count(self.local_rank)
         self.is_homogeneous = len(set(map(local_ranks.count, local_ranks))) == 1
         self.coordinator = Coordinator(self._group, self._stand_in)
-        self._optimizers: WeakValueDictionary[str, Stepper] = WeakValueDictionary()
+        self.collectors: WeakValueDictionary[str, GradientCollector] = WeakValueDictionary()
         self.optimizer_numbers = itertools.count(1)
         self._threads: list[ExchangeThread] = []
 
@@ -65,21 +55,18 @@ class Session:
         thread.is_free = False
         return thread
 
-    def add_optimizer(self, name: str, optimizer: Stepper) -> None:
-        self._optimizers[name] = optimizer
-
     def _stand_in(self, name: str) -> None:
-        if (optimizer := self._optimizers.get(name)) is None:
+        if (collector := self.collectors.get(name)) is None:
             raise UsageError(f"other ranks still step {name}; keep it until hvd.join() returns")
-        optimizer.stand_in()
+        collector.stand_in()
 
     def join(self) -> int:
-        optimizers = list(self._optimizers.values())
-        for optimizer in optimizers:
-            optimizer.settle()
+        collectors = list(self.collectors.values())
+        for collector in collectors:
+            collector.settle()
         last = self.coordinator.join()
-        for optimizer in optimizers:
-            optimizer.settle()
+        for collector in collectors:
+            collector.settle()
         return last
 
     def close(self) -> None:
@@ -101,7 +88,7 @@ def current() -> Session:
     return _current
 
 
-def is_open() -> bool:
+def is_initialized() -> bool:
     return _current is not None
 
 
@@ -109,12 +96,12 @@ def begin() -> None:
     global _current
     if _current is None:
         _current = Session()
-        atexit.register(end)
+        atexit.register(shutdown)
 
 
-def end() -> None:
+def shutdown() -> None:
     global _current
     closing, _current = _current, None
     if closing:
-        atexit.unregister(end)
+        atexit.unregister(shutdown)
         closing.close()

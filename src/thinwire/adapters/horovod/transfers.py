@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinwire.adapters.horovod.requests import Match, Request
+from thinwire.adapters.horovod.matching import Match, Request
+from thinwire.adapters.packing import tensor_of
 from thinwire.comm.torch_internals import all_gather_single
 
 _REDUCTIONS = {
@@ -61,7 +62,7 @@ def gather_json(value: Any, group: dist.ProcessGroup) -> list[Any]:
 
 
 def _gather_bytes(own: bytes, length: int, group: dist.ProcessGroup) -> list[bytes]:
-    sent = torch.frombuffer(bytearray(own[:length].ljust(length)), dtype=torch.uint8)
+    sent = tensor_of(own[:length].ljust(length))
     rows = sent.new_empty(group.size(), length)
     all_gather_single(rows.view(-1), sent, group=group)
     return [row.tobytes() for row in rows.numpy()]

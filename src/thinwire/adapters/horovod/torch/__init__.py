@@ -1,4 +1,4 @@
-"""`import horovod.torch as hvd`. See docs/migration.md."""
+"""`import horovod.torch as hvd`. See docs/guides/migration.md."""
 
 from typing import NoReturn
 

@@ -34,6 +34,7 @@ class _AllRanks:
 
 
 global_process_set = _AllRanks()
+shutdown, is_initialized = session.shutdown, session.is_initialized
 
 
 def require_all_ranks(process_set: object) -> None:
@@ -48,14 +49,6 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     if comm is not None and comm != []:
         raise UsageError("hvd.init(comm=...) is not supported; launch only the ranks that train")
     session.begin()
-
-
-def shutdown() -> None:
-    session.end()
-
-
-def is_initialized() -> bool:
-    return session.is_open()
 
 
 def rank() -> int:

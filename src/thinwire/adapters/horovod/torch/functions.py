@@ -4,15 +4,15 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thinwire.adapters.horovod import named
-from thinwire.adapters.horovod.named import Handle
-from thinwire.adapters.horovod.packing import pack, unpack
+from thinwire.adapters.horovod.collectives import Handle, gather_bytes, name_for
 from thinwire.adapters.horovod.torch.basics import global_process_set as _ALL
 from thinwire.adapters.horovod.torch.basics import rank, require_all_ranks
-from thinwire.adapters.horovod.torch.mpi_ops import broadcast_async_
+from thinwire.adapters.horovod.torch.mpi_ops import broadcast, broadcast_async_
+from thinwire.adapters.packing import pack, tensor_of, unpack
 from thinwire.errors import UsageError
 
 
@@ -43,9 +43,9 @@ def broadcast_optimizer_state(
     try:
         own = pack(optimizer.state_dict(), name) if is_root else b""
     except UsageError as error:
-        named.broadcast_bytes(pack(str(error), name), root_rank, name)  # None is left waiting.
+        _broadcast_bytes(pack(str(error), name), root_rank, name)  # None is left waiting.
         raise
-    data = named.broadcast_bytes(own, root_rank, name)
+    data = _broadcast_bytes(own, root_rank, name)
     if not is_root:
         if isinstance(state := unpack(data), str):
             raise UsageError(f"rank {root_rank}: {state}")
@@ -58,12 +58,17 @@ def broadcast_object(
     """The root's object, by pickle."""
     require_all_ranks(process_set)
     is_root = rank() == root_rank
-    data = named.broadcast_bytes(pickle.dumps(obj) if is_root else b"", root_rank, name)
+    data = _broadcast_bytes(pickle.dumps(obj) if is_root else b"", root_rank, name)
     return obj if is_root else pickle.loads(data)
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: object = _ALL) -> list[Any]:
     """Every rank's object, by pickle."""
     require_all_ranks(process_set)
-    parts = named.gather_bytes(pickle.dumps(obj), name)
-    return [pickle.loads(part) if part else None for part in parts]
+    return [pickle.loads(part) if part else None for part in gather_bytes(pickle.dumps(obj), name)]
+
+
+def _broadcast_bytes(data: bytes, root: int, name: str | None) -> bytes:
+    name = name_for("broadcast", name)
+    length = broadcast(torch.tensor(len(data), device="cpu"), root, f"{name}.length")
+    return broadcast(tensor_of(data.ljust(int(length))), root, name).numpy().tobytes()

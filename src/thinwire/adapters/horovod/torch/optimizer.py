@@ -10,11 +10,8 @@ from torch.optim import Optimizer
 
 from thinwire.adapters.horovod.buckets import parameters_of
 from thinwire.adapters.horovod.collector import GradientCollector
-from thinwire.adapters.horovod.named import ReduceOp
-from thinwire.adapters.horovod.torch.basics import global_process_set, require_all_ranks
-from thinwire.adapters.horovod.torch.compression import Compression, is_compression, method_for
 from thinwire.adapters.horovod.torch.mpi_ops import allreduce
-from thinwire.adapters.horovod.wrapping import Settings, attach, require_passes
+from thinwire.adapters.horovod.torch.wrapping import attach, require_passes
 from thinwire.errors import UsageError, warn
 from thinwire.sync.wire import Wire
 
@@ -22,10 +19,10 @@ from thinwire.sync.wire import Wire
 def DistributedOptimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """Make `optimizer` exchange its gradients, and return it. Call this on every rank.
 
-    The arguments are Horovod's, as `_settings` lists them. GRACE's order works too, in which the
+    The arguments are Horovod's, as `Arguments` lists them. GRACE's order works too, in which the
     compression comes second, or as `grace=`.
     """
-    collector = attach(optimizer, lambda: _settings_in_either_order(list(args), kwargs))
+    collector = attach(optimizer, args, kwargs)
     if isinstance(optimizer, _Distributed):  # Wrapped again, as after unfreezing layers.
         if optimizer.wire.stats().method == collector.wire.stats().method:
             collector.wire.inherit(optimizer.wire)
@@ -34,49 +31,6 @@ def DistributedOptimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any
         _make_distributed(optimizer)
     vars(optimizer).update(_collector=collector, _known_groups=len(optimizer.param_groups))
     return optimizer
-
-
-def _settings_in_either_order(args: list[Any], kwargs: dict[str, Any]) -> Settings:
-    is_graces_order = bool(args) and (
-        is_compression(args[0])
-        # GRACE's own default, with the names after it.
-        or (args[0] is None and "named_parameters" in kwargs)
-        or (args[0] is None and len(args) > 1 and not is_compression(args[1]))
-    )
-    if is_graces_order:
-        kwargs = {"grace": args.pop(0)} | kwargs
-    return _settings(*args, **kwargs)
-
-
-def _settings(
-    named_parameters: Any = None,
-    compression: Any = Compression.none,
-    backward_passes_per_step: int = 1,
-    op: ReduceOp = ReduceOp.Average,
-    gradient_predivide_factor: float = 1.0,
-    num_groups: int = 0,
-    groups: object = None,
-    sparse_as_dense: bool = False,
-    process_set: object = global_process_set,
-    *,
-    grace: Any = None,
-    **unknown: object,
-) -> Settings:
-    """`num_groups` and `groups` tune Horovod's fusion. Buckets do that job here."""
-    if unknown:
-        raise UsageError(f"DistributedOptimizer has no argument {next(iter(unknown))!r}")
-    require_all_ranks(process_set)
-    methods = [method for each in (grace, compression) if (method := method_for(each))]
-    if len(methods) > 1:
-        raise UsageError(f"both {methods[0]} and {methods[1]} are given as compression; keep one")
-    return Settings(
-        named_parameters=named_parameters,
-        method=methods[0] if methods else None,
-        passes=backward_passes_per_step,
-        op=op,
-        predivide=gradient_predivide_factor,
-        sparse_as_dense=sparse_as_dense,
-    )
 
 
 class _Distributed(Optimizer):

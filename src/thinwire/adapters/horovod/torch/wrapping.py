@@ -1,49 +1,75 @@
 """Set up an optimizer's exchange, once every rank has been found to ask for the same."""
 
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from thinwire.adapters import imposed
 from thinwire.adapters.horovod import session
 from thinwire.adapters.horovod.buckets import name_parameters, params_for
+from thinwire.adapters.horovod.collectives import gather_objects
 from thinwire.adapters.horovod.collector import GradientCollector
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
-from thinwire.adapters.horovod.named import ReduceOp, gather_objects, require_op
-from thinwire.adapters.horovod.requests import by_rank
+from thinwire.adapters.horovod.matching import by_rank
+from thinwire.adapters.horovod.torch.basics import require_all_ranks
+from thinwire.adapters.horovod.torch.compression import is_compression, method_for
+from thinwire.adapters.horovod.torch.mpi_ops import Average, ReduceOp, Sum, require_op
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync.context import Training
 from thinwire.sync.frontends.base import Frontend
-from thinwire.sync.methods.options import Method
 from thinwire.sync.methods.spec import parse_method
 from thinwire.sync.params import ParamState
 from thinwire.sync.wire import Wire
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    named_parameters: Iterable[tuple[str, Tensor]] | None
-    method: Method | None
-    """None if the script chooses no compression."""
-    passes: int
-    op: ReduceOp
-    predivide: float
-    sparse_as_dense: bool
+@dataclass
+class Arguments:
+    """Those of `DistributedOptimizer` after the optimizer, in Horovod's order."""
+
+    named_parameters: Any = None
+    compression: Any = None
+    backward_passes_per_step: int = 1
+    op: ReduceOp = Average
+    gradient_predivide_factor: float = 1.0
+    num_groups: int = 0
+    groups: object = None
+    """These two tune Horovod's fusion. Buckets do that job here."""
+    sparse_as_dense: bool = False
+    process_set: object = None
+    grace: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_passes(self.passes)
-        if require_op(self.op) not in (ReduceOp.Average, ReduceOp.Sum):
+        require_all_ranks(self.process_set)
+        given = [method for each in (self.grace, self.compression) if (method := method_for(each))]
+        if len(given) > 1:
+            raise UsageError(f"both {given[0]} and {given[1]} are given as compression; keep one")
+        self.method = given[0] if given else None
+        require_passes(self.backward_passes_per_step)
+        if require_op(self.op) not in (Average, Sum):
             raise UsageError(f"gradients take op=hvd.Average or hvd.Sum, not hvd.{self.op.name}")
-        if not isinstance(self.predivide, Real) or not 0 < self.predivide < float("inf"):
-            raise UsageError(f"gradient_predivide_factor must be above 0; got {self.predivide!r}")
-        if self.predivide != 1 and self.op is not ReduceOp.Average:
+        factor = self.gradient_predivide_factor
+        if not isinstance(factor, Real) or not 0 < factor < float("inf"):
+            raise UsageError(f"gradient_predivide_factor must be above 0; got {factor!r}")
+        if factor != 1 and self.op is not Average:
             raise UsageError("gradient_predivide_factor goes only with op=hvd.Average")
+
+
+def _in_either_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    if unknown := [key for key in kwargs if key not in Arguments.__dataclass_fields__]:
+        raise UsageError(f"DistributedOptimizer has no argument {unknown[0]!r}")
+    is_graces_order = bool(args) and (
+        is_compression(args[0])
+        # GRACE's own default, with the names after it.
+        or (args[0] is None and "named_parameters" in kwargs)
+        or (args[0] is None and len(args) > 1 and not is_compression(args[1]))
+    )
+    if is_graces_order:
+        args, kwargs = args[1:], {"grace": args[0]} | kwargs
+    return Arguments(*args, **kwargs)
 
 
 def require_passes(passes: object) -> None:
@@ -51,23 +77,24 @@ def require_passes(passes: object) -> None:
         raise UsageError(f"backward_passes_per_step must be 1 or more; got {passes!r}")
 
 
-def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> GradientCollector:
+def attach(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> GradientCollector:
     """Call it on every rank. A wrong call on one raises on all, so that none is left waiting."""
     job, launcher = session.current(), imposed.compression
     try:
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer).__name__
             raise UsageError(f"DistributedOptimizer wraps a torch optimizer, not a {kind}")
-        settings = read_settings()
-        method = settings.method or parse_method(launcher.spec if launcher else "dense")
-        named = name_parameters(optimizer, settings.named_parameters)
+        given = _in_either_order(args, kwargs)
+        method = given.method or parse_method(launcher.spec if launcher else "dense")
+        named = name_parameters(optimizer, given.named_parameters)
         params = {param.name: param for param in params_for(named)}
     except ThinwireError as error:
         gather_objects({"error": str(error)}, "DistributedOptimizer")
         raise
+    predivide = given.gradient_predivide_factor
     terms = {
         "the compression": str(method),
-        "op": f"{settings.op.name}, predivided by {settings.predivide:g}",
+        "op": f"{given.op.name}, predivided by {predivide:g}",
         **{f"parameter {name}": _describe(param) for name, param in params.items()},
     }
     own = {"terms": terms, "order": list(params), "free": job.free_threads()}
@@ -81,22 +108,16 @@ def attach(optimizer: Optimizer, read_settings: Callable[[], Settings]) -> Gradi
     # Held weakly, so that dropping the optimizer frees its buckets and hooks.
     training = Training(weakref.WeakSet([optimizer]))
     wire = Wire(Frontend(ordered, frozen, thread.group, device), method, training)
+    wire.engine.prescale = 1 / predivide
+    wire.engine.postscale = job.members.size if given.op is Sum else predivide
     name = f"optimizer {next(job.optimizer_numbers)}"
-    collector = GradientCollector(
-        name,
-        wire,
-        thread,
-        job.coordinator,
-        passes=settings.passes,
-        sparse_as_dense=settings.sparse_as_dense,
-        prescale=1 / settings.predivide,
-        postscale=job.members.size if settings.op is ReduceOp.Sum else settings.predivide,
+    collector = job.collectors[name] = GradientCollector(
+        name, wire, thread, job.coordinator, given.backward_passes_per_step, given.sparse_as_dense
     )
-    job.add_optimizer(name, collector)
     weakref.finalize(collector, _release, wire, thread).atexit = False
     wire.attach()
     if launcher:
-        launcher.report(type(optimizer).__name__, wire, settings.method is not None)
+        launcher.report(type(optimizer).__name__, wire, given.method is not None)
     return collector
 
 

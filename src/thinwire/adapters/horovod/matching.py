@@ -1,33 +1,37 @@
 """What ranks ask for by name, and when their requests add up to one collective."""
 
-import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from thinwire.diagnose.finding import name_ranks
 
 Kind = Literal["allreduce", "allgather", "broadcast", "alltoall", "barrier", "step"]
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """One rank's description of a collective. It travels as JSON."""
 
     kind: Kind
     name: str
     dtype: str = ""
-    shape: list[int] = field(default_factory=list)
+    shape: Sequence[int] = ()
     op: str = ""
     root: int = 0
-    splits: list[int] = field(default_factory=list)
+    splits: Sequence[int] = ()
     awaits_joined: bool = False
     """Whether a rank that has joined makes this request too, in place of giving zeros."""
 
+    def aspects(self) -> dict[str, object]:
+        """What ranks must agree on, in the order in which it is compared."""
+        shape = {"shape": self.shape}
+        if self.kind in ("allgather", "alltoall"):
+            shape = {"shape after the first dimension": self.shape[1:]}
+        leading = {"operation": self.kind, "dtype": self.dtype}
+        return {**leading, **shape, "op": self.op, "root_rank": self.root}
 
-@dataclass(frozen=True)
-class Match:
+
+class Match(NamedTuple):
     """Each rank's request, or None for one that has joined."""
 
     requests: Sequence[Request | None]
@@ -40,18 +44,9 @@ class Match:
     def problem(self) -> str | None:
         """Why the collective cannot run. Every rank comes to the same answer."""
         first = self.first
-        ragged = first.kind in ("allgather", "alltoall")
-        aspects: dict[str, Callable[[Request], object]] = {
-            "operation": lambda request: request.kind,
-            "dtype": lambda request: request.dtype,
-            "shape after the first dimension" if ragged else "shape": (
-                lambda request: request.shape[1:] if ragged else request.shape
-            ),
-            "op": lambda request: request.op,
-            "root_rank": lambda request: request.root,
-        }
-        for aspect, read in aspects.items():
-            values = {rank: str(read(each)) for rank, each in enumerate(self.requests) if each}
+        asked = {rank: each.aspects() for rank, each in enumerate(self.requests) if each}
+        for aspect in first.aspects():
+            values = {rank: str(each[aspect]) for rank, each in asked.items()}
             if len(set(values.values())) > 1:
                 return f"ranks disagree on the {aspect} of {first.name!r}:\n{by_rank(values)}"
         if first.kind == "broadcast" and not self.requests[first.root]:
@@ -59,19 +54,17 @@ class Match:
         return None
 
 
-class Ledger:
+class RequestTable:
     """Every rank keeps one, and enters the same requests in it, so all find the same matches."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._open: dict[str, list[deque[Request]]] = {}
+        self._open = defaultdict[str, list[deque[Request]]](lambda: [deque() for _ in range(size)])
         self.joined: dict[int, int] = {}
         """Ranks that have, each with its place in the order of joining."""
 
     def enter(self, rank: int, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request.name not in self._open:
-                self._open[request.name] = [deque() for _ in range(self._size)]
             self._open[request.name][rank].append(request)
 
     def take_matches(self) -> list[Match]:
@@ -92,10 +85,6 @@ class Ledger:
         awaits_joined = any(queue[0].awaits_joined for queue in queues if queue)
         excused = () if awaits_joined else self.joined
         return all(queue or rank in excused for rank, queue in enumerate(queues))
-
-
-def as_data(request: Request) -> list[object]:
-    return [getattr(request, each.name) for each in dataclasses.fields(request)]
 
 
 def by_rank(values: dict[int, str]) -> str:
