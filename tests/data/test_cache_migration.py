@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from thinwire import cached_map
-from thinwire.data.cache import entry, migration
+from thinwire.data.cache import migration, result_files
 from thinwire.data.digest import digest
 
 STORED = Path(__file__).with_name("stored")
@@ -78,7 +78,7 @@ def test_results_are_adopted_once(user, case):
 @needs_same_bytecode
 @pytest.mark.parametrize("workers", [0, 1])
 def test_random_results_keep_their_draws(user, workers):
-    old = sorted(entry.read_entry(path, 1) for path in old_files("drawn"))
+    old = sorted(result_files.read_result(path, 1) for path in old_files("drawn"))
     assert mapped(user, "random", workers) == (old, False)
 
 
@@ -142,6 +142,6 @@ def test_a_later_version_of_the_function_adopts_nothing(user, monkeypatch):
 
 @needs_same_bytecode
 def test_a_damaged_result_is_computed_again(user):
-    (path,) = (each for each in old_files("logged") if entry.read_entry(each, 1) == "bcdef")
+    (path,) = (each for each in old_files("logged") if result_files.read_result(each, 1) == "bcdef")
     path.write_bytes(path.read_bytes().replace(b"bcdef", b"wrong"))
     assert mapped(user, "log") == (user.TEXTS, True)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from thinwire.basics import randomness
 from thinwire.data.bad_samples import faults
-from thinwire.data.cache.entry import write_entry
-from thinwire.data.cache.identity import names_in, version_of
-from thinwire.data.cache.reach import Reach
+from thinwire.data.cache.dependencies import Dependencies
+from thinwire.data.cache.keys import names_in, version_of
 from thinwire.data.cache.recorder import Recorder
 from thinwire.data.cache.records import Inputs, SharedInputs, result_path, write_record
+from thinwire.data.cache.result_files import write_result
 from thinwire.data.progress_bar import progress_bar
 from thinwire.data.workers.pool import in_order, start_pool
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
@@ -35,21 +35,24 @@ class Job(NamedTuple):
 
 
 @dataclass
-class Computing:
+class MapWork:
     """Gives the name of a job's result, its fault, or None if this process must not compute it."""
 
     function: Callable[[Any], Any]
+    name: str
     version: str
-    reach: Reach
+    deps: Dependencies
     home: Path
     named_in_settings: set[str]
+    workers: int
+    timeout: float
     _is_spawned: bool = False
     _recorder: Recorder | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """The rest of `reach` points into this process's memory."""
-        reach = Reach(words=self.reach.words, packages=self.reach.packages)
-        return vars(self) | {"reach": reach, "_is_spawned": True, "_recorder": None}
+        """The rest of `deps` points into this process's memory."""
+        deps = Dependencies(words=self.deps.words, packages=self.deps.packages)
+        return vars(self) | {"deps": deps, "_is_spawned": True, "_recorder": None}
 
     @property
     def parts(self) -> Mapping[str, Any]:
@@ -59,8 +62,8 @@ class Computing:
         if self._recorder:  # It knows what the function has loaded and kept so far.
             return
         # A spawned worker has the globals that importing gives, and not those set since.
-        if not self._is_spawned or version_of(self.function, self.reach) == self.version:
-            self._recorder = Recorder(self.home, self.reach, self.named_in_settings)
+        if not self._is_spawned or version_of(self.function, self.deps) == self.version:
+            self._recorder = Recorder(self.home, self.deps, self.named_in_settings)
 
     def __call__(self, job: Job, progress: Progress) -> str | faults.Fault | None:
         for death in progress.deadly.values():
@@ -82,7 +85,7 @@ def store(home: Path, key: str, result: Any, inputs: Inputs, shared: SharedInput
     """Gives the result's name."""
     name = key[:8] + os.urandom(12).hex()
     try:
-        write_entry(result_path(home, name), result)
+        write_result(result_path(home, name), result)
         shared.save()
         write_record(home, key, name, inputs, shared.name)
     except OSError as error:
@@ -92,16 +95,14 @@ def store(home: Path, key: str, result: Any, inputs: Inputs, shared: SharedInput
     return name
 
 
-def compute(
-    work: Computing, jobs: list[Job], workers: int, timeout: float, name: str
-) -> dict[str, str]:
+def compute(work: MapWork, jobs: list[Job]) -> dict[str, str]:
     """The name of the result for each job's key."""
     results: dict[str, str] = {}
     failures: list[tuple[Job, faults.Fault]] = []
-    if not workers:
+    if not (workers := min(work.workers, len(jobs))):
         work.begin(0, 0)
-    pool = start_pool(work, workers, timeout)
-    with closing(pool), progress_bar(name, len(jobs)) as advance:
+    pool = start_pool(work, workers, work.timeout)
+    with closing(pool), progress_bar(work.name, len(jobs)) as advance:
         for job, answer in in_order(pool, jobs, lambda job: job, _AHEAD * workers):
             if answer is None:
                 break
@@ -113,13 +114,14 @@ def compute(
             if len(failures) == _MOST_FAILURES:
                 break
     if failures:
-        raise _failure(failures, len(jobs), name)
+        raise _failure(failures, len(jobs), work.name)
     if left := [job for job in jobs if job.key not in results]:
         say(
-            f"{name} runs without workers, since it uses globals that spawned ones would lack. "
-            "To use every core, bind those values with functools.partial"
+            f"{work.name} runs without workers, since it uses globals that spawned ones would "
+            "lack. To use every core, bind those values with functools.partial"
         )
-        results |= compute(work, left, 0, 0, name)
+        work.workers = 0
+        results |= compute(work, left)
     return results
 
 

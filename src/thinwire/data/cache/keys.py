@@ -3,19 +3,23 @@
 import argparse
 import collections
 import copyreg
+import functools
 import hashlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+import torch
+
 from thinwire.data.cache.bytecode import needs_of
+from thinwire.data.cache.dependencies import BULK, Dependencies, Place, as_paths
 from thinwire.data.cache.fingerprints import hashed
 from thinwire.data.cache.libraries import library_at, release_of, source_digest
-from thinwire.data.cache.parts import file_behind, has_no_effect, parts_of
-from thinwire.data.cache.reach import BULK, Place, Reach
+from thinwire.data.cache.result_files import FORMAT
+from thinwire.data.cache.special_objects import file_behind, has_no_effect, parts_of
 from thinwire.data.cache.variables import (
     Library,
     contents_of,
@@ -36,12 +40,36 @@ _BOOKKEEPING = {
 }
 
 
-class Keys:
+def version_of(function: Any, deps: Dependencies) -> str:
+    context = (FORMAT, sys.version_info[:2], str(torch.get_default_dtype()))
+    return _KeyDigester(deps).digest((repr(context), function), "function")
+
+
+def keys_of(items: Sequence[Any], deps: Dependencies, name: str = "items") -> list[str]:
+    """`deps` learns of the code in them, but their texts stay each item's own."""
+    own = Dependencies(words=deps.words, packages=deps.packages, opaque=deps.opaque)
+    own.functions = deps.functions
+    of_class = functools.cache(lambda class_: _KeyDigester(deps).digest(class_, class_.__name__))
+    keys = []
+    for item in items:
+        keys.append(_KeyDigester(own, of_class).digest(item, name))
+        own.texts.clear()
+        own.state_getters.clear()
+    return keys
+
+
+def names_in(value: Any) -> set[str]:
+    """The texts in an item or in the settings that could be paths."""
+    _KeyDigester(deps := Dependencies(), lambda _: "").digest(value, "items")
+    return {name for texts, _ in deps.texts for name in as_paths(texts)} | deps.open_files
+
+
+class _KeyDigester:
     """Unlike `digest`, it follows code, and tells apart all that a function could."""
 
-    def __init__(self, reach: Reach, of_class: Callable[[type], str] | None = None) -> None:
+    def __init__(self, deps: Dependencies, of_class: Callable[[type], str] | None = None) -> None:
         """`of_class` gives the digests of the user's classes, to save following them each time."""
-        self._reach, self._of_class = reach, of_class
+        self._deps, self._of_class = deps, of_class
         self._known: dict[int, tuple[str, Any]] = {}
         self._depth = 0
 
@@ -57,7 +85,7 @@ class Keys:
     def _of(self, value: Any, place: Place) -> str:
         if type(value) in _PLAIN:
             if type(value) is str:
-                self._reach.note_texts([value], place)
+                self._deps.note_texts([value], place)
             return hex(value) if type(value) is int else repr(value)
         if id(value) not in self._known:
             # The depth stands for it in a cycle. It is kept so that its id is not used again.
@@ -93,31 +121,31 @@ class Keys:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, PurePath | os.DirEntry):
-            self._reach.note_texts([value], place)
+            self._deps.note_texts([value], place)
             return [kind.__name__, os.fspath(value)]
         if behind := file_behind(value):
-            self._reach.open_files.add(behind[0])
+            self._deps.open_files.add(behind[0])
             return [kind.__name__, repr(behind)]
         if (parts := parts_of(value)) is not None:
             if hasattr(kind, "cache_clear") and not library_at(_file_of(module_of(value))):
-                self._reach.memoized.append(value)
+                self._deps.memoized.append(value)
             return [kind.__name__, *self._each(parts, place)]
         return self._object(value, place)
 
     def _container(self, value: Any, place: Place) -> Iterator[str]:
         yield type(value).__name__
-        self._reach.note_container(value, place)
+        self._deps.note_container(value, place)
         is_mapping = isinstance(value, Mapping)
         is_set = isinstance(value, set | frozenset)
         members = value.values() if is_mapping else value
         if len(value) > BULK:
             place = place._replace(is_in_bulk=True)
             if _PLAIN.issuperset(map(type, value)) and _PLAIN.issuperset(map(type, members)):
-                self._reach.note_texts(members, place)
+                self._deps.note_texts(members, place)
                 yield repr(sorted(map(repr, value)) if is_set else value)
                 return
         if is_mapping:
-            yield from self._each(value, place._replace(is_in_a_library=True))  # Keys name no file.
+            yield from self._each(value, place.inside_a_library())  # Keys name no file.
             for key, member in list(value.items()):
                 yield self._of(member, place.member(key, value))
         else:
@@ -129,7 +157,7 @@ class Keys:
 
     def _library(self, module: str) -> list[str]:
         package = module.partition(".")[0]
-        self._reach.packages.add(package)
+        self._deps.packages.add(package)
         return [module, *release_of(package)]
 
     def _module(self, module: types.ModuleType, place: Place) -> Iterable[str]:
@@ -151,12 +179,12 @@ class Keys:
             return
         # A dataclass's own methods spell out all of its fields.
         if not (code.co_filename == "<string>" and code.co_name.startswith("__")):
-            self._reach.words |= needs_of(code).words
-        self._reach.functions[function] = None
+            self._deps.words |= needs_of(code).words
+        self._deps.functions[function] = None
         own = Place(variable=function.__name__)
         yield from self._each([code, *settings, vars(function)], own)
         for name, getter in variables_of(function):
-            self._reach.memory.append(getter)
+            self._deps.state_getters.append(getter)
             yield from (name, self._of(getter(), Place(variable=name)))
 
     def _class(self, class_: type) -> Iterator[str]:
@@ -167,7 +195,7 @@ class Keys:
             yield self._of_class(class_)
         else:
             place, members = Place(variable=class_.__name__), vars(class_)
-            self._reach.memory.append(lambda: members)
+            self._deps.state_getters.append(lambda: members)
             yield _if_compiled(module)
             yield from self._each([type(class_), *class_.__bases__], place)
             kept = {name: member for name, member in members.items() if name not in _BOOKKEEPING}
@@ -177,7 +205,7 @@ class Keys:
         """What pickle would keep of it: that covers slots, dates, patterns and data frames."""
         yield self._of(type(value), place)
         for holder in (value, getattr(value, "__dict__", None)):
-            self._reach.note_container(holder, place)
+            self._deps.note_container(holder, place)
         if not (is_the_users(module_of(type(value))) or isinstance(value, _HOLDERS)):
             place = place.inside_a_library()
         try:
@@ -186,7 +214,7 @@ class Keys:
         except Exception:
             recipe = getattr(value, "__name__", None) if callable(value) else None
         if recipe is None:
-            self._reach.opaque.append((type(value), place))
+            self._deps.opaque.append((type(value), place))
         elif isinstance(recipe, str):  # A compiled function, or a constant.
             yield from (recipe, self._of(sys.modules.get(module_of(value)), place))
         else:

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 from thinwire.basics import locks
 from thinwire.basics.cores import usable_cores
 from thinwire.basics.waiting import waiting_for_ranks
-from thinwire.data.cache.computing import Computing, Job, compute
-from thinwire.data.cache.entry import Unreadable, read_entry
-from thinwire.data.cache.fingerprints import Fingerprints, hashed
-from thinwire.data.cache.identity import keys_of, names_in, version_of
+from thinwire.data.cache.computing import Job, MapWork, compute
+from thinwire.data.cache.dependencies import Dependencies
+from thinwire.data.cache.fingerprints import hashed
+from thinwire.data.cache.keys import keys_of, names_in, version_of
 from thinwire.data.cache.migration import adopt
-from thinwire.data.cache.reach import Reach
-from thinwire.data.cache.records import Records, result_path
+from thinwire.data.cache.records import current_results, result_path
+from thinwire.data.cache.result_files import Unreadable, read_result
 from thinwire.data.workers.pickling import refuse_gpu_tensors
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.terminal import say
@@ -70,26 +70,23 @@ def cached_map(
         workers = 0 if multiprocessing.current_process().daemon else usable_cores()
     if workers:
         refuse_gpu_tensors({"function": function, "items": items})
-    version = version_of(function, reach := Reach())
-    (of_settings,), keys = keys_of([settings], reach, "settings"), keys_of(items, reach)
-    reach.refuse_opaque()
+    version = version_of(function, deps := Dependencies())
+    (of_settings,), keys = keys_of([settings], deps, "settings"), keys_of(items, deps)
+    deps.refuse_opaque()
     home = Path(folder).expanduser().absolute() / f"{name}-{hashed([version, of_settings])[:16]}"
     places = {key: at for at, key in reversed(list(enumerate(keys)))}
     try:
         home.mkdir(parents=True, exist_ok=True)
-        results = _current_results(home, places)
+        results = current_results(home, places)
         if len(results) < len(places):
-            with _turn_at(home):
-                results |= _current_results(home, places.keys() - results.keys())
+            with _locked(home):
+                results |= current_results(home, places.keys() - results.keys())
                 jobs = [Job(at, items[at], keys[at]) for at in sorted(places.values())]
-                work = Computing(function, version, reach, home, names_in(settings))
-
-                def run(some: list[Job]) -> dict[str, str]:
-                    return compute(work, some, min(workers, len(some)), timeout or 0, name)
-
-                results |= adopt(work, settings, jobs, run, name)
+                named = names_in(settings)
+                work = MapWork(function, name, version, deps, home, named, workers, timeout or 0)
+                results |= adopt(work, settings, jobs)
                 if missing := [job for job in jobs if job.key not in results]:
-                    results |= run(missing)
+                    results |= compute(work, missing)
     except OSError as error:
         raise ThinwireError(f"cannot use the cache {home}: {error.strerror}") from None
     return _Results(home, [results[key] for key in keys])
@@ -109,7 +106,7 @@ class _Results(Sequence[Any]):
             return _Results(self._home, self._names[index])
         path = result_path(self._home, self._names[index])
         try:
-            return read_entry(path)
+            return read_result(path)
         except Unreadable as damage:
             raise ThinwireError(
                 f"the cached result {path} is damaged ({damage}). Delete that file and run again, "
@@ -118,7 +115,7 @@ class _Results(Sequence[Any]):
 
 
 @contextmanager
-def _turn_at(home: Path) -> Iterator[None]:
+def _locked(home: Path) -> Iterator[None]:
     """Ranks wait on a lock, since a collective would time out, and not every rank need call."""
     lock, has_waited = locks.lock_of(home), False
     while not lock.try_to_take():
@@ -131,11 +128,6 @@ def _turn_at(home: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _current_results(home: Path, keys: Iterable[str]) -> dict[str, str]:
-    records = Records(home, Fingerprints(os.environ))
-    return {key: result for key in keys if (result := records.current_result(key))}
 
 
 def _name_of(function: Any) -> str:

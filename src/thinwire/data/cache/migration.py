@@ -10,7 +10,7 @@ import os
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,14 @@ import torch
 
 from thinwire.data.cache import fingerprints
 from thinwire.data.cache.bytecode import Use, needs_of
-from thinwire.data.cache.computing import Computing, Job, store
-from thinwire.data.cache.entry import Unreadable, read_entry, seal_of
+from thinwire.data.cache.computing import Job, MapWork, compute, store
+from thinwire.data.cache.dependencies import BULK, LONGEST_PATH
 from thinwire.data.cache.fingerprints import ABSENT, Fingerprints, Kind, stamp
-from thinwire.data.cache.identity import names_in
-from thinwire.data.cache.parts import has_no_effect
-from thinwire.data.cache.reach import BULK
+from thinwire.data.cache.keys import names_in
 from thinwire.data.cache.recorder import Recorder, existing
 from thinwire.data.cache.records import Inputs, SharedInputs, read_inputs, record_path, result_path
+from thinwire.data.cache.result_files import Unreadable, checksum_of, read_result
+from thinwire.data.cache.special_objects import has_no_effect
 from thinwire.data.cache.variables import is_the_users, module_of, only_adds
 from thinwire.data.digest import Digester, Piece
 from thinwire.data.progress_bar import progress_bar
@@ -35,7 +35,6 @@ from thinwire.terminal import say
 
 _FORMAT = 1
 _CHECKED_ITEMS = 8
-_LONGEST_PATH = 4096
 _REACH_ANYTHING = {"globals", "eval", "exec", "__import__", "import_module"}
 _CONSTANTS = (int, float, str, bytes, torch.dtype, types.NoneType)
 
@@ -44,20 +43,14 @@ class _Unsafe(Exception):
     """Says why, as the end of a sentence about the function."""
 
 
-def adopt(
-    work: Computing,
-    settings: Any,
-    jobs: list[Job],
-    compute: Callable[[list[Job]], dict[str, str]],
-    name: str,
-) -> dict[str, str]:
+def adopt(work: MapWork, settings: Any, jobs: list[Job]) -> dict[str, str]:
     """The name of the result for each job that it has adopted, or computed as a check."""
     # An item whose record is outdated has changed since format 1, too.
     new = {job.key for job in jobs if not record_path(work.home, job.key).exists()}
     if not new:
         return {}
     try:
-        old = _OldFolder(work, settings, name)
+        old = _OldFolder(work, settings)
         paths = old.find(jobs)
     except Exception:  # Format 1 failed on such a value too, so it has stored nothing.
         return {}
@@ -74,17 +67,17 @@ def adopt(
     try:
         old.require_covered_code()
         mark.touch()
-        results = compute(checked)
+        results = compute(work, checked)
         for job in checked:
-            if seal_of(result_path(work.home, results[job.key])) != seal_of(paths[job.key]):
+            if checksum_of(result_path(work.home, results[job.key])) != checksum_of(paths[job.key]):
                 raise _Unsafe(f"gives another result for item {job.number}")
             old.require_covered_inputs(job)
     except _Unsafe as reason:
-        say(f"{name} cannot reuse the results in {old.home}, since it {reason}")
+        say(f"{work.name} cannot reuse the results in {old.home}, since it {reason}")
         return results
     new -= results.keys()
-    results |= old.copy([job for job in stored if job.key in new], name)
-    say(f"{name} has taken over {len(results):,} results from {old.home}")
+    results |= old.copy([job for job in stored if job.key in new])
+    say(f"{work.name} has taken over {len(results):,} results from {old.home}")
     return results
 
 
@@ -110,11 +103,11 @@ class _Coverage:
 
 
 class _OldFolder:
-    def __init__(self, work: Computing, settings: Any, name: str) -> None:
+    def __init__(self, work: MapWork, settings: Any) -> None:
         self._work, self._covered = work, _Coverage()
         of_settings = _InputsKey(self._covered).digest(settings)
         version = _CodeKey(self._covered).digest([_FORMAT, work.function, of_settings])[:16]
-        self.home = work.home.with_name(f"{name}-{version}")
+        self.home = work.home.with_name(f"{work.name}-{version}")
         self._shared: Inputs = {}
         self._looks_at_paths = False
 
@@ -125,14 +118,14 @@ class _OldFolder:
         code, gaps = self._covered.code, self._covered.gaps
         paths = {job.key: self._path(job, _Coverage(code, gaps)) for job in jobs}
         uses = Counter(paths.values())
-        return {key: path for key, path in paths.items() if uses[path] == 1 and seal_of(path)}
+        return {key: path for key, path in paths.items() if uses[path] == 1 and checksum_of(path)}
 
     def require_covered_code(self) -> None:
-        reach = self._work.reach
-        gaps = [*self._covered.gaps, *sorted(reach.words & _REACH_ANYTHING)]
-        for function in reach.functions:
+        deps = self._work.deps
+        gaps = [*self._covered.gaps, *sorted(deps.words & _REACH_ANYTHING)]
+        for function in deps.functions:
             gaps += _gaps_in(function, self._covered.code)
-        files, folders = existing(reach.names())
+        files, folders = existing(deps.names())
         # A few files are recorded with the checked items, unless those show them to be outputs.
         paths = folders | files if len(files) > BULK else folders
         gaps += sorted(each for each in paths if not self._covered.holds(Kind.TREE, each))
@@ -158,12 +151,12 @@ class _OldFolder:
             else:
                 raise _Unsafe(f"reads {name or 'the environment'}, which may have changed")
 
-    def copy(self, jobs: list[Job], name: str) -> dict[str, str]:
+    def copy(self, jobs: list[Job]) -> dict[str, str]:
         """Each gets a record of all that its old key covered."""
         work, results, today = self._work, {}, Fingerprints(os.environ)
-        recorder = Recorder(work.home, work.reach, work.named_in_settings)
+        recorder = Recorder(work.home, work.deps, work.named_in_settings)
         recorder.shared = SharedInputs(work.home, self._shared)
-        with progress_bar(name, len(jobs)) as advance:
+        with progress_bar(work.name, len(jobs)) as advance:
             for job in jobs:
                 advance(1)
                 _, inputs = recorder.record(lambda: None, names := names_in(job.item))
@@ -175,7 +168,7 @@ class _OldFolder:
                     wanted += [(Kind.STATUS, each) for each in names if stamp(each) == ABSENT]
                 inputs |= {what: today.take(*what) for what in wanted}
                 try:
-                    result = read_entry(path, _FORMAT)
+                    result = read_result(path, _FORMAT)
                 except Unreadable:
                     continue
                 results[job.key] = store(work.home, job.key, result, inputs, recorder.shared)
@@ -268,7 +261,7 @@ class _InputsKey(_CodeKey):
             yield from self._stamps(value)
 
     def _stamps(self, name: str | os.PathLike[str]) -> Iterator[str]:
-        if not 0 < len(text := os.fspath(name)) < _LONGEST_PATH or "\0" in text:
+        if not 0 < len(text := os.fspath(name)) < LONGEST_PATH or "\0" in text:
             return
         if (state := stamp(text := str(Path(text)))) == ABSENT or fingerprints.is_a_file(state):
             self._covered.paths.add(os.path.realpath(text))

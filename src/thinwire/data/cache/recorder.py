@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from thinwire.data.cache import fingerprints
+from thinwire.data.cache.dependencies import BULK, Dependencies, is_same_snapshot
 from thinwire.data.cache.fingerprints import Fingerprints, Kind, stamp
-from thinwire.data.cache.reach import BULK, Reach, is_same_memory
+from thinwire.data.cache.libraries import may_read_unseen
 from thinwire.data.cache.records import Inputs, SharedInputs
 from thinwire.data.cache.watching import watching
 from thinwire.data.cache.writes import Writes
@@ -20,23 +21,23 @@ T = TypeVar("T")
 class Recorder:
     """Hooks report what Python reads. For what compiled code reads, the paths in reach stand in."""
 
-    def __init__(self, home: Path, reach: Reach, named_in_settings: Collection[str]) -> None:
-        self._reach, self._is_blind = reach, reach.may_read_unseen
+    def __init__(self, home: Path, deps: Dependencies, named_in_settings: Collection[str]) -> None:
+        self._deps, self._may_read_unseen = deps, any(map(may_read_unseen, deps.packages))
         self._fingerprints = Fingerprints(os.environ)
-        self._bystanders = {each.ident for each in threading.enumerate() if each.daemon}
-        self._bystanders.discard(threading.get_ident())
+        self._earlier_daemons = {each.ident for each in threading.enumerate() if each.daemon}
+        self._earlier_daemons.discard(threading.get_ident())
         self._stems: dict[Path, dict[str, list[str]]] = {}
         self._seen, self._writes = Inputs(), Writes()
-        for function in reach.memoized:  # What it holds was read unobserved.
+        for function in deps.memoized:  # What it holds was read unobserved.
             function.cache_clear()
-        files, folders = existing(reach.names())
+        files, folders = existing(deps.names())
         if len(files) <= BULK:
-            self._guessed = self._take(files, folders if self._is_blind else ())
+            self._guessed = self._take(files, folders if self._may_read_unseen else ())
         else:  # They are a dataset, which every worker would hash whole.
-            self._guessed = self._take(files, folders, Kind.STATUS) if self._is_blind else {}
-        certain = self._take(*existing([*named_in_settings, *reach.open_files]))
-        if not reach.words.isdisjoint(("environ", "getenv")):  # Under torch.compile, no hook runs.
-            for name in filter(str.isupper, reach.words):
+            self._guessed = self._take(files, folders, Kind.STATUS) if self._may_read_unseen else {}
+        certain = self._take(*existing([*named_in_settings, *deps.open_files]))
+        if not deps.words.isdisjoint(("environ", "getenv")):  # Under torch.compile, no hook runs.
+            for name in filter(str.isupper, deps.words):
                 if not fingerprints.differs_by_launch(name):
                     certain[Kind.VARIABLE, name] = self._fingerprints.take(Kind.VARIABLE, name)
         self._guessed = {what: each for what, each in self._guessed.items() if what not in certain}
@@ -46,16 +47,16 @@ class Recorder:
         """`names` are the item's texts. Gives the result, and the inputs that are not shared."""
         files, folders = existing(names)
         named = self._take(files, ())
-        if self._is_blind:
+        if self._may_read_unseen:
             named |= self._take((each for file in files for each in self._beside(file)), folders)
-        self._seen, self._writes, memory = {}, Writes(), self._reach.remembered()
+        self._seen, self._writes, before = {}, Writes(), self._deps.snapshot()
         try:
             with watching(self._note):
                 result = compute()
         finally:  # A failed item may have loaded something for the later ones, too.
             seen = {what: each for what, each in self._seen.items() if self._is_an_input(*what)}
             has_imported = any(name.endswith(".py") for kind, name in seen if kind == Kind.FILE)
-            if has_imported or not is_same_memory(memory, self._reach.remembered()):
+            if has_imported or not is_same_snapshot(before, self._deps.snapshot()):
                 self.shared.add({what: each for what, each in seen.items() if what[1] not in files})
             for what in self._writes.among(self._guessed):
                 del self._guessed[what]
@@ -66,7 +67,7 @@ class Recorder:
         return result, self.shared.without(named | seen)
 
     def _note(self, kind: Kind, name: str) -> None:
-        if kind is Kind.LIBRARY or threading.get_ident() in self._bystanders:
+        if kind is Kind.LIBRARY or threading.get_ident() in self._earlier_daemons:
             return
         if not self._writes.note(kind, name) or (kind, name) in self._seen:
             return

@@ -4,18 +4,21 @@ A result's file is never rewritten, since a process may be reading it. An item's
 present one.
 """
 
+import functools
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from thinwire.basics.files import flush, replacing
-from thinwire.data.cache.fingerprints import Fingerprints, Kind
+from thinwire.data.cache.fingerprints import Fingerprints
 
 Inputs = dict[tuple[str, str], str]
 """A fingerprint for each kind and name."""
 
 _SHARED = "shared"
+_DAMAGE = (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def result_path(home: Path, name: str) -> Path:
@@ -70,48 +73,37 @@ class SharedInputs:
             self._unsaved = []
 
 
-class Records:
-    """It looks at each input once, so it serves for one pass over the items."""
+def current_results(home: Path, keys: Iterable[str]) -> dict[str, str]:
+    """The result for each key whose record is sound and whose inputs are unchanged."""
+    confirm = functools.cache(Fingerprints(os.environ).confirm)  # Items share many inputs.
 
-    def __init__(self, home: Path, fingerprints: Fingerprints) -> None:
-        self._home, self._fingerprints = home, fingerprints
-        self._confirmed: dict[tuple[str, str, str], str | None] = {}
-        self._shared: dict[str, bool] = {}
-
-    def current_result(self, key: str) -> str | None:
-        """None if the item must be computed, as it must if its record is damaged."""
-        try:
-            with open(f"{self._home}/{key[:2]}/{key}.json", "rb") as file:  # noqa: PTH123
-                record = json.loads(file.read())
-            result, rows = record["result"], record["inputs"]
-            if not (result.isalnum() and result_path(self._home, result).stat().st_size):
-                return None
-            if not self._holds_shared(record["shared"]) or (now := self._confirm(rows)) is None:
-                return None
-        except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError):
-            return None
-        if list(now.values()) != [row[2] for row in rows]:
-            with suppress(OSError):  # It only saves hashing a touched file again.
-                write_record(self._home, key, result, now, record["shared"])
-        return result
-
-    def _holds_shared(self, name: str) -> bool:
-        if name not in self._shared:
-            self._shared[name] = False
-            rows = _shared_rows(self._home, name)
-            self._shared[name] = rows is not None and self._confirm(rows) is not None
-        return self._shared[name]
-
-    def _confirm(self, rows: list[list[str]]) -> Inputs | None:
+    def confirmed(rows: list[list[str]]) -> Inputs | None:
         inputs: Inputs = {}
         for kind, name, earlier in rows:
-            if (kind, name, earlier) not in self._confirmed:
-                now = self._fingerprints.confirm(Kind(kind), name, earlier)
-                self._confirmed[kind, name, earlier] = now
-            if (now := self._confirmed[kind, name, earlier]) is None:
+            if (now := confirm(kind, name, earlier)) is None:
                 return None
             inputs[kind, name] = now
         return inputs
+
+    @functools.cache
+    def shared_is_current(name: str) -> bool:
+        with suppress(*_DAMAGE):
+            return (rows := _shared_rows(home, name)) is not None and confirmed(rows) is not None
+        return False
+
+    results = {}
+    for key in keys:
+        with suppress(*_DAMAGE):
+            with open(f"{home}/{key[:2]}/{key}.json", "rb") as file:  # noqa: PTH123
+                record = json.loads(file.read())
+            result, shared, rows = record["result"], record["shared"], record["inputs"]
+            is_stored = result.isalnum() and result_path(home, result).stat().st_size
+            if is_stored and shared_is_current(shared) and (now := confirmed(rows)) is not None:
+                results[key] = result
+                if list(now.values()) != [row[2] for row in rows]:
+                    with suppress(OSError):  # It only saves hashing a touched file again.
+                        write_record(home, key, result, now, shared)
+    return results
 
 
 def _shared_rows(home: Path, name: str) -> list[list[str]] | None:

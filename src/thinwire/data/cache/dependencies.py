@@ -1,4 +1,4 @@
-"""What is learned about a function on the way to its digest."""
+"""The code and values that a function depends on, as found while its digest is taken."""
 
 import os
 import sys
@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from thinwire.data.cache.libraries import library_at, may_read_unseen
+from thinwire.data.cache.libraries import library_at
 from thinwire.errors import UsageError
 
 BULK = 100
 """The members of a longer container are taken for data, and not for settings."""
 
-_LONGEST_PATH = 4096
+LONGEST_PATH = 4096
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "attrgetter"}
 
 
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Reach:
+class Dependencies:
     words: set[str] = field(default_factory=set)
     """The names and strings in the user's code."""
     packages: set[str] = field(default_factory=set)
@@ -48,16 +48,12 @@ class Reach:
     open_files: set[str] = field(default_factory=set)
     """Those behind a handle or a memory map."""
     opaque: list[tuple[type, Place]] = field(default_factory=list)
-    memory: list[Callable[[], Any]] = field(default_factory=list)
+    state_getters: list[Callable[[], Any]] = field(default_factory=list)
     """Each gives something in which the function could keep what it has read."""
     memoized: list[Any] = field(default_factory=list)
     """Functions under `functools.cache`."""
     functions: dict[Any, None] = field(default_factory=dict)
     """The user's own, in the order in which they were found."""
-
-    @property
-    def may_read_unseen(self) -> bool:
-        return any(map(may_read_unseen, self.packages))
 
     def note_texts(self, values: Collection[Any], place: Place) -> None:
         if not place.is_in_a_library:
@@ -65,7 +61,7 @@ class Reach:
 
     def note_container(self, value: Any, place: Place) -> None:
         if isinstance(value, dict | list | set) and not (place.is_in_bulk or place.is_in_a_library):
-            self.memory.append(lambda: value)
+            self.state_getters.append(lambda: value)
 
     def refuse_opaque(self) -> None:
         for kind, place in self.opaque:
@@ -93,10 +89,10 @@ class Reach:
             names.update(as_paths(each.get("__file__") for each in modules))
         return {name for name in names if not library_at(name)}
 
-    def remembered(self) -> list[Any]:
+    def snapshot(self) -> list[Any]:
         """Objects that are replaced, or change in number, when the function keeps something."""
         found: list[Any] = [each.cache_info().misses for each in self.memoized]
-        for getter in self.memory:
+        for getter in self.state_getters:
             found.append(value := getter())
             if isinstance(value, Mapping | list | set):
                 found.append(len(value))
@@ -105,7 +101,7 @@ class Reach:
         return found
 
 
-def is_same_memory(before: list[Any], after: list[Any]) -> bool:
+def is_same_snapshot(before: list[Any], after: list[Any]) -> bool:
     return len(before) == len(after) and all(
         old is new or (type(old) is type(new) is int and old == new)
         for old, new in zip(before, after, strict=True)
@@ -114,5 +110,5 @@ def is_same_memory(before: list[Any], after: list[Any]) -> bool:
 
 def as_paths(values: Iterable[Any]) -> Iterator[str]:
     for value in values:
-        if isinstance(value, str | os.PathLike) and 0 < len(os.fspath(value)) < _LONGEST_PATH:
+        if isinstance(value, str | os.PathLike) and 0 < len(os.fspath(value)) < LONGEST_PATH:
             yield os.path.expanduser(os.fsdecode(value))  # noqa: PTH111 - It keeps a last slash.

@@ -7,7 +7,8 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from thinwire.basics import files, tensor_files, trees
+from thinwire.basics import files, trees
+from thinwire.basics.tensor_files import TREE, tree_as_tensor, tree_from_tensor, write_tensors
 from thinwire.basics.tensors import bytes_of
 
 FORMAT = 2
@@ -17,32 +18,28 @@ class Unreadable(Exception):
     pass
 
 
-def write_entry(path: Path, result: Any) -> None:
+def write_result(path: Path, result: Any) -> None:
     tensors: dict[str, Tensor] = {}
     tree = trees.flatten(result, "result", tensors)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    tensors[tensor_files.TREE] = tensor_files.tree_as_tensor(tree)
+    tensors[TREE] = tree_as_tensor(tree)
     path.parent.mkdir(exist_ok=True)
     with files.replacing(path) as partial:
-        tensor_files.write_tensors(
-            partial, tensors, {"format": str(FORMAT), "sha256": _seal(tensors)}
-        )
+        write_tensors(partial, tensors, {"format": str(FORMAT), "sha256": _checksum(tensors)})
 
 
-def read_entry(path: Path, format_: int = FORMAT) -> Any:
+def read_result(path: Path, format_: int = FORMAT) -> Any:
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if file.metadata() != {"format": str(format_), "sha256": _seal(tensors)}:
+            if file.metadata() != {"format": str(format_), "sha256": _checksum(tensors)}:
                 raise Unreadable("it fails its checksum")
-        return trees.rebuild(
-            tensor_files.tree_from_tensor(tensors[tensor_files.TREE]), tensors.__getitem__
-        )
+        return trees.rebuild(tree_from_tensor(tensors[TREE]), tensors.__getitem__)
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise Unreadable(str(error)) from None
 
 
-def seal_of(path: Path) -> str | None:
+def checksum_of(path: Path) -> str | None:
     """The checksum in its header, which equal results share. None if there is no such header."""
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -52,7 +49,7 @@ def seal_of(path: Path) -> str | None:
     return metadata.get("sha256")
 
 
-def _seal(tensors: dict[str, Tensor]) -> str:
+def _checksum(tensors: dict[str, Tensor]) -> str:
     total = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
