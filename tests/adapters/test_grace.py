@@ -143,7 +143,7 @@ def test_a_scripts_own_compressor_and_memory(kind):
 
 
 @pytest.mark.parametrize(
-    "key", [key for key in SAME if key not in ("alltoall", "powersgd", "efsignsgd")]
+    "key", [key for key in SAME if key not in ("alltoall", "powersgd", "efsignsgd", "topk")]
 )
 @on_ranks(2)
 def test_graces_compressors_under_a_scripts_own_memory(key):
@@ -151,8 +151,18 @@ def test_graces_compressors_under_a_scripts_own_memory(key):
     grc = built(params)
     memory = Leftovers() if "memory" in params else Recording()
     kind = Allreduce if key in ("randomk", "fp16", "none") else Allgather
-    # Beside a script's classes, top-k sends its values unrounded.
-    assert_like(kind(grc.compressor, memory), spec, atol=3 if key == "topk" else 5e-3, rtol=0)
+    assert_like(kind(grc.compressor, memory), spec, atol=5e-3, rtol=0)
+
+
+@on_ranks(2)
+def test_top_k_under_a_scripts_own_memory_sends_its_values_unrounded():
+    grc, residual = Allgather(TopKCompressor(0.3), Leftovers()), 0
+    for step in range(3):
+        owed = noise(SIZE, step) + residual
+        least_sent = owed.abs().flatten().topk(600).values[-1]  # 30% of 2,000.
+        sent = owed.where(owed.abs() >= least_sent, 0)
+        residual = owed - sent
+        assert torch.equal(grc.step(noise(SIZE, step), NAME), from_every_rank(sent).mean(0))
 
 
 @on_ranks(2)
