@@ -55,25 +55,25 @@ def check_codec(codec: Spec) -> Measures:
     method = parse_method(codec)
     if not (encoding := method._encoding()):
         raise UsageError(f"{method.name} is not a codec alone, so these checks do not apply to it")
-    trial = _Trial(method.name, encoding.codec)
+    checker = _Checker(method.name, encoding.codec)
     for shape, (kind, make) in itertools.product(_SHAPES, _GRADIENTS.items()):
-        trial.subject = f"a gradient of shape {list(shape)} that is {kind}"
-        trial.check_round_trip(make(_noise(shape)))
-    trial.subject = "Gaussian gradients"
-    trial.check_overflow()
+        checker.subject = f"a gradient of shape {list(shape)} that is {kind}"
+        checker.check_round_trip(make(_noise(shape)))
+    checker.subject = "Gaussian gradients"
+    checker.check_overflow()
     if encoding.feeds_back:
-        trial.check_feedback()
+        checker.check_feedback()
     if not encoding.is_biased and not encoding.codec.votes:
-        trial.subject = "a uniform gradient"
-        trial.check_unbiased()
+        checker.subject = "a uniform gradient"
+        checker.check_unbiased()
     grad = _noise(_TYPICAL)
-    payload, sent, _ = trial.send(grad)
+    payload, sent, _ = checker.send(grad)
     return Measures(
         bits=8 * len(payload) / grad.numel(), error=_energy(sent - grad) / _energy(grad)
     )
 
 
-class _Trial:
+class _Checker:
     def __init__(self, name: str, codec: Codec) -> None:
         self._name = name
         self._kernels = kernels_for(torch.device("cpu"))
@@ -84,30 +84,26 @@ class _Trial:
 
     def send(self, grad: Tensor, step: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """The payload, what another rank makes of it, and the residual."""
-        codec_call = CodecCall("the gradient", step, 1, grad.shape, grad.stride())
+        call = CodecCall("the gradient", step, 1, grad.shape, grad.stride())
         residual, sent = grad.new_zeros(2, grad.numel())
         stage = "encoding"
         try:
-            payload = self._encode(self._sender, codec_call, grad, residual)
+            payload = self._encode(self._sender, call, grad, residual)
             # Before it decodes, that rank encodes other gradients.
             other = _noise((5, 7))
             elsewhere = CodecCall("another gradient", step, 0, other.shape, other.stride())
             self._encode(self._peer, elsewhere, other, other.new_zeros(other.numel()))
             stage = "decoding on another rank, which has only the message,"
-            self._peer.on(codec_call._replace(rank=0)).decode(
-                self._kernels, payload[None], sent, 1.0
-            )
+            self._peer.on(call._replace(rank=0)).decode(self._kernels, payload[None], sent, 1.0)
         except Exception as error:
             said = error if isinstance(error, ThinwireError) else repr(error)
             raise self._failure(f"{stage} fails: {said}") from error
         return payload, sent.view(grad.shape), residual.view(grad.shape)
 
-    def _encode(
-        self, codec: Codec, codec_call: CodecCall, grad: Tensor, residual: Tensor
-    ) -> Tensor:
+    def _encode(self, codec: Codec, call: CodecCall, grad: Tensor, residual: Tensor) -> Tensor:
         room = grad.new_zeros(codec.size(grad.numel()), dtype=torch.uint8)
         feed = Feed(grad=grad.flatten().clone(), residual=residual)
-        used = codec.on(codec_call).encode(self._kernels, feed, room)
+        used = codec.on(call).encode(self._kernels, feed, room)
         return room if used is None else used
 
     def check_round_trip(self, grad: Tensor) -> None:

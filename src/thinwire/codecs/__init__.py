@@ -1,5 +1,6 @@
 """Tensor to bytes and back. A codec holds settings; state and communication live elsewhere."""
 
+# ruff: noqa: F401
 from thinwire.codecs.base import Codec, CodecCall
 from thinwire.codecs.quantisers import Blocks, Halves
 from thinwire.codecs.signs import NormSigns, ScaledSigns, SignMeans, Vote
@@ -7,26 +8,3 @@ from thinwire.codecs.sparse import AtRandom, Largest, Reaching, TailMeans
 from thinwire.codecs.tiled import TileCosines, TileLargest
 from thinwire.codecs.unbiased import NormLevels, Powers, Ternary
 from thinwire.codecs.uneven import Decades, Quantiles, Tiers
-
-__all__ = [
-    "AtRandom",
-    "Blocks",
-    "Codec",
-    "CodecCall",
-    "Decades",
-    "Halves",
-    "Largest",
-    "NormLevels",
-    "NormSigns",
-    "Powers",
-    "Quantiles",
-    "Reaching",
-    "ScaledSigns",
-    "SignMeans",
-    "TailMeans",
-    "Ternary",
-    "Tiers",
-    "TileCosines",
-    "TileLargest",
-    "Vote",
-]

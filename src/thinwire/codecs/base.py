@@ -6,8 +6,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from thinwire.kernels import Feed, Kernels
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Feed, Kernels
 
 
 class CodecCall(NamedTuple):

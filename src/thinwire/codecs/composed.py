@@ -11,10 +11,10 @@ from torch import Tensor
 
 from thinwire.basics.randomness import derive_seed
 from thinwire.codecs.base import Codec, CodecCall
-from thinwire.kernels import Feed, Kernels
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Feed, Kernels
+from thinwire.kernels.reference import random_positions
 
-ALARM = 4
+_FLAG_BYTES = 4
 """A payload starts with a float32 that is NaN after an overflow, and otherwise 0."""
 
 
@@ -25,11 +25,11 @@ class Composed(Codec):
     seed: int = 0
     codec_call: CodecCall = dataclasses.field(default=CodecCall(), compare=False)
 
-    takes: ClassVar[bool] = False
+    write_subtracts: ClassVar[bool] = False
     """Whether `write` itself removes from the values what it sends."""
 
     @abstractmethod
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         """Bytes in a message, or the most."""
 
     @abstractmethod
@@ -48,24 +48,30 @@ class Composed(Codec):
     def own_seed(self) -> int:
         return derive_seed(self.shared_seed, self.codec_call.rank)
 
+    def sample(self, values: Tensor, count: int) -> Tensor:
+        """For estimating quantiles: all of the values, if they are no more than `count`."""
+        if len(values) <= count:
+            return values
+        return values[random_positions(len(values), count, self.own_seed, values.device)]
+
     def on(self, codec_call: CodecCall) -> Self:
         return dataclasses.replace(self, codec_call=codec_call)
 
     def size(self, numel: int) -> int:
-        return ALARM + self.room(numel)
+        return _FLAG_BYTES + self.message_size(numel)
 
     def encode(self, kernels: Kernels, feed: Feed, payload: Tensor) -> Tensor | None:
-        alarm, message = split(payload, 1)
-        alarm.zero_().masked_fill_(~kernels.accumulate(feed), math.nan)
+        overflow, message = split(payload, 1)
+        overflow.zero_().masked_fill_(~kernels.accumulate(feed), math.nan)
         used = self.write(kernels, feed.residual, message)
-        if feed.subtracts and not self.takes:
+        if feed.subtracts and not self.write_subtracts:
             self.add(kernels, message[:used], feed.residual, -1.0)
-        return None if used is None else payload[: ALARM + used]
+        return None if used is None else payload[: _FLAG_BYTES + used]
 
     def decode(self, kernels: Kernels, payloads: Tensor, grad: Tensor, weight: Factor) -> None:
-        alarms, messages = split(payloads, 1)
+        overflows, messages = split(payloads, 1)
         self.combine(kernels, messages, grad, weight)
-        grad[:1] += alarms.sum()
+        grad[:1] += overflows.sum()
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
         out.zero_()

@@ -13,8 +13,7 @@ from thinwire.basics.randomness import derive_seed
 from thinwire.codecs import messages
 from thinwire.codecs.composed import Composed, split
 from thinwire.errors import UsageError
-from thinwire.kernels import Feed, Kernels
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Feed, Kernels
 
 
 class Codec(ABC):
@@ -45,9 +44,9 @@ class Plugged(Composed):
     is_users = True
     varies = True
     follows_steps = True
-    takes = True
+    write_subtracts = True
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return 4
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
@@ -91,10 +90,8 @@ class Plugged(Composed):
     @contextmanager
     def _random_numbers_of(self, rank: int, device: torch.device) -> Iterator[None]:
         gpus = [device.index] if device.type == "cuda" else []
+        sources = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
         with torch.random.fork_rng(gpus):
-            for source in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[i] for i in gpus),
-            ):
+            for source in sources:
                 source.manual_seed(derive_seed(self.shared_seed, rank))
             yield

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs.composed import split
-from thinwire.kernels import Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Kernels, layout
 
 
-def room(numel: int) -> int:
+def max_size(numel: int) -> int:
     return 4 + layout.packed_size(numel, 1)
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs.base import Codec
-from thinwire.kernels import Feed, Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Feed, Kernels, layout
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs.composed import Composed, split
-from thinwire.kernels import Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Kernels, layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +17,7 @@ class _Signs(Composed):
     def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
         """For entries from zero up, and for negative ones."""
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return 8 + layout.packed_size(numel, 1)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
@@ -66,8 +65,8 @@ class Vote(_Signs):
     votes = True
 
     def levels(self, kernels: Kernels, values: Tensor) -> Tensor:
-        ballot = values.new_full((), 0 if self.codec_call.absent else 1)
-        return torch.stack([ballot, -ballot])
+        vote = values.new_full((), 0 if self.codec_call.absent else 1)
+        return torch.stack([vote, -vote])
 
     def combine(self, kernels: Kernels, messages: Tensor, out: Tensor, weight: Factor) -> None:
         # Votes count twice, so this decides only a tie.

@@ -10,9 +10,7 @@ from torch import Tensor
 from thinwire.codecs import positions
 from thinwire.codecs.base import Codec
 from thinwire.codecs.composed import Composed, split
-from thinwire.codecs.sampling import sample
-from thinwire.kernels import Feed, Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Feed, Kernels, layout
 
 _SAMPLED_WINNERS = 1024
 """A sample that holds so many of the entries to send gets their number right to about 3%."""
@@ -50,7 +48,7 @@ class AtRandom(Composed):
     """By the inverse of the share that is sent, which makes it right on average."""
 
     follows_steps = True
-    takes = True
+    write_subtracts = True
 
     @property
     def summable_as(self) -> torch.dtype:
@@ -59,7 +57,7 @@ class AtRandom(Composed):
     def variance(self, numel: int) -> float | None:
         return self._scale(numel) - 1 if self.scaled else None
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return 4 * share_of(numel, self.density)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
@@ -83,10 +81,10 @@ class Reaching(Composed):
     threshold: float
 
     varies = True
-    takes = True
+    write_subtracts = True
 
-    def room(self, numel: int) -> int:
-        return positions.room(numel) + 4 * numel
+    def message_size(self, numel: int) -> int:
+        return positions.max_size(numel) + 4 * numel
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
         low = float(np.nextafter(np.float32(-self.threshold), np.float32(0)))
@@ -108,12 +106,12 @@ class TailMeans(Composed):
 
     varies = True
 
-    def room(self, numel: int) -> int:
-        return 8 + 2 * positions.room(numel)
+    def message_size(self, numel: int) -> int:
+        return 8 + 2 * positions.max_size(numel)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:
         means, rest = split(message, 2)
-        few = sample(values, math.ceil(_SAMPLED_WINNERS / self.density), self.own_seed)
+        few = self.sample(values, math.ceil(_SAMPLED_WINNERS / self.density))
         high, low = self._least_to_send(few), -self._least_to_send(-few)
         low = low.nextafter(torch.zeros_like(low))
         means.copy_(kernels.survey(values, low, high).means())

@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 
 from thinwire.codecs.composed import Composed, split
 from thinwire.codecs.sparse import share_of
-from thinwire.kernels import Kernels
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Kernels
 from thinwire.kernels.layout import aligned, ceil_div
 
 _SIDE = 64
@@ -33,10 +32,8 @@ class _Tiles:
         self.count, self.area = self._down * self._across, self.height * self.width
 
     def cut(self, flat: Tensor) -> Tensor:
-        right, below = (
-            self._across * self.width - self._columns,
-            self._down * self.height - self._rows,
-        )
+        right = self._across * self.width - self._columns
+        below = self._down * self.height - self._rows
         padded = pad(flat.view(self._rows, -1), (0, right, 0, below))
         grid = padded.view(self._down, self.height, self._across, self.width).transpose(1, 2)
         return grid.reshape(self.count, self.height, self.width)
@@ -53,7 +50,7 @@ class TileLargest(Composed):
 
     density: float
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         tiles, kept = self._layout(numel)
         return 16 + aligned(7 * ceil_div(tiles.count * kept, 4))
 
@@ -95,7 +92,7 @@ class TileCosines(Composed):
 
     count: int
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         tiles, kept = self._layout(numel)
         return 4 * tiles.count * kept
 

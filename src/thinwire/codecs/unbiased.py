@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs.composed import Composed, split
-from thinwire.kernels import Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Kernels, layout
 
 _LARGEST_UNIT = 2.0**126
 """Its reciprocal is still a normal float32."""
@@ -32,7 +31,7 @@ class _Levels(Composed):
     @abstractmethod
     def units(self, kernels: Kernels, values: Tensor) -> Tensor: ...
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         codes = layout.packed_size(numel, layout.level_bits(self.top))
         return 4 * self._blocks(numel) + codes
 
@@ -93,7 +92,7 @@ class Powers(Composed):
     def variance(self, numel: int) -> float:
         return 1 / 8
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return layout.packed_size(numel, 8)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:

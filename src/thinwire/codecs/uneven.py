@@ -8,9 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from thinwire.codecs.composed import Composed, split
-from thinwire.codecs.sampling import sample
-from thinwire.kernels import Kernels, layout
-from thinwire.kernels.interface import Factor
+from thinwire.kernels import Factor, Kernels, layout
 
 _SAMPLES_A_BIN = 64
 
@@ -18,7 +16,7 @@ _SAMPLES_A_BIN = 64
 class Decades(Composed):
     """The nearest of Dettmers' 8-bit codes, times the tensor's peak."""
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return 4 + layout.packed_size(numel, 8)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
@@ -42,12 +40,12 @@ class Quantiles(Composed):
     def _bits(self) -> int:
         return (self.bins - 1).bit_length()
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return 4 * min(self.bins, numel) + layout.packed_size(numel, self._bits)
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> None:
         means, codes = split(message, min(self.bins, len(values)))
-        ordered = sample(values, _SAMPLES_A_BIN * self.bins, self.own_seed).sort().values
+        ordered = self.sample(values, _SAMPLES_A_BIN * self.bins).sort().values
         starts = torch.arange(1, len(means), device=values.device) * len(ordered) // len(means)
         edges = ordered[starts]
         # A value that fills whole bins, as zero may, gets one to itself.
@@ -69,9 +67,9 @@ class Tiers(Composed):
     bound: float
 
     varies = True
-    takes = True
+    write_subtracts = True
 
-    def room(self, numel: int) -> int:
+    def message_size(self, numel: int) -> int:
         return layout.packed_size(numel, 2) + 4 * numel + layout.STREAM_SLACK
 
     def write(self, kernels: Kernels, values: Tensor, message: Tensor) -> int:

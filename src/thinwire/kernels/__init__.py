@@ -7,9 +7,9 @@ import torch
 
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.kernels import reference, self_check
-from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
+from thinwire.kernels.interface import Drift, Factor, Feed, Kernels, Momentum
 
-__all__ = ["Drift", "Feed", "Kernels", "Momentum", "kernels_for"]
+__all__ = ["Drift", "Factor", "Feed", "Kernels", "Momentum", "kernels_for"]
 
 _FASTEST = {"cpu": "numba", "cuda": "triton"}
 _REMEDIES = {

@@ -19,7 +19,7 @@ _SHAPES = ((4200, torch.float32), (4100, torch.bfloat16), (77, torch.float16))
 _TWO_SEGMENTS = ((66_000, torch.float32), *_SHAPES[1:])
 
 
-class _Bench:
+class _Inputs:
     """The same inputs for any back end, in the types that it takes."""
 
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
@@ -54,8 +54,8 @@ def disagreement(kernels: Kernels, device: torch.device) -> str | None:
     """The first codec whose results differ from those of the reference on the CPU."""
     for name, trial in _TRIALS.items():
         found, expected = (
-            [tensor.cpu().to(dtype).double() for tensor, dtype in trial(bench)]
-            for bench in (_Bench(kernels, device), _Bench(reference, _CPU))
+            [tensor.cpu().to(dtype).double() for tensor, dtype in trial(inputs)]
+            for inputs in (_Inputs(kernels, device), _Inputs(reference, _CPU))
         )
         for ours, theirs in zip(found, expected, strict=True):
             if not torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
@@ -63,13 +63,13 @@ def disagreement(kernels: Kernels, device: torch.device) -> str | None:
     return None
 
 
-def _round_trip(kind: str, setting: Any, bench: _Bench) -> _Results:
-    kernels, is_sparse = bench.kernels, kind == "sparse"
+def _round_trip(kind: str, setting: Any, inputs: _Inputs) -> _Results:
+    kernels, is_sparse = inputs.kernels, kind == "sparse"
     encode, decode = getattr(kernels, f"encode_{kind}"), getattr(kernels, f"decode_{kind}")
     shapes = _TWO_SEGMENTS if is_sparse else _SHAPES
-    feeds = [bench.feed(*shape, with_momentum=is_sparse) for shape in shapes]
+    feeds = [inputs.feed(*shape, with_momentum=is_sparse) for shape in shapes]
     size = getattr(layout, f"{kind}_size")
-    payloads = [bench.rows(size(n) if kind == "halves" else size(n, setting)) for n, _ in shapes]
+    payloads = [inputs.rows(size(n) if kind == "halves" else size(n, setting)) for n, _ in shapes]
     # The second rank sends many of the first one's entries, at other places in its payload.
     peers = [
         Feed(grad=feed.grad.clone(), residual=feed.residual.clone(), gain=0.7) for feed in feeds
@@ -87,26 +87,26 @@ def _round_trip(kind: str, setting: Any, bench: _Bench) -> _Results:
             yield feed.momentum.velocity, torch.float32
 
 
-def _absorbing(bench: _Bench) -> _Results:
+def _absorbing(inputs: _Inputs) -> _Results:
     for numel, dtype in _SHAPES:
-        feed, received = bench.feed(numel, dtype), bench.feed(numel, dtype).grad.float()
-        bench.kernels.absorb(received, feed)
+        feed, received = inputs.feed(numel, dtype), inputs.feed(numel, dtype).grad.float()
+        inputs.kernels.absorb(received, feed)
         yield from ((feed.residual, torch.float32), (feed.grad, dtype))
 
 
-def _picking(bench: _Bench) -> _Results:
+def _picking(inputs: _Inputs) -> _Results:
     for (numel, dtype), ways in zip(_SHAPES, (8, 2, 1), strict=True):
-        drift, total = Drift(bench.noise(numel, dtype), bench.noise(numel)), bench.noise(numel)
-        rows = bench.rows(layout.picks_size(numel, ways))
-        bench.kernels.encode_picks(drift, rows[0], ways)
-        bench.kernels.encode_picks(total, rows[1], ways)
-        bench.kernels.add_picks(rows, total, 1 / 3, ways)
-        bench.kernels.settle_picks(drift, rows[:1], rows, 0.75, 0.6, ways)
+        drift, total = Drift(inputs.noise(numel, dtype), inputs.noise(numel)), inputs.noise(numel)
+        rows = inputs.rows(layout.picks_size(numel, ways))
+        inputs.kernels.encode_picks(drift, rows[0], ways)
+        inputs.kernels.encode_picks(total, rows[1], ways)
+        inputs.kernels.add_picks(rows, total, 1 / 3, ways)
+        inputs.kernels.settle_picks(drift, rows[:1], rows, 0.75, 0.6, ways)
         yield from ((rows, rows.dtype), (drift.own, dtype))
         yield from ((drift.shared, torch.float32), (total, torch.float32))
 
 
-_TRIALS: dict[str, Callable[[_Bench], _Results]] = {
+_TRIALS: dict[str, Callable[[_Inputs], _Results]] = {
     "fp16": functools.partial(_round_trip, "halves", torch.float16),
     "bf16": functools.partial(_round_trip, "halves", torch.bfloat16),
     "int8": functools.partial(_round_trip, "blocks", 8),

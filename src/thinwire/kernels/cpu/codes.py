@@ -19,10 +19,7 @@ from thinwire.kernels.cpu.lanes import (
     where,
 )
 from thinwire.kernels.cpu.marks import summing_kernel
-from thinwire.kernels.layout import (
-    GREATEST_POWER,
-    LEAST_POWER,
-)
+from thinwire.kernels.layout import GREATEST_POWER, LEAST_POWER
 
 
 @summing_kernel

@@ -14,6 +14,7 @@ from thinwire.kernels.cpu.floats import (
     magnitude_bits,
     to_bfloat16,
     to_float16,
+    zeros,
 )
 from thinwire.kernels.cpu.lanes import (
     LANES,
@@ -62,7 +63,7 @@ def encode_halves(grad: Array, residual: Array, gain: np.float32, codes: Array, 
 @kernel
 def decode_halves(codes: Array, out: Array, weight: np.float32, bf16: bool) -> None:
     for at in range(0, out.size, LANES):
-        total = _zeros()
+        total = zeros()
         for rank in range(len(codes)):
             code = load(codes[rank], at)
             total = total + (from_bfloat16(code) if bf16 else from_float16(code)) * weight
@@ -79,7 +80,7 @@ def encode_integers(
         low, high, peak = _feed_block(grad, residual, gain, at)
         if peak >= OVERFLOW_BITS:
             scales[block] = NAN_BITS
-            low = high = _zeros()
+            low = high = zeros()
         else:
             scales[block] = to_bfloat16(
                 max(from_bits(peak) / top_level, np.float32(SMALLEST_SCALE))
@@ -98,7 +99,7 @@ def encode_integers(
 def decode_integers(scales: Array, codes: Array, out: Array, weight: np.float32, bits: int) -> None:
     for block in range(scales.shape[1]):
         at = block * BLOCK
-        low = high = _zeros()
+        low = high = zeros()
         for rank in range(len(codes)):
             if bits == 8:
                 low_levels, high_levels = load(codes[rank], at), load(codes[rank], at + LANES)
@@ -134,16 +135,11 @@ def encode_signs(
 @kernel
 def decode_signs(scales: Array, words: Array, out: Array, weight: np.float32) -> None:
     for word in range(words.shape[1]):
-        total = _zeros()
+        total = zeros()
         for rank in range(len(words)):
             scale = from_bfloat16(scales[rank, word // 2]) * weight
             total = total + where(bitmask(words[rank, word]), -scale, scale)
         store(out, word * LANES, total)
-
-
-@inline
-def _zeros() -> Any:
-    return where(bitmask(0), 0.0, 0.0)
 
 
 @inline

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.kernels.cpu.lanes import bits_of, from_bits, inline, to_floats, where
+from thinwire.kernels.cpu.lanes import bitmask, bits_of, from_bits, inline, to_floats, where
 from thinwire.kernels.interface import OVERFLOW
 
 Array = np.ndarray[Any, Any]
@@ -18,6 +18,11 @@ ROUNDER = 1.5 * 2**23
 _REBIAS = (127 - 15) << 23
 _LARGEST_FLOAT16 = int(np.float32(65504).view(np.int32))
 _SMALLEST_NORMAL_FLOAT16 = int(np.float32(2.0**-14).view(np.int32))
+
+
+@inline
+def zeros() -> Any:
+    return where(bitmask(0), 0.0, 0.0)
 
 
 @inline

@@ -12,8 +12,29 @@ from thinwire.kernels import layout
 from thinwire.kernels.cpu import codes as code_loops
 from thinwire.kernels.cpu import marks as mark_loops
 from thinwire.kernels.cpu import tiers as tier_loops
-from thinwire.kernels.parts import Factor, Survey
+from thinwire.kernels.interface import Factor, Survey
 from thinwire.kernels.reference.bits import key_of
+
+
+def _call(loop: Callable[..., Any], *arguments: Tensor | float) -> Any:
+    return loop(*map(_plain, arguments))
+
+
+def _plain(argument: Tensor | float) -> object:
+    if isinstance(argument, Tensor) and argument.dim():
+        return argument.numpy()
+    return argument if isinstance(argument, int) else np.float32(float(argument))
+
+
+# These loops take the kernel's own arguments.
+list_marks = functools.partial(_call, mark_loops.list_marks)
+mark_listed = functools.partial(_call, mark_loops.mark_listed)
+add_by_mark = functools.partial(_call, mark_loops.add_by_mark)
+take_marked = functools.partial(_call, mark_loops.take_marked)
+add_marked = functools.partial(_call, mark_loops.add_marked)
+add_from_table = functools.partial(_call, code_loops.add_from_table)
+take_tiers = functools.partial(_call, tier_loops.take)
+add_tiers = functools.partial(_call, tier_loops.add)
 
 
 def survey(values: Tensor, low: Factor, high: Factor) -> Survey:
@@ -22,26 +43,6 @@ def survey(values: Tensor, low: Factor, high: Factor) -> Survey:
 
 def mark(values: Tensor, low: Factor, high: Factor, marks: Tensor) -> Tensor:
     return torch.tensor(_call(mark_loops.mark, values, low, high, marks), device="cpu")
-
-
-def list_marks(marks: Tensor, ends: Tensor, offsets: Tensor) -> None:
-    _call(mark_loops.list_marks, marks, ends, offsets)
-
-
-def mark_listed(ends: Tensor, offsets: Tensor, marks: Tensor) -> None:
-    _call(mark_loops.mark_listed, ends, offsets, marks)
-
-
-def add_by_mark(marks: Tensor, levels: Tensor, out: Tensor) -> None:
-    _call(mark_loops.add_by_mark, marks, levels, out)
-
-
-def take_marked(marks: Tensor, values: Tensor, taken: Tensor) -> None:
-    _call(mark_loops.take_marked, marks, values, taken)
-
-
-def add_marked(marks: Tensor, taken: Tensor, out: Tensor, weight: Factor) -> None:
-    _call(mark_loops.add_marked, marks, taken, out, weight)
 
 
 def take_random(values: Tensor, taken: Tensor, seed: int) -> None:
@@ -77,28 +78,6 @@ def round_to_decades(values: Tensor, factor: Factor, codes: Tensor) -> None:
 
 def sort_into_bins(values: Tensor, edges: Tensor, bits: int, codes: Tensor) -> Tensor:
     return torch.from_numpy(_call(code_loops.sort_into_bins, values, edges, bits, codes)).float()
-
-
-def add_from_table(codes: Tensor, bits: int, table: Tensor, out: Tensor) -> None:
-    _call(code_loops.add_from_table, codes, bits, table, out)
-
-
-def take_tiers(values: Tensor, bound: float, tiers: Tensor, stream: Tensor) -> int:
-    return _call(tier_loops.take, values, bound, tiers, stream)
-
-
-def add_tiers(tiers: Tensor, stream: Tensor, bound: float, out: Tensor, weight: Factor) -> None:
-    _call(tier_loops.add, tiers, stream, bound, out, weight)
-
-
-def _call(loop: Callable[..., Any], *arguments: Tensor | float) -> Any:
-    return loop(*map(_plain, arguments))
-
-
-def _plain(argument: Tensor | float) -> object:
-    if isinstance(argument, Tensor) and argument.dim():
-        return argument.numpy()
-    return argument if isinstance(argument, int) else np.float32(float(argument))
 
 
 @functools.cache

@@ -1,7 +1,5 @@
 """The largest of every few entries. A block is a few vectors, and each lane picks one of them."""
 
-from typing import Any
-
 import numpy as np
 
 from thinwire.kernels.cpu.bits import pack, unpack
@@ -12,6 +10,7 @@ from thinwire.kernels.cpu.floats import (
     from_bfloat16,
     magnitude_bits,
     to_bfloat16,
+    zeros,
 )
 from thinwire.kernels.cpu.lanes import (
     LANES,
@@ -24,7 +23,6 @@ from thinwire.kernels.cpu.lanes import (
     store,
     stream,
     sum_of_floats,
-    to_floats,
     where,
 )
 
@@ -77,7 +75,7 @@ def settle(
         _decode(agreed[0], agreed[1], block, weight, bits, moved)
         for offset in range(0, moved.size, LANES):
             at = block * moved.size + offset
-            old, left = stream(shared, at), _zeros()
+            old, left = stream(shared, at), zeros()
             if len(sent[0]):
                 left = stream(own, at) - old - load(gone, offset)
             new = old + load(moved, offset)
@@ -98,8 +96,3 @@ def _decode(
         for way in range(total.size // LANES):
             picked = where((codes >> 1) ^ way < 1, values, 0.0)
             store(total, way * LANES, load(total, way * LANES) + picked)
-
-
-@inline
-def _zeros() -> Any:
-    return to_floats(lane_numbers() & 0)

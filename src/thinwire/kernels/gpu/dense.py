@@ -16,14 +16,7 @@ from thinwire.kernels.gpu.table import (
     pointer,
     scalar,
 )
-from thinwire.kernels.gpu.tiles import (
-    entries,
-    load_values,
-    narrow,
-    over_tile,
-    store_values,
-    widen,
-)
+from thinwire.kernels.gpu.tiles import entries, load_values, narrow, over_tile, store_values, widen
 
 _LARGEST_HALF = tl.constexpr(65504.0)
 _NAN_HALF = tl.constexpr(0x7E00)

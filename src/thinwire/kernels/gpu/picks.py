@@ -28,13 +28,7 @@ from thinwire.kernels.gpu.table import (
     pointer,
     scalar,
 )
-from thinwire.kernels.gpu.tiles import (
-    PART,
-    entries,
-    load_values,
-    over_parts,
-    store_values,
-)
+from thinwire.kernels.gpu.tiles import PART, entries, load_values, over_parts, store_values
 
 _SENT, _KEPT = map(column, ("sent", "kept"))
 

@@ -50,13 +50,7 @@ from thinwire.kernels.gpu.table import (
     pointer,
     scalar,
 )
-from thinwire.kernels.gpu.tiles import (
-    TILE,
-    entries,
-    load_values,
-    over_tile,
-    store_values,
-)
+from thinwire.kernels.gpu.tiles import TILE, entries, load_values, over_tile, store_values
 
 _DECAY, _CARRY, _BOOST, _MASKING = map(column, ("decay", "carry", "boost", "masking"))
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinwire.kernels.parts import Factor
+from thinwire.kernels.interface import Factor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(len(FLOATS)))

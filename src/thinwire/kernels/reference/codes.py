@@ -2,22 +2,22 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from thinwire.kernels import layout
-from thinwire.kernels.parts import Factor
+from thinwire.kernels.interface import Factor
 from thinwire.kernels.reference.bits import pack, random_bits, unpack
+from thinwire.kernels.reference.fused import in_rows
 
 
 def block_norms(values: Tensor, block: int) -> Tensor:
-    return _in_rows(values.double(), block).square().sum(dim=1).sqrt()
+    return in_rows(values.double(), block).square().sum(dim=1).sqrt()
 
 
 def round_to_levels(
     values: Tensor, units: Tensor, block: int, top: int, seed: int, codes: Tensor
 ) -> None:
     numel, fraction = len(values), layout.fraction_bits(top)
-    levels = (_in_rows(values, block) * units.reciprocal()[:, None]).flatten()[:numel]
+    levels = (in_rows(values, block) * units.reciprocal()[:, None]).flatten()[:numel]
     fixed = (levels.clamp_(-top, top) * 2.0**fraction).int()
     rounded = (fixed + random_bits(numel, seed, fraction, values.device)) >> fraction
     pack(rounded + top, layout.level_bits(top), codes)
@@ -25,7 +25,7 @@ def round_to_levels(
 
 def add_levels(codes: Tensor, units: Tensor, block: int, top: int, out: Tensor) -> None:
     levels = (unpack(codes, layout.level_bits(top), len(out)) - top).float()
-    out += (_in_rows(levels, block) * units[:, None]).flatten()[: len(out)]
+    out += (in_rows(levels, block) * units[:, None]).flatten()[: len(out)]
 
 
 def round_to_powers(values: Tensor, seed: int, codes: Tensor) -> None:
@@ -69,10 +69,6 @@ def add_tiers(tiers: Tensor, stream: Tensor, bound: float, out: Tensor, weight: 
     tier = unpack(tiers, 2, len(out))
     words = stream.new_zeros(len(out), 4).masked_scatter_(_bytes_kept(tier), stream)
     out += _from_words(words.view(torch.int32).flatten(), tier, bound) * weight
-
-
-def _in_rows(flat: Tensor, block: int) -> Tensor:
-    return pad(flat, (0, -len(flat) % block)).view(-1, block)
 
 
 def _signed(codes: Tensor, values: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def decode_halves(payloads: Tensor, out: Tensor, weight: Factor, dtype: torch.dt
 def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:
     numel = feed.grad.numel()
     scales, codes = layout.blocks_fields(payload, numel, bits)
-    total = _in_blocks((feed.grad * feed.gain).add_(feed.residual))
+    total = in_rows((feed.grad * feed.gain).add_(feed.residual))
     peak = total.abs().amax(dim=1)
     if bits == 1:
         starts = torch.arange(0, numel, BLOCK, device=total.device)
@@ -114,10 +114,10 @@ def _largest(magnitudes: Tensor, count: int) -> Tensor:
     return torch.searchsorted(chosen.cumsum(0, dtype=torch.int32), ordinals)
 
 
-def _in_blocks(flat: Tensor) -> Tensor:
-    if missing := -flat.numel() % BLOCK:
+def in_rows(flat: Tensor, width: int = BLOCK) -> Tensor:
+    if missing := -flat.numel() % width:
         flat = pad(flat, (0, missing))
-    return flat.view(-1, BLOCK)
+    return flat.view(-1, width)
 
 
 def sum_by_halving(rows: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def _pack(levels: Tensor, bits: int) -> Tensor:
 
 def _unpack(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
-        return _in_blocks(codes)
+        return in_rows(codes)
     if bits == 4:
         pairs = codes.view(-1, BLOCK // 2)
         return torch.cat([(pairs << 4) >> 4, pairs >> 4], dim=1)

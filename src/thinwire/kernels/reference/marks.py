@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from thinwire.kernels.parts import Factor, Survey
+from thinwire.kernels.interface import Factor, Survey
 from thinwire.kernels.reference.bits import pack, random_bits, unpack
 from thinwire.kernels.reference.fused import read_positions, write_positions
 

@@ -4,19 +4,18 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from thinwire.kernels import layout
 from thinwire.kernels.interface import OVERFLOW, Drift
 from thinwire.kernels.layout import GROUP
 from thinwire.kernels.reference.bits import pack, unpack
-from thinwire.kernels.reference.fused import sum_by_halving
+from thinwire.kernels.reference.fused import in_rows, sum_by_halving
 
 
 def encode_picks(source: Tensor | Drift, payload: Tensor, ways: int) -> None:
     values = source.unsent() if isinstance(source, Drift) else source
     scales, packed = layout.picks_fields(payload, len(values), ways)
-    blocks = pad(values, (0, -len(values) % (ways * GROUP))).view(-1, ways, GROUP)
+    blocks = in_rows(values, ways * GROUP).view(-1, ways, GROUP)
     # As integers, NaN is the largest, and `max` takes the first of equals.
     sizes, places = blocks.abs().view(torch.int32).max(dim=1)
     sizes = sizes.view(torch.float32)
