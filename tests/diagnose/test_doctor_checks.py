@@ -9,11 +9,10 @@ import pytest
 
 from support import trees
 from support.trees import CPU, CUDA_13, ROCM, gpu, installed, write
-from thinwire.diagnose.doctor.examination import judge
+from thinwire.diagnose.doctor.examination import run_checks
 from thinwire.diagnose.doctor.hardware_checks import check_architectures, visible_count
 from thinwire.diagnose.doctor.machine import kills_for_memory
 from thinwire.diagnose.doctor.project import examine_project
-from thinwire.diagnose.doctor.project_checks import neighbours
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
 
@@ -30,13 +29,11 @@ def check(files=None, *, facts=None, project=None, python=None, **environment):
     if project:
         write("project", project)
         found = examine_project(Path("project/train.py"))
-        environment["imports"] = {
-            each.module.partition(".")[0] for each in found.imports
-        } | neighbours(found)
+        environment["imports"] = found.imported_names | found.local_names
     examined = trees.environment("env", **environment)
     examined = dataclasses.replace(examined, version=python or examined.version)
     diagnosis = Diagnosis.of(
-        judge(trees.machine("root", files, **facts or {}), examined, {}, found)
+        run_checks(trees.machine("root", files, **facts or {}), examined, {}, found)
     )
     return diagnosis, " ".join(render(diagnosis).split())
 
@@ -185,7 +182,7 @@ def test_packages(environment, cause, words):
     assert words in shown
 
 
-def test_story_1_conda_packages_for_two_cudas_in_an_environment_past_saving():
+def test_story_1_conda_packages_for_two_cudas_in_an_environment_too_old_to_repair():
     torch, conda = "__version__ = '0.4.0'\ncuda = '9.1.85'", ["magma-cuda80-2.2.0-hcf5ee6c_4"]
     diagnosis, shown = check(gpu("nvidia", "390.48"), torch=torch, conda=conda, python=(3, 6, 5))
     assert diagnosis.cause == "package-version-mismatch"
@@ -206,7 +203,7 @@ def test_story_3_a_library_that_the_loader_really_cannot_find(workdir):
     subprocess.run(build, shell=True, cwd=folder, check=True)
     assert not trees.examine_environment(python, [], 60).unresolved  # Torch loads its own by path.
     (folder / "libcaffe2_nvrtc.so").unlink()
-    (finding,) = judge(trees.machine("root"), trees.examine_environment(python, [], 60), {})
+    (finding,) = run_checks(trees.machine("root"), trees.examine_environment(python, [], 60), {})
     assert finding.id == "missing-shared-library"
     assert finding.evidence[0].endswith("libtorch_cuda.so needs libcaffe2_nvrtc.so")
 

@@ -9,8 +9,14 @@ from typing import Any
 
 from thinwire.diagnose.causes import NO_FAILURE
 from thinwire.diagnose.finding import Diagnosis
-from thinwire.diagnose.logs.reading import MAX_BYTES, TOO_LARGE, Unreadable, blocks, open_log
-from thinwire.diagnose.logs.sampling import LogSample
+from thinwire.diagnose.logs.reading import (
+    MAX_BYTES,
+    TOO_LARGE,
+    LogSample,
+    Unreadable,
+    blocks,
+    open_log,
+)
 from thinwire.diagnose.logs.scan import Scan, Scanner
 from thinwire.diagnose.logs.verdict import diagnose
 from thinwire.errors import ThinwireError, UsageError

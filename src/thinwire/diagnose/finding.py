@@ -1,5 +1,6 @@
 """What every check, log rule and supervisor reports."""
 
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,10 @@ class Finding:
             inference=inference,
             fix=str(data["fix"]),
         )
+
+
+warning = functools.partial(Finding.of, severity="warning")
+note = functools.partial(Finding.of, severity="note")
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ def _render(finding: Finding, colour: bool) -> str:
     if finding.evidence:
         lines += ["", *(f"  {plain(line)}".rstrip() for line in finding.evidence), ""]
     if finding.inference:
-        lines += _hang("likely cause: ", finding.inference)
-    return "\n".join(lines + _hang("try: ", finding.fix))
+        lines += _wrapped("likely cause: ", finding.inference)
+    return "\n".join(lines + _wrapped("try: ", finding.fix))
 
 
-def _hang(label: str, text: str) -> list[str]:
+def _wrapped(label: str, text: str) -> list[str]:
     """Wrap prose under its label. An indented line is a command, and stays whole for pasting."""
     margin, lines = " " * 5, []
     for number, line in enumerate(plain(text).splitlines()):

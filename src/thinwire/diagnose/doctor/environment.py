@@ -2,19 +2,21 @@
 
 import json
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from thinwire.diagnose.doctor.children import Stage, output_of, run_stages
-from thinwire.diagnose.doctor.machine import Version, parse_version
+from thinwire.diagnose.doctor.machine import Version, parse_version, text_of
+from thinwire.diagnose.doctor.subprocesses import Stage, output_of, run_stages
 from thinwire.errors import UsageError
 
 Flavour = Literal["cpu", "cuda", "rocm", "xpu"]
 
-_ALWAYS_LOCATED = ("torch", "torchvision", "torchaudio", "numpy", "horovod", "detectron2")
+_COMPANIONS = ("torchvision", "torchaudio")
+_ALWAYS_LOCATED = ("torch", *_COMPANIONS, "numpy", "horovod", "detectron2")
 _LINKED = ("_C*.so", "lib/libtorch_*.so", "lib/libcaffe2*.so")
 
 
@@ -55,6 +57,18 @@ class Environment:
     unresolved: Mapping[str, str]
     """Shared libraries that the loader cannot find, each with a file that needs it."""
 
+    @property
+    def companions(self) -> list[str]:
+        return [name for name in _COMPANIONS if name in self.modules]
+
+    @property
+    def has_conda_torch(self) -> bool:
+        return any(package.source == "conda" for package in self.packages.get("torch", ()))
+
+    @property
+    def pip(self) -> str:
+        return f"{shlex.quote(self.python)} -m pip"
+
 
 def examine_environment(python: str, imports: Iterable[str], deadline: float) -> Environment:
     stage = Stage("describe", "describe", sorted({*_ALWAYS_LOCATED, *imports}))
@@ -62,31 +76,23 @@ def examine_environment(python: str, imports: Iterable[str], deadline: float) ->
     if outcome.status != "passed":
         last = outcome.output.decode(errors="replace").strip().splitlines()[-1:] or [outcome.status]
         raise UsageError(f"{python} does not run as Python 3.6 or later: {last[0][:200]}")
-    facts = outcome.result
+    facts, prefix = outcome.result, Path(outcome.result["prefix"])
     modules = {
         name: Module(place["origin"], list(map(Path, place["folders"])))
         for name, place in facts["modules"].items()
     }
-    return read_environment(
-        python, tuple(facts["version"]), Path(facts["prefix"]), map(Path, facts["path"]), modules
-    )
-
-
-def read_environment(
-    python: str, version: Version, prefix: Path, path: Iterable[Path], modules: Mapping[str, Module]
-) -> Environment:
     homes = {name: module.folders[0] for name, module in modules.items() if module.folders}
     builds = {
         name: build
-        for name in _ALWAYS_LOCATED[:3]
+        for name in ("torch", *_COMPANIONS)
         if name in homes and (build := _build(homes[name]))
     }
     return Environment(
         python=python,
-        version=version,
+        version=tuple(facts["version"]),
         prefix=prefix,
         modules=modules,
-        packages=_packages(prefix, path),
+        packages=_packages(prefix, map(Path, facts["path"])),
         builds=builds,
         unresolved=_unresolved(homes["torch"]) if "torch" in homes else {},
     )
@@ -94,10 +100,7 @@ def read_environment(
 
 def _build(home: Path) -> Build | None:
     """A wheel's metadata leaves out its flavour, but `version.py` has it."""
-    try:
-        text = (home / "version.py").read_text(errors="replace")
-    except OSError:
-        return None
+    text = text_of(home / "version.py")
     values = dict(re.findall(r"(?m)^(\w+)(?::[^=\n]*)? *= *['\"]([^'\"\n]*)", text))
     if (version := values.get("__version__")) is None:
         return None
@@ -122,14 +125,10 @@ def _packages(prefix: Path, path: Iterable[Path]) -> dict[str, list[Package]]:
         for info in sorted(folder.glob("*.dist-info")):
             name, _, version = info.name.removesuffix(".dist-info").partition("-")
             name = name.lower().replace("_", "-")
-            try:
-                metadata = (info / "METADATA").read_text(errors="replace").partition("\n\n")[0]
-            except OSError:
-                metadata = ""
+            metadata = text_of(info / "METADATA").partition("\n\n")[0]
             requires = tuple(re.findall(r"(?m)^Requires-Dist: ([^;\n]*)$", metadata))
-            packages.setdefault(name, []).append(
-                Package(version=version, source="pip", requires=requires)
-            )
+            package = Package(version=version, source="pip", requires=requires)
+            packages.setdefault(name, []).append(package)
     for record in sorted(prefix.glob("conda-meta/*-*-*.json")):
         name, version, build = record.stem.rsplit("-", 2)
         requires = _conda_depends(record) if re.search("torch|magma|nccl", name) else ()
@@ -150,16 +149,13 @@ def _unresolved(torch: Path) -> dict[str, str]:
     if not files or not (ldd := shutil.which("ldd")):
         return {}
     # Torch loads these itself before it needs them, wherever the loader would have looked.
-    bundled = {
-        file.name
-        for pattern in ("*/lib/*.so*", "nvidia/*/lib/*.so*")
-        for file in torch.parent.glob(pattern)
-    }
+    beside = (*torch.parent.glob("*/lib/*.so*"), *torch.parent.glob("nvidia/*/lib/*.so*"))
+    bundled = {file.name for file in beside}
     # The driver's own libraries are loaded only on use, and the hardware checks speak for them.
     bundled |= {"libcuda.so.1", "libnvidia-ml.so.1"}
     missing: dict[str, str] = {}
     current = files[0]
-    for line in (output_of([ldd, *files], 10) or "").splitlines():
+    for line in output_of([ldd, *files], 10).splitlines():
         if line.endswith(":") and not line[0].isspace():
             current = line[:-1]
         elif line.endswith("=> not found") and (name := line.split()[0]) not in bundled:

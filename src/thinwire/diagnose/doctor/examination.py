@@ -9,19 +9,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from thinwire.diagnose.advice import advice_on_missing, with_compat_advice
 from thinwire.diagnose.causes import CAUSES, NO_FAILURE
-from thinwire.diagnose.compat import with_compat_advice
 from thinwire.diagnose.doctor import hardware_checks, trials
-from thinwire.diagnose.doctor.children import Outcome
 from thinwire.diagnose.doctor.environment import Environment, examine_environment
 from thinwire.diagnose.doctor.limit_checks import check_limits
 from thinwire.diagnose.doctor.machine import Machine, examine_machine, spell_version
 from thinwire.diagnose.doctor.package_checks import check_packages
 from thinwire.diagnose.doctor.project import Project, examine_project
-from thinwire.diagnose.doctor.project_checks import check_project, neighbours
+from thinwire.diagnose.doctor.project_checks import check_project
+from thinwire.diagnose.doctor.subprocesses import Outcome
 from thinwire.diagnose.doctor.wheels import reinstall
-from thinwire.diagnose.finding import Diagnosis, Finding
-from thinwire.diagnose.installing import advice_on_missing
+from thinwire.diagnose.finding import Diagnosis, Finding, note
 from thinwire.errors import UsageError
 
 
@@ -29,20 +28,16 @@ def examine(
     script: Path | None, python: str | None, deadline: float, root: Path = Path("/")
 ) -> Diagnosis:
     project = examine_project(script) if script else None
-    names = (
-        {each.module.partition(".")[0] for each in project.imports} | neighbours(project)
-        if project
-        else set()
-    )
+    names = project.imported_names | project.local_names if project else set()
     with ThreadPoolExecutor() as pool:
         machine = pool.submit(examine_machine, root)
         environment = examine_environment(_interpreter(python), names, deadline)
         outcomes = trials.run_trials(environment, deadline)
-    findings = judge(machine.result(), environment, outcomes, project)
+    findings = run_checks(machine.result(), environment, outcomes, project)
     return Diagnosis.of([*findings, *([] if python else _other_environment(environment))])
 
 
-def judge(
+def run_checks(
     machine: Machine,
     environment: Environment,
     outcomes: Mapping[str, Outcome],
@@ -59,56 +54,43 @@ def judge(
             for each in tried
         ]
     counted = outcomes.get(trials.COUNT.label)
-    devices = (
-        counted.result if counted and counted.result else {"capabilities": [], "architectures": []}
-    )
-    findings = _merged(
-        [
-            # A hang is certain, where the checks only offer reasons for it.
-            *(finding for finding in tried if finding.id == "import-hang"),
-            *hardware_checks.check_hardware(machine, environment),
-            *hardware_checks.check_architectures(
-                list(map(tuple, devices["capabilities"])), devices["architectures"], fix
-            ),
-            *check_packages(machine, environment),
-            *(check_project(machine, environment, project) if project else ()),
-            *check_limits(machine),
-        ],
-        [finding for finding in tried if finding.id != "import-hang"],
-    )
+    devices = counted.result if counted and counted.result else {}
+    capabilities = [tuple(each) for each in devices.get("capabilities", ())]
+    checked = [
+        # A hang is certain, where the checks only offer reasons for it.
+        *(finding for finding in tried if finding.id == "import-hang"),
+        *hardware_checks.check_hardware(machine, environment, fix),
+        *hardware_checks.check_architectures(capabilities, devices.get("architectures", ()), fix),
+        *check_packages(environment, fix),
+        *(check_project(machine, environment, project) if project else ()),
+        *check_limits(machine),
+    ]
+    findings = _merged(checked, [finding for finding in tried if finding.id != "import-hang"])
     imported = [f"{each.module} {each.line.text}" for each in project.imports] if project else []
     findings = [with_compat_advice(finding, imported) for finding in findings]
+    if any(finding.severity != "note" for finding in findings):
+        return findings
     build = environment.builds.get("torch")
-    unseen = (
-        build
-        and build.flavour == "cuda"
-        and machine.nvidia_devices
-        and counted
-        and not devices["capabilities"]
-    )
-    if unseen and all(finding.severity == "note" for finding in findings):
+    expects_gpu = build and build.flavour == "cuda" and machine.nvidia_devices
+    if expects_gpu and counted and not capabilities:
         seen = [hardware_checks.describe_gpus(machine), "torch.cuda.is_available() is False"]
-        findings.append(Finding.of("gpu-not-visible", seen))
-    if all(finding.severity == "note" for finding in findings):
-        findings.insert(0, _all_clear(machine, environment, outcomes, project))
-    return findings
+        return [*findings, Finding.of("gpu-not-visible", seen)]
+    return [_all_clear(machine, environment, outcomes, project), *findings]
 
 
 def _merged(checked: list[Finding], tried: Iterable[Finding]) -> list[Finding]:
     """A trial that fails as a check foretold confirms that finding, and makes no new one."""
     findings = list(checked)
     for trial in tried:
-        causes = (
-            at
-            for at, each in enumerate(findings)
-            if trial.id in (each.id, *CAUSES[each.id].explains)
-        )
-        if (at := next(causes, None)) is None:
+        foretold = [trial.id in (each.id, *CAUSES[each.id].explains) for each in findings]
+        if not any(foretold):
             findings.append(trial)
-        elif not set(trial.evidence[1:2]) <= set(findings[at].evidence):
-            severity = "error" if trial.severity == "error" else findings[at].severity
-            evidence = (*findings[at].evidence, *trial.evidence[:2])
-            findings[at] = dataclasses.replace(findings[at], severity=severity, evidence=evidence)
+            continue
+        finding = findings[at := foretold.index(True)]
+        if not set(trial.evidence[1:2]) <= set(finding.evidence):
+            severity = "error" if trial.severity == "error" else finding.severity
+            evidence = (*finding.evidence, *trial.evidence[:2])
+            findings[at] = dataclasses.replace(finding, severity=severity, evidence=evidence)
     return findings
 
 
@@ -128,7 +110,7 @@ def _all_clear(
     ]
     script = shlex.quote(str(project.script)) if project else "SCRIPT"
     fix = f"start the job under supervision:\n  thinwire run -n 2 {script}"
-    return Finding.of(NO_FAILURE, seen, severity="note", headline="no problem was found", fix=fix)
+    return note(NO_FAILURE, seen, headline="no problem was found", fix=fix)
 
 
 def _interpreter(choice: str | None) -> str:
@@ -145,15 +127,10 @@ def _interpreter(choice: str | None) -> str:
 
 
 def _other_environment(environment: Environment) -> Iterator[Finding]:
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        if not (active := os.environ.get(variable)):
-            continue
-        if Path(active).resolve() != environment.prefix.resolve():
-            yield Finding.of(
-                "other-environment",
-                [f"{variable} is {active}", f"thinwire examined its own, {environment.prefix}"],
-                severity="note",
-                fix="examine the active one:\n"
-                f"  thinwire doctor --python {shlex.quote(active + '/bin/python')}",
-            )
-        return  # A virtual environment on top of conda's is the one that counts.
+    # A virtual environment on top of conda's is the one that counts.
+    variable = "VIRTUAL_ENV" if os.environ.get("VIRTUAL_ENV") else "CONDA_PREFIX"
+    active = os.environ.get(variable)
+    if active and Path(active).resolve() != environment.prefix.resolve():
+        seen = [f"{variable} is {active}", f"thinwire examined its own, {environment.prefix}"]
+        command = f"thinwire doctor --python {shlex.quote(active + '/bin/python')}"
+        yield note("other-environment", seen, fix=f"examine the active one:\n  {command}")

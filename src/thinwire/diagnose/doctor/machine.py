@@ -7,11 +7,11 @@ import resource
 import shutil
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from thinwire.diagnose.doctor.children import output_of
+from thinwire.diagnose.doctor.subprocesses import output_of
 
 Version = tuple[int, ...]
 
@@ -43,13 +43,11 @@ class Machine:
 
 
 def examine_machine(root: Path = Path("/")) -> Machine:
-    wsl = "microsoft" in _text(root / "proc/version").lower()
+    wsl = "microsoft" in text_of(root / "proc/version").lower()
     smi = shutil.which("nvidia-smi") or str(root / "usr/lib/wsl/lib/nvidia-smi")
-    listing = output_of(
-        [smi, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"], _TOOL_SECONDS
-    )
-    gpus = re.findall(r"(?m)^([\d.]+), *([\d.]+)", listing or "")
-    module = re.findall(r"\s(\d{3,}\.[\d.]+)\s", _text(root / "proc/driver/nvidia/version"))
+    query = [smi, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    gpus = re.findall(r"(?m)^([\d.]+), *([\d.]+)", output_of(query, _TOOL_SECONDS))
+    module = re.findall(r"\s(\d{3,}\.[\d.]+)\s", text_of(root / "proc/driver/nvidia/version"))
     driver = [*module, *(driver for driver, _ in gpus)]
     vendors = _display_vendors(root) | ({"nvidia"} if driver else set())
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
@@ -86,63 +84,45 @@ def spell_version(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def memory_cgroups(root: Path = Path("/")) -> list[Path]:
-    """This process's memory cgroup and its ancestors, under version 1 or 2."""
-    folders = []
-    for kind, path in re.findall(r"(?m)^\d+:(memory|):/(.*)", _text(root / "proc/self/cgroup")):
-        folders += [
-            root / "sys/fs/cgroup" / kind / each for each in (Path(path), *Path(path).parents)
-        ]
-    return folders
-
-
 def memory_limit(root: Path = Path("/")) -> int | None:
-    files = (
-        folder / name
-        for folder in memory_cgroups(root)
-        for name in ("memory.max", "memory.limit_in_bytes")
-    )
-    limits = [int(text) for file in files if (text := _text(file).strip()).isdecimal()]
+    files = _memory_cgroup_files(root, "memory.max", "memory.limit_in_bytes")
+    limits = [int(text) for file in files if (text := text_of(file).strip()).isdecimal()]
     return min((limit for limit in limits if limit < 2**60), default=None)
 
 
 def kills_for_memory(root: Path = Path("/")) -> int | None:
     """The kernel's count of out-of-memory kills, in the nearest scope that keeps one."""
-    names = ("memory.events", "memory.oom_control")
-    for file in (
-        *(folder / name for folder in memory_cgroups(root) for name in names),
-        root / "proc/vmstat",
-    ):
-        if match := re.search(r"(?m)^oom_kill (\d+)", _text(file)):
+    files = _memory_cgroup_files(root, "memory.events", "memory.oom_control")
+    for file in (*files, root / "proc/vmstat"):
+        if match := re.search(r"(?m)^oom_kill (\d+)", text_of(file)):
             return int(match[1])
     return None
 
 
+def _memory_cgroup_files(root: Path, *names: str) -> Iterator[Path]:
+    """In this process's cgroup and then its ancestors, under version 1 or 2."""
+    for kind, path in re.findall(r"(?m)^\d+:(memory|):/(.*)", text_of(root / "proc/self/cgroup")):
+        for folder in (Path(path), *Path(path).parents):
+            yield from (root / "sys/fs/cgroup" / kind / folder / name for name in names)
+
+
 def _display_vendors(root: Path) -> set[str]:
-    devices = [
-        each
-        for each in root.glob("sys/bus/pci/devices/*")
-        if _text(each / "class").startswith(("0x03", "0x12"))
-    ]
+    on_pci = root.glob("sys/bus/pci/devices/*")
+    devices = [each for each in on_pci if text_of(each / "class").startswith(("0x03", "0x12"))]
     devices += root.glob("sys/class/drm/card*/device")
-    return {
-        _VENDORS[code]
-        for device in devices
-        if (code := _text(device / "vendor").strip()) in _VENDORS
-    }
+    codes = {text_of(device / "vendor").strip() for device in devices}
+    return {vendor for code, vendor in _VENDORS.items() if code in codes}
 
 
 def _is_behind_nat(root: Path) -> bool:
     """WSL's default network has its gateway in 172.16.0.0/12. Addresses here are little-endian."""
-    gateways = re.findall(r"(?m)^\S+\s+00000000\s+([0-9A-F]{8})", _text(root / "proc/net/route"))
+    gateways = re.findall(r"(?m)^\S+\s+00000000\s+([0-9A-F]{8})", text_of(root / "proc/net/route"))
     return any(int(gateway, 16) & 0xF0FF == 0x10AC for gateway in gateways)
 
 
 def _own_name_resolves() -> bool:
     code = "import socket; socket.getaddrinfo(socket.gethostname(), None); print('resolves')"
-    return (
-        output_of([sys.executable, "-I", "-S", "-c", code], _TOOL_SECONDS) or ""
-    ).strip() == "resolves"
+    return output_of([sys.executable, "-I", "-S", "-c", code], _TOOL_SECONDS).strip() == "resolves"
 
 
 def _free(folder: Path) -> int | None:
@@ -152,7 +132,7 @@ def _free(folder: Path) -> int | None:
         return None
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:

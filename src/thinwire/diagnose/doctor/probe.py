@@ -43,9 +43,8 @@ def count_devices(_: object) -> "dict[str, object]":
 
     count = torch.cuda.device_count()
     count = count if torch.cuda.is_available() else 0
-    architectures = (
-        torch.cuda.get_arch_list() if count and hasattr(torch.cuda, "get_arch_list") else []
-    )
+    has_list = count and hasattr(torch.cuda, "get_arch_list")
+    architectures = torch.cuda.get_arch_list() if has_list else []
     capabilities = [torch.cuda.get_device_capability(index) for index in range(count)]
     return {"capabilities": capabilities, "architectures": architectures}
 
@@ -55,10 +54,8 @@ def train(_: object) -> None:
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     devices = ["cpu"] + [f"cuda:{index}" for index in range(gpus)]
-    for name, module in (
-        ("mps", getattr(torch.backends, "mps", None)),
-        ("xpu", getattr(torch, "xpu", None)),
-    ):
+    for name, parent in (("mps", torch.backends), ("xpu", torch)):
+        module = getattr(parent, name, None)
         if module and module.is_available():
             devices.append(name)
     for device in devices:
@@ -109,10 +106,6 @@ def import_package(name: str) -> None:
     importlib.import_module(name)
 
 
-def _tell(**message: object) -> None:
-    os.write(1, ("\n" + MARK + json.dumps(message) + "\n").encode())
-
-
 def _main(stages: "list[tuple[str, str, object]]") -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGURG)
@@ -123,7 +116,8 @@ def _main(stages: "list[tuple[str, str, object]]") -> None:
             traceback.print_exc()
             result, failed = None, True
         sys.stderr.flush()
-        _tell(end=label, result=result, failed=failed)
+        message = json.dumps({"end": label, "result": result, "failed": failed})
+        os.write(1, f"\n{MARK}{message}\n".encode())
         if failed and function in ("import_torch", "count_devices"):
             break
     os._exit(0)  # A broken torch can hang as the interpreter shuts down.

@@ -52,6 +52,17 @@ class Project:
     def folder(self) -> Path:
         return self.script.resolve().parent if self.script.is_symlink() else self.script.parent
 
+    @property
+    def imported_names(self) -> set[str]:
+        return {each.module.partition(".")[0] for each in self.imports}
+
+    @property
+    def local_names(self) -> set[str]:
+        """Of modules beside the script, which come first on its import path."""
+        packages = (file.parent for file in self.folder.glob("*/__init__.py"))
+        names = (entry.stem for entry in (*self.folder.glob("*.py"), *packages))
+        return {name for name in names if name.isidentifier() and name[:2] != "__"}
+
 
 def examine_project(script: Path) -> Project:
     if not script.is_file():
@@ -61,16 +72,14 @@ def examine_project(script: Path) -> Project:
     project, queue = Project(script=script), [script]
     for file in queue:
         if len(queue) <= _MOST_FILES and (parsed := _parse(file, project)):
-            queue += [
-                found for found in _note_imports(file, *parsed, project) if found not in queue
-            ]
+            queue += [each for each in _note_imports(file, *parsed, project) if each not in queue]
             if file == script:
                 _note_processes(*parsed, project)
     root = _repository_root(project.folder)
     project.empty_submodules = _empty_submodules(root)
     for folder in dict.fromkeys(each.resolve() for each in (project.folder, root)):
         for file in sorted([*folder.glob("requirements*.txt"), *folder.glob("requirements/*.txt")]):
-            lines = enumerate(_text_of(file).splitlines(), 1)
+            lines = enumerate(_decoded_text(file).splitlines(), 1)
             project.requirements += [Line(file, n, re.sub(r"(^|\s)#.*", "", t)) for n, t in lines]
     return project
 
@@ -83,10 +92,9 @@ def locate(folders: Sequence[Path], name: str) -> Path | None:
         if (folder / name / "__init__.py").is_file():
             return folder / name
         modules = [folder / f"{name}{suffix}" for suffix in (".py", ".so", ".pyc")]
-        if found := next(
-            (file for file in (*modules, *folder.glob(f"{name}.*.so")) if file.is_file()), None
-        ):
-            return found
+        for file in (*modules, *folder.glob(f"{name}.*.so")):
+            if file.is_file():
+                return file
     return next((folder / name for folder in folders if (folder / name).is_dir()), None)
 
 
@@ -110,23 +118,20 @@ def _note_imports(
     """Yield the local files that they load."""
     guards = [node for node in tree.body if file == project.script and _is_main_guard(node)]
     guarded = [node for guard in guards for node in guard.body]
+    parents = file.resolve().parents
     for node in (*tree.body, *guarded):
         if isinstance(node, ast.Import):
-            modules, base, names = [alias.name for alias in node.names], project.folder, []
+            modules, names, level = [alias.name for alias in node.names], [], 0
         elif isinstance(node, ast.ImportFrom):
             modules, names = [node.module or ""], [alias.name for alias in node.names]
-            base = (
-                file.resolve().parents[min(node.level, len(file.resolve().parents)) - 1]
-                if node.level
-                else project.folder
-            )
+            level = node.level
         else:
             continue
+        base = parents[min(level, len(parents)) - 1] if level else project.folder
+        line = Line(file, node.lineno, lines[node.lineno - 1])
         for module in modules:
-            if not getattr(node, "level", 0):
-                project.imports.append(
-                    Import(module, Line(file, node.lineno, lines[node.lineno - 1]))
-                )
+            if not level:
+                project.imports.append(Import(module, line))
             for dotted in (module, *(f"{module}.{name}" for name in names if name != "*")):
                 yield from _local_files(base, dotted)
 
@@ -136,9 +141,8 @@ def _local_files(place: Path, dotted: str) -> Iterator[Path]:
         if not place.is_dir() or not (found := locate([place], part)):
             return
         place = found
-        if (
-            source := place / "__init__.py" if place.is_dir() else place
-        ).suffix == ".py" and source.is_file():
+        source = place / "__init__.py" if place.is_dir() else place
+        if source.suffix == ".py" and source.is_file():
             yield source
 
 
@@ -181,22 +185,19 @@ def _starts_processes(name: str, call: ast.Call) -> bool:
 
 
 def _repository_root(folder: Path) -> Path:
-    above = (folder.resolve(), *folder.resolve().parents)
-    return next(
-        (each for each in above if (each / ".git").exists() or (each / ".gitmodules").exists()),
-        folder,
-    )
+    for each in (folder.resolve(), *folder.resolve().parents):
+        if (each / ".git").exists() or (each / ".gitmodules").exists():
+            return each
+    return folder
 
 
 def _empty_submodules(root: Path) -> list[Path]:
-    paths = [
-        root / path
-        for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", _text_of(root / ".gitmodules"))
-    ]
+    listed = re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", _decoded_text(root / ".gitmodules"))
+    paths = [root / path for path in listed]
     return [path for path in paths if not path.is_dir() or not any(path.glob("[!.]*"))]
 
 
-def _text_of(file: Path) -> str:
+def _decoded_text(file: Path) -> str:
     """PowerShell's `pip freeze >` writes UTF-16."""
     try:
         with file.open("rb") as opened:

@@ -40,34 +40,26 @@ def index_for(machine: Machine) -> str | None:
     if "apple" in machine.vendors:
         return None
     if "nvidia" in machine.vendors:
-        for major, minor in ((13, 0), (12, 6), (12, 8), (11, 8)):
-            driven = (machine.nvidia_driver or (999,)) >= least_driver((major, minor))
-            if driven and all(
-                cuda_can_target((major, minor), each) for each in machine.capabilities
-            ):
-                return f"{_INDEX}/cu{major}{minor}"
+        for cuda in ((13, 0), (12, 6), (12, 8), (11, 8)):
+            driven = (machine.nvidia_driver or (999,)) >= least_driver(cuda)
+            if driven and all(cuda_can_target(cuda, each) for each in machine.capabilities):
+                return f"{_INDEX}/cu{cuda[0]}{cuda[1]}"
     return f"{_INDEX}/{_ROCM if machine.amd_device is not None else 'cpu'}"
 
 
 def reinstall(machine: Machine, environment: Environment) -> str:
     """Advice that ends in commands: for this environment, or for a fresh one if it is too old."""
-    companions = [name for name in ("torchvision", "torchaudio") if name in environment.modules]
-    names, index = " ".join(["torch", *companions]), index_for(machine)
+    names, index = " ".join(["torch", *environment.companions]), index_for(machine)
     wanted = f"{names} --index-url {index}" if index else names
-    if is_past_saving(environment):
+    if environment.version < (3, 10):
         return (
             "start afresh, since no current torch installs in this environment:\n"
             "  conda create -y -n fresh -c conda-forge python=3.12 && conda activate fresh\n"
             f"  python -m pip install {wanted}"
         )
-    pip = f"{shlex.quote(environment.python)} -m pip"
     lines = ["install the torch that suits this machine:"]
-    if any(package.source == "conda" for package in environment.packages.get("torch", ())):
+    if environment.has_conda_torch:
         lines.append(f"  conda remove -y --force -p {shlex.quote(str(environment.prefix))} pytorch")
     if "torch" in environment.modules:
-        lines.append(f"  {pip} uninstall -y {names}")
-    return "\n".join([*lines, f"  {pip} install {wanted}"])
-
-
-def is_past_saving(environment: Environment) -> bool:
-    return environment.version < (3, 10)
+        lines.append(f"  {environment.pip} uninstall -y {names}")
+    return "\n".join([*lines, f"  {environment.pip} install {wanted}"])

@@ -34,9 +34,8 @@ def clue_from(event: Event) -> Clue | None:
     text = "\n".join(["", event.text, *event.body, ""]).lower()
     frames = [f"{frame.path} in {frame.function}".lower() for frame in event.stack]
     matched = [rule for rule in RULES if rule.matches(text, frames)]
-    if any(
-        rule.cause == NO_FAILURE and (rule.frame or event.kind != "exception") for rule in matched
-    ):
+    harmless = [rule for rule in matched if rule.cause == NO_FAILURE]
+    if any(rule.frame or event.kind != "exception" for rule in harmless):
         return None
     matched = [rule for rule in matched if rule.cause != NO_FAILURE]
     is_about_names = all(rule.cause in _EFFECTS_OF_SHADOWING for rule in matched)
@@ -47,7 +46,7 @@ def clue_from(event: Event) -> Clue | None:
         return Clue(event, best.cause, best.strength)
     if event.kind != "exception":
         return Clue(event, "nan-loss", Strength.HINT) if _NAN_LOSS.search(event.text) else None
-    if _is_a_quarrel_between_libraries(event):
+    if _is_api_mismatch(event):
         return Clue(event, "package-version-mismatch", Strength.SIGN)
     return Clue(event, NO_KNOWN_CAUSE, Strength.UNEXPLAINED)
 
@@ -83,7 +82,7 @@ def _is_shadowed(event: Event) -> bool:
     return bool(lacking and lacking[1] in ("random", "logging", "types", "enum", "queue", "copy"))
 
 
-def _is_a_quarrel_between_libraries(event: Event) -> bool:
+def _is_api_mismatch(event: Event) -> bool:
     """One installed package called another with an argument or name that it does not have."""
     misfit = "unexpected keyword argument" in event.text or bool(_LACKS.search(event.text))
     forwards = ("_call_impl", "__call__", "_wrapped_call_impl", "wrapper", "decorate_context")

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from thinwire.diagnose.frames import Frame
-from thinwire.diagnose.logs.lines import clean
-from thinwire.diagnose.logs.records import unfolded
+from thinwire.diagnose.logs.lines import clean, unfolded
 
-WORDS = (
+NOTABLE_WORDS = (
     *("error", "exception", "traceback", "fail", "warn", "fatal", "abort", "kill", "signal"),
     *("terminat", "assert", "fault", "cannot", "can't", "not ", "unable", "timeout", "timed out"),
     *("memory", "nan", "inf ", "inf,", "cancel", "no ", "invalid", "cuda", "hangup", "illegal"),
@@ -18,7 +17,7 @@ WORDS = (
 )
 """Outside an exception, only a line with one of these is compared with the rules."""
 
-_NOTABLE = re.compile("|".join(map(re.escape, WORDS)))
+_NOTABLE = re.compile("|".join(map(re.escape, NOTABLE_WORDS)))
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _TYPED = r"(?:[A-Za-z_]\w{0,60}\.){0,12}\w{0,60}?(?:Error|Exception|Interrupt)"
 _EXCEPTION = re.compile(rf"(?<![\w.'\"`])({_TYPED})(?:: |:?$)")
@@ -37,10 +36,12 @@ _MOST_FRAMES = 200
 _MOST_BODY_LINES = 12
 _MOST_WRITERS = 512
 
+_Kind = Literal["exception", "line", "warning"]
+
 
 @dataclass(kw_only=True)
 class Event:
-    kind: Literal["exception", "line", "warning"]
+    kind: _Kind
     number: int
     """The line in the log."""
     quiet_before: int
@@ -70,7 +71,7 @@ class _Writer:
     spawned_rank: int | None = None
 
 
-class Parser:
+class EventParser:
     """Feed it lines, and take events from `finished`."""
 
     def __init__(self) -> None:
@@ -87,17 +88,16 @@ class Parser:
     def feed(self, line: str) -> None:
         self.number += 1
         for each in unfolded(line):
-            self._feed(each)
+            text, rank, key = clean(each)
+            if text:
+                self._read(self._writer(key), text, rank)
 
-    def _feed(self, line: str) -> None:
-        text, rank, key = clean(line)
-        if not text:
-            return
+    def _writer(self, key: str) -> _Writer:
         if (writer := self._writers.get(key)) is None:
             if len(self._writers) >= _MOST_WRITERS:
                 self._close(self._writers.pop(next(iter(self._writers))))
             writer = self._writers[key] = _Writer()
-        self._read(writer, text, rank)
+        return writer
 
     def flush(self) -> None:
         for writer in self._writers.values():
@@ -153,23 +153,18 @@ class Parser:
             return text[match.end() :] if match[0].startswith("what") else text[match.start() :]
         if _USAGE.match(text):
             return text
-        typed = (
-            "Error" in text or "Exception" in text or "Interrupt" in text
-        ) and _EXCEPTION.search(text)
+        may_name_one = "Error" in text or "Exception" in text or "Interrupt" in text
+        typed = _EXCEPTION.search(text) if may_name_one else None
         if not writer.in_traceback:
             # NCCL's own error names follow torch's message, and belong to it.
-            starts = (
-                typed
-                and typed.start() == 0
-                and not typed[1].startswith(("Error", "Exception", "nccl"))
-            )
-            return text if starts else None
+            starts = typed and typed.start() == 0
+            return text if starts and not text.startswith(("Error", "Exception", "nccl")) else None
         # Output from another process may have run into the start of the line.
-        if typed and (
-            not self._is_source(writer, text) or text[: typed.start()].strip() in ("", "|")
-        ):
-            is_code = text.startswith("    ") and not text[: typed.start()].strip()
-            return None if is_code and writer.margin < 4 else text[typed.start() :]
+        if typed:
+            before = text[: typed.start()].strip()
+            if before in ("", "|") or not self._is_source(writer, text):
+                is_code = text.startswith("    ") and not before
+                return None if is_code and writer.margin < 4 else text[typed.start() :]
         candidates = (text, text[writer.margin :])
         return next((each for each in candidates if _OTHER_EXCEPTION.match(each)), None)
 
@@ -219,9 +214,7 @@ class Parser:
             or event.body[-1:] == ["Last error:"]
         )
 
-    def _event(
-        self, kind: Literal["exception", "line", "warning"], text: str, rank: int | None
-    ) -> Event:
+    def _event(self, kind: _Kind, text: str, rank: int | None) -> Event:
         if rank is None and "ank" in text and (match := _NAMED_RANK.search(text)):
             rank = int(match[1])
         return Event(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from thinwire.diagnose.causes import Strength
 from thinwire.diagnose.logs.clues import Clue, clue_from
-from thinwire.diagnose.logs.events import WORDS, Parser
+from thinwire.diagnose.logs.events import NOTABLE_WORDS, EventParser
 
 SURVIVED = 200
 """A job that prints so many ordinary lines after an error has outlived it."""
@@ -22,12 +22,12 @@ _KEPT_SHAPES = 100_000
 
 # Budgets are in lines parsed. Comparing an event with the rules costs as much as _MATCHING lines.
 _BUDGET_FOR_ANY_WORD = 500_000
-_BUDGET_FOR_GRAVE_WORDS = 1_100_000
+_BUDGET_FOR_FATAL_WORDS = 1_100_000
 _MATCHING = 12
 _BYTES_A_LINE = 60
 
-_WORDS = tuple(word.encode() for word in WORDS)
-_GRAVE_WORDS = (
+_NOTABLE_BYTES = tuple(word.encode() for word in NOTABLE_WORDS)
+_FATAL_WORDS = (
     b"Traceback (most",
     b"terminate called",
     b"Fatal Python",
@@ -50,16 +50,14 @@ class Scan:
 class Scanner:
     def __init__(self) -> None:
         self.remarks: list[str] = []
-        self._parser = Parser()
+        self._parser = EventParser()
         self._shapes: set[int] = set()
         self._spent = 0
         self._lead_in = b""
         self._skimmed_only = False
         # The first and the latest clues of each strength, so that noise cannot crowd out a cause.
         self._first: dict[Strength, list[Clue]] = {strength: [] for strength in Strength}
-        self._latest: dict[Strength, deque[Clue]] = {
-            each: deque(maxlen=_KEPT_CLUES) for each in Strength
-        }
+        self._latest = {strength: deque[Clue](maxlen=_KEPT_CLUES) for strength in Strength}
 
     def read(self, blocks: Iterable[bytes], rank: int | None = None) -> None:
         self._parser.rank, self._parser.number, self._parser.open_traceback = rank, 0, None
@@ -91,16 +89,16 @@ class Scanner:
     def _is_worth_parsing(self, block: bytes) -> bool:
         if self._spent > _BUDGET_FOR_ANY_WORD:
             self._skimmed_only = True
-            if self._spent > _BUDGET_FOR_GRAVE_WORDS:
+            if self._spent > _BUDGET_FOR_FATAL_WORDS:
                 return False
-            return self._parser.is_mid_traceback or any(word in block for word in _GRAVE_WORDS)
+            return self._parser.is_mid_traceback or any(word in block for word in _FATAL_WORDS)
         shapes = set(block.translate(None, b"0123456789").split(b"\n"))
         new = [shape for shape in shapes if hash(shape) not in self._shapes]
         if len(self._shapes) < _KEPT_SHAPES:
             self._shapes.update(map(hash, new))
         text = b"\n".join(new).lower()
         self._spent += len(text) // (20 * _BYTES_A_LINE) + block.count(b"\n") // 200
-        return self._parser.is_mid_traceback or any(word in text for word in _WORDS)
+        return self._parser.is_mid_traceback or any(word in text for word in _NOTABLE_BYTES)
 
     def _skip(self, block: bytes) -> None:
         self._parser.flush()

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 
+from thinwire.diagnose.advice import advice_on_missing, with_compat_advice
 from thinwire.diagnose.causes import CAUSES, NO_FAILURE, NO_KNOWN_CAUSE, Strength
-from thinwire.diagnose.compat import with_compat_advice
-from thinwire.diagnose.finding import Diagnosis, Finding, Severity, name_ranks
+from thinwire.diagnose.finding import Diagnosis, Finding, Severity, name_ranks, note
 from thinwire.diagnose.frames import describe_stack
-from thinwire.diagnose.installing import advice_on_missing
 from thinwire.diagnose.logs.clues import Clue, has_recovered
 from thinwire.diagnose.logs.scan import SURVIVED, Scan
 from thinwire.diagnose.secrets import shortened
@@ -27,20 +26,12 @@ _SLOW_WORK = re.compile(
 
 def diagnose(scan: Scan) -> Diagnosis:
     root = root_clue(scan)
-    notes = [
-        Finding.of(
-            NO_KNOWN_CAUSE,
-            [],
-            severity="note",
-            headline=remark,
-            fix="also explain its start or its end alone",
-        )
-        for remark in scan.remarks
-    ]
+    fix = "also explain its start or its end alone"
+    notes = [note(NO_KNOWN_CAUSE, [], headline=remark, fix=fix) for remark in scan.remarks]
     if root is None:
         survived = [finding_for(clue, "note") for clue in _other_causes(scan, None)]
         seen = f"{scan.lines:,} lines, and no error that ended the job"
-        return Diagnosis.of([Finding.of(NO_FAILURE, [seen], severity="note"), *survived, *notes])
+        return Diagnosis.of([note(NO_FAILURE, [seen]), *survived, *notes])
     first = finding_for(root, "warning" if root.event.kind == "warning" else "error")
     rank = root.event.rank if root.cause not in ("peer-rank-died", "slow-rank-timeout") else None
     victims = {c.event.rank for c in scan.clues if c.cause == "peer-rank-died"} - {root.event.rank}
@@ -60,8 +51,8 @@ def root_clue(scan: Scan) -> Clue | None:
     if not failures:
         clues = [c for c in clues if scan.quiet - c.event.quiet_before <= _SURVIVED_A_WARNING]
         clues = [clue for clue in clues if clue.strength >= Strength.HINT]
-    grave = [clue for clue in failures if clue.strength >= Strength.HINT]
-    since = grave[-1].event.quiet_before - SURVIVED if grave else 0
+    serious = [clue for clue in failures if clue.strength >= Strength.HINT]
+    since = serious[-1].event.quiet_before - SURVIVED if serious else 0
     recent = [clue for clue in clues if clue.event.quiet_before >= since]
     if not recent:
         return None

@@ -62,13 +62,13 @@ def run_stages(
     return outcomes
 
 
-def output_of(command: Sequence[str], deadline: float) -> str | None:
-    """What a tool prints, whatever its status. None if it is missing or hangs."""
+def output_of(command: Sequence[str], deadline: float) -> str:
+    """What a tool prints, whatever its status. Nothing if it is missing or hangs."""
     try:
         with _started(command, None) as child:
             return child.communicate(timeout=deadline)[0].decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
-        return None
+        return ""
 
 
 @contextlib.contextmanager
@@ -106,10 +106,8 @@ class _Reader:
             waited = time.monotonic() - started
             if not self._read(0.1) and self._child.poll() is not None:
                 self._read(0.1)
-                crash = Outcome(
-                    status="crashed", output=self._unread, exit_code=self._child.returncode
-                )
-                return self._ended() or crash
+                output, code = self._unread, self._child.returncode
+                return self._ended() or Outcome(status="crashed", output=output, exit_code=code)
             if waited > allowed:
                 first, second = self._stack(), self._stack()
                 if outcome := self._ended():
