@@ -8,11 +8,13 @@ import sys
 
 import pytest
 
-from support.commands import ROOT, run, thinwire
+from support.commands import ROOT, run, script, thinwire
 from thinwire.worker.metrics import latest_values
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+LEARNED = 0.5
+"""A bound on the loss of one unseeded batch. Guessing among the four classes scores 1.39."""
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +37,14 @@ def loss_in(done):
 
 def learns_with(ratio):
     def check(done):
-        assert loss_in(done) < 0.5
+        assert loss_in(done) < LEARNED
         assert float(re.search(r"([\d.]+)× fewer bytes", done.stdout)[1]) > ratio
 
     return check
 
 
 def check_ddp(done):
-    assert loss_in(done) < 0.5
+    assert loss_in(done) < LEARNED
     assert done.stderr.splitlines() == [
         "thinwire: compressing Sequential with int4, on numba kernels",
         "thinwire: Sequential: 300 steps sent 5.54 MB a rank, 7.6× fewer bytes than stock DDP",
@@ -60,7 +62,7 @@ def check_finetuning(done):
 
 
 def learns(done):
-    assert loss_in(done) < 0.5
+    assert loss_in(done) < LEARNED
 
 
 CHECKS = {
@@ -87,6 +89,18 @@ def test_the_example_runs(example):
             check(done)
 
 
+def test_the_ddp_example_learns_as_well_with_int4_as_without():
+    seeded = script("""
+        import os, runpy, torch
+        torch.manual_seed(int(os.environ["RANK"]))
+        runpy.run_path("examples/ddp.py")
+    """)
+    control, compressed = (
+        loss_in(thinwire("run", "-n", 2, *flags, seeded)) for flags in ([], ["--compress", "int4"])
+    )
+    assert compressed == pytest.approx(control, rel=0.02)
+
+
 def test_every_check_has_its_example():
     assert CHECKS.keys() <= {example.stem for example in EXAMPLES}
 
@@ -102,7 +116,7 @@ def test_every_check_has_its_example():
 )
 def test_init_works_under_every_launcher(launcher, ranks):
     done = run(sys.executable, *launcher, "examples/compress.py")
-    assert loss_in(done) < 0.5
+    assert loss_in(done) < LEARNED
     assert done.stdout.endswith(f" {ranks} ranks\n")
 
 
