@@ -8,22 +8,37 @@ import torch
 import torch.distributed as dist
 
 from thinwire.comm import membership
+from thinwire.comm.torch_internals import all_gather_single
 from thinwire.errors import ThinwireError, UsageError
 
 T = TypeVar("T")
 
+_FRAME_BYTES, _LENGTH_BYTES = 512, 8
+
 
 def gather(value: Any) -> list[Any]:
     """Every rank's value. It travels as JSON, where torch's own would use pickle."""
-    text, members = json.dumps(value).encode(), membership.current()
-    if members.size == 1:
-        return [json.loads(text)]
-    longest = torch.tensor(len(text), device="cpu")
-    dist.all_reduce(longest, dist.ReduceOp.MAX, members.cpu_group())
-    own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
-    everyone = [torch.empty_like(own) for _ in range(members.size)]
-    dist.all_gather(everyone, own, members.cpu_group())
-    return [json.loads(each.numpy().tobytes()) for each in everyone]
+    if (members := membership.current()).size == 1:
+        return [json.loads(json.dumps(value))]
+    return gather_on(members.cpu_group(), value)
+
+
+def gather_on(group: dist.ProcessGroup, value: Any) -> list[Any]:
+    """Only a value that is longer than a frame takes a second collective."""
+    text = json.dumps(value, separators=(",", ":")).encode()
+
+    def frames_of(length: int) -> list[bytes]:
+        frame = (len(text).to_bytes(_LENGTH_BYTES) + text)[:length].ljust(length)
+        own = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
+        everyone = own.new_empty(group.size(), length)
+        all_gather_single(everyone.view(-1), own, group=group)
+        return [row.tobytes() for row in everyone.numpy()]
+
+    frames = frames_of(_FRAME_BYTES)
+    longest = _LENGTH_BYTES + max(int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames)
+    if longest > _FRAME_BYTES:
+        frames = frames_of(longest)
+    return [json.loads(frame[_LENGTH_BYTES:]) for frame in frames]
 
 
 def together(action: Callable[[], T]) -> list[T]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.errors import UsageError
-from thinwire.sync.frontends.limits import require_supported_parameters
+from thinwire.sync.frontends.limits import require_supported_tensors
 from thinwire.sync.params import ParamState, Tensors, split_among
 
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
@@ -44,10 +44,10 @@ def name_parameters(
     return {name: tensor for tensor, name in names.items()}
 
 
-def params_for(named: Mapping[str, Tensor]) -> list[ParamState]:
+def params_for(named: dict[str, Tensor]) -> list[ParamState]:
     if lazy := [name for name, tensor in named.items() if nn.parameter.is_lazy(tensor)]:
         raise UsageError(f"{lazy[0]} has no shape yet; run the model once before wrapping")
-    require_supported_parameters(_Named(named))
+    require_supported_tensors(named)
     return [ParamState(name, p) for name, p in named.items() if p.requires_grad and p.numel()]
 
 
@@ -68,11 +68,3 @@ def make_buckets(params: list[ParamState]) -> list[Tensors]:
 
 def _bucket_of(members: list[ParamState]) -> Tensors:
     return split_among(members[0].tensor.new_zeros(sum(each.numel for each in members)), members)
-
-
-class _Named(nn.Module):
-    """Loose parameters as a model, for the checks that `compress()` makes."""
-
-    def __init__(self, named: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self._parameters.update(named)  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ from torch import Tensor
 from thinwire.adapters.horovod import transfers
 from thinwire.adapters.horovod.matching import Match, Request, RequestTable, by_rank
 from thinwire.adapters.horovod.transfers import Outcome
+from thinwire.comm import control
 from thinwire.errors import UsageError
 
 T = TypeVar("T")
@@ -159,7 +160,7 @@ class Coordinator:
         with self._changed:
             requests, self._unannounced = self._unannounced, []
             self._announced = self._state()
-        everyone = transfers.gather_json([requests, *self._announced], self._group)
+        everyone = control.gather_on(self._group, [requests, *self._announced])
         self._rounds += 1
         table = self._table
         for rank, (asked, ticket, _) in enumerate(everyone):

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from thinwire.adapters.horovod.collector import GradientCollector
 from thinwire.adapters.horovod.coordinator import Coordinator
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
-from thinwire.adapters.horovod.transfers import gather_json
-from thinwire.comm import membership
+from thinwire.comm import control, membership
 from thinwire.errors import UsageError
 from thinwire.worker import job
 
@@ -34,7 +33,8 @@ class Session:
         self._pid = os.getpid()
         self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         host = socket.gethostname()
-        hosts, local_ranks = zip(*gather_json([host, self.local_rank], self._group), strict=True)
+        everyone = control.gather_on(self._group, [host, self.local_rank])
+        hosts, local_ranks = zip(*everyone, strict=True)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(host))
         self.cross_rank = local_ranks[: self.members.rank].count(self.local_rank)
         self.cross_size = local_ranks.count(self.local_rank)

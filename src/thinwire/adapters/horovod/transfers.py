@@ -1,16 +1,14 @@
 """Move the data of a matched collective, between CPU tensors over gloo."""
 
-import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.adapters.horovod.matching import Match, Request
-from thinwire.adapters.packing import tensor_of
 from thinwire.comm.torch_internals import all_gather_single
 
 _REDUCTIONS = {
@@ -20,9 +18,6 @@ _REDUCTIONS = {
     "Max": dist.ReduceOp.MAX,
     "Product": dist.ReduceOp.PRODUCT,
 }
-_FRAME_BYTES = 512
-"""Enough for a few requests, so that most rounds of negotiation are one collective."""
-_LENGTH_BYTES = 8
 
 
 class Outcome(NamedTuple):
@@ -48,24 +43,6 @@ def start(match: Match, own: Tensor | None, group: dist.ProcessGroup) -> Finish:
         work = dist.broadcast(_bytes_of(own), first.root, group, async_op=True)
         return _after(work, lambda: Outcome(own, []))
     return (_allgather if first.kind == "allgather" else _alltoall)(match, own, group)
-
-
-def gather_json(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    """Every rank's value. Only a long one takes a second collective."""
-    text = json.dumps(value, separators=(",", ":")).encode()
-    framed = len(text).to_bytes(_LENGTH_BYTES) + text
-    frames = _gather_bytes(framed, _FRAME_BYTES, group)
-    ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames]
-    if max(ends) > _FRAME_BYTES:
-        frames = _gather_bytes(framed, max(ends), group)
-    return [json.loads(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
-
-
-def _gather_bytes(own: bytes, length: int, group: dist.ProcessGroup) -> list[bytes]:
-    sent = tensor_of(own[:length].ljust(length))
-    rows = sent.new_empty(group.size(), length)
-    all_gather_single(rows.view(-1), sent, group=group)
-    return [row.tobytes() for row in rows.numpy()]
 
 
 def _allreduce(request: Request, own: Tensor, group: dist.ProcessGroup) -> Finish:

@@ -46,7 +46,11 @@ def require_supported_parameters(model: nn.Module) -> None:
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if is_table and module.sparse and module.weight.requires_grad:
             raise UsageError(f"{name or 'the model'}: {SPARSE_GRADIENTS}")
-    trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    require_supported_tensors(dict(model.named_parameters()))
+
+
+def require_supported_tensors(named: dict[str, torch.Tensor]) -> None:
+    trainable = {name: param for name, param in named.items() if param.requires_grad}
     for name, param in trainable.items():
         if param.is_complex():
             raise UsageError(f"{name} is complex; store it as real, with torch.view_as_real")
