@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text through Trainer, in full or with LoRA, for `thinwire compare`.
 
-The text is the Python documentation that comes with the interpreter. docs/benchmarks.md has the
+The text is the Python documentation that comes with the interpreter. docs/internals/benchmarks.md has the
 commands that compare methods with it.
 
 thinwire run -n 2 examples/compare_finetuning.py --method thin --lora --steps 4 --held-out 4

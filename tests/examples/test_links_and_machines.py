@@ -81,7 +81,7 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
     for wanted in ("dense", "int4", "dense"):
         steps = 0
         while steps < 5 or wire.stats().method != wanted:
-            time.sleep(0.3)
+            time.sleep(0.3)  # Its computing. A dense exchange takes 0.56 s at 15 Mbit/s.
             step(model, optimizer)
             steps += 1
         with open(f"reached-{job.rank}", "a") as file:

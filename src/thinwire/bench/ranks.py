@@ -123,11 +123,12 @@ class Job:
                     diagnosis, text = message, render(message, colour=takes_colour(sys.stderr))
                     _raise_if_full(self.folder, text)
                     if text != shown:
-                        print(f"\n{(shown := text)}\n", file=sys.stderr)
+                        print(f"\n{text}\n", file=sys.stderr)
+                        shown = text
                 case 0:
                     return
-                case status:
-                    raise JobFailed(_cause(diagnosis) if diagnosis else f"exit status {status}")
+                case _:
+                    raise JobFailed(_cause(diagnosis) if diagnosis else "its launcher has died")
 
     def _be_agent(self, agent: Agent, pipe: Connection, parents_ends: Sequence[Connection]) -> None:
         os.setsid()  # Ctrl-C is for the parent alone.
@@ -185,12 +186,13 @@ def _stop_when_closed(pipe: Connection) -> None:
 
 
 def _messages(pipes: Sequence[Connection], poll: Callable[[], None]) -> Iterator[object]:
+    """An agent sends diagnoses and errors, and last its exit status. None says that it is gone."""
     while True:
         ready = wait(pipes, _POLL_SECONDS)
         try:
             yield from (pipe.recv() for pipe in pipes if pipe in ready)
         except EOFError:
-            raise ThinwireError("a launcher has died") from None
+            yield None
         if not ready:
             poll()
 

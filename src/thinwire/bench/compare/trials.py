@@ -47,10 +47,12 @@ class TrialRunner:
         def check() -> None:
             poll()
             if time.monotonic() > deadline:
-                raise JobFailed(f"it was still running after --timeout {self.timeout:g} s")
+                raise JobFailed
 
         with (
-            tempfile.TemporaryDirectory("", "scratch-", folder.absolute(), True) as name,
+            tempfile.TemporaryDirectory(
+                prefix="scratch-", dir=folder.absolute(), ignore_cleanup_errors=True
+            ) as name,
             # The score is read before secrets are hidden, so this file has no name.
             tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output,
         ):
@@ -75,6 +77,8 @@ class TrialRunner:
                 job.run(agents, check)
             except JobFailed as error:
                 failure = str(error)
+                if time.monotonic() > deadline:  # Another machine may have noticed first.
+                    failure = f"it was still running after --timeout {self.timeout:g} s"
             output.seek(0)
             samples = list(filter(None, map(_samples, measuring.sample_files(scratch))))
             yield Measurements(failure, samples, output.read(), scratch)
