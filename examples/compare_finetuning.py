@@ -1,7 +1,7 @@
 """Fine-tune distilgpt2 on a text through Trainer, in full or with LoRA, for `thinwire compare`.
 
-The text is the Python documentation that comes with the interpreter. docs/internals/benchmarks.md has the
-commands that compare methods with it.
+The text is the Python documentation that comes with the interpreter. The commands that compare
+methods with it are in docs/internals/benchmarks.md.
 
 thinwire run -n 2 examples/compare_finetuning.py --method thin --lora --steps 4 --held-out 4
 """

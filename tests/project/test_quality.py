@@ -1,4 +1,4 @@
-"""The judge behind `make quality`."""
+"""How `make quality` decides whether a method passes."""
 
 import math
 
