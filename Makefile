@@ -4,7 +4,10 @@ JOBS := tests/launch tests/bench
 RECIPES := tests/recipes tests/translate tests/caption tests/robot
 TRITON := tests/kernels/test_codec_contract.py tests/kernels/test_picks.py tests/gpu
 
-.PHONY: setup demo test test-triton test-gpu jobs recipes examples soak quality lint docs
+.PHONY: setup check demo test test-triton test-gpu jobs recipes examples soak quality lint docs
+
+# The suites each use every core, and some of their tests have time limits.
+.NOTPARALLEL:
 
 setup: .venv/.installed
 
@@ -12,6 +15,8 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[image,translate,caption,robot,dev]'
 	touch $@
+
+check: lint docs test test-triton jobs recipes examples
 
 demo: setup
 	$(BIN)/thinwire demo
@@ -48,4 +53,4 @@ lint: setup
 	$(BIN)/lint-imports
 
 docs: setup
-	$(BIN)/python docs/make_causes.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
