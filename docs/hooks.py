@@ -1,28 +1,43 @@
-"""MkDocs calls this as it builds the site, to append all `--help` to the page of commands."""
+"""MkDocs calls this as it builds the site, to append what the code says to three pages."""
 
 import contextlib
 import io
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import Field
+from typing import Any
 from unittest import mock
 
 from mkdocs.structure.pages import Page
 
 from thinwire.cli.main import COMMANDS, main
+from thinwire.diagnose.causes import GROUPS, NO_FAILURE, Cause
+from thinwire.sync.methods import METHODS
+from thinwire.sync.methods.coded import Coded
+from thinwire.sync.methods.options import options_of, spell
+
+_MESSAGES_SHOWN = 5
+_CAUSE_HEADINGS = {
+    "devices": "GPUs",
+    "packages": "Packages",
+    "processes": "Processes, data and limits",
+    "ranks": "Ranks and the network",
+    "training": "Training and checkpoints",
+}
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
-    if page.file.src_uri != "reference/commands.md":
-        return markdown
-    return "\n".join([markdown, *(section for name in COMMANDS for section in _sections(name))])
+    generate = GENERATED.get(page.file.src_uri)
+    return "\n".join([markdown, *generate()]) if generate else markdown
 
 
-def _sections(command: str) -> Iterator[str]:
-    text = _help(command)
-    yield f"## thinwire {command}\n\n```text\n{text}```\n"
-    for action in _actions(text):
-        yield f"### thinwire {command} {action}\n\n```text\n{_help(command, action)}```\n"
+def _commands() -> Iterator[str]:
+    for command in COMMANDS:
+        text = _help(command)
+        yield f"## thinwire {command}\n\n```text\n{text}```\n"
+        for action in _actions(text):
+            yield f"### thinwire {command} {action}\n\n```text\n{_help(command, action)}```\n"
 
 
 def _actions(text: str) -> list[str]:
@@ -45,3 +60,56 @@ def _help(*words: str) -> str:
     if status:
         raise RuntimeError(f"`thinwire {' '.join(words)} --help` failed")
     return output.getvalue()
+
+
+def _causes() -> Iterator[str]:
+    for group, causes in GROUPS.items():
+        yield f"## {_CAUSE_HEADINGS[group]}\n"
+        yield from (_cause(name, cause) for name, cause in causes.items())
+
+
+def _cause(name: str, cause: Cause) -> str:
+    patterns = (*cause.signs, *cause.hints, *cause.symptoms)
+    texts = (each.partition(" @ ")[0].strip("^$ ").replace("*", "...") for each in patterns)
+    messages = list(dict.fromkeys(texts))[:_MESSAGES_SHOWN]
+    lines = [f"### {name}", "", _sentence(cause.title)]
+    if cause.likely:
+        lines[-1] += f" Likely cause: {cause.likely}."
+    if name == NO_FAILURE:
+        lines[-1] += " Healthy runs print messages such as these."
+    if messages:
+        lines += ["", "```text", *messages, "```"]
+    advice, _, command = cause.fix.partition("\n")
+    lines += ["", f"**Try:** {advice}" + ("" if command else ".")]
+    return "\n".join([*lines, *(["", f"  {command}"] if command else []), ""])
+
+
+def _sentence(text: str) -> str:
+    is_name = text.startswith(("torch", "thinwire"))
+    return f"{text if is_name else text[0].upper() + text[1:]}."
+
+
+def _methods() -> Iterator[str]:
+    shared = options_of(Coded)
+    for name, method in METHODS.items():
+        yield f"- **`{name}`** (`{method.__name__}`). {method.__doc__}"
+        yield from (f"    {_option(field)}" for field in options_of(method) if field not in shared)
+    others = [f"`{name}`" for name, method in METHODS.items() if not issubclass(method, Coded)]
+    yield (
+        "\n## Shared options\n\n"
+        f"Every method except {', '.join(others[:-1])} and {others[-1]} also takes these options, "
+        "which choose its [memory](baselines.md#memories) and [exchange](baselines.md#exchanges):\n"
+    )
+    yield from map(_option, shared)
+
+
+def _option(field: Field[Any]) -> str:
+    setting = field.name if field.default is None else f"{field.name}={spell(field.default)}"
+    return f"- `{setting}`: {field.metadata['meaning']}"
+
+
+GENERATED = {
+    "reference/commands.md": _commands,
+    "reference/causes.md": _causes,
+    "reference/methods.md": _methods,
+}

@@ -14,6 +14,7 @@ from thinwire.cli.main import COMMANDS
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+GENERATED = runpy.run_path(str(DOCS / "hooks.py"))["GENERATED"]
 
 
 def read(page):
@@ -51,17 +52,11 @@ def test_commands_use_flags_that_exist():
         assert all(word in known for word in words if word.startswith("--")), words
 
 
-@pytest.mark.parametrize("script", ["make_causes.py", "make_methods.py"])
-def test_generated_pages_are_current(script):
-    maker = runpy.run_path(str(DOCS / script))
-    assert read(maker["PAGE"]) == maker["page"](), "run `make docs`"
-
-
 def test_the_reference_has_every_public_name():
     api = read(DOCS / "reference/api.md")
     assert set(thinwire.__all__) == set(re.findall(r"(?m)^::: thinwire\.(\w+)$", api))
-    words = re.findall(r"\w+", api + read(DOCS / "reference/methods.md"))
-    assert set(thinwire.methods.__all__) <= set(words)
+    classes = re.findall(r"\(`(\w+)`\)", "\n".join(GENERATED["reference/methods.md"]()))
+    assert set(thinwire.methods.__all__) <= {*classes, *re.findall(r"\w+", api)}
 
 
 def test_the_reference_has_every_command():
@@ -73,7 +68,10 @@ def test_the_reference_has_every_command():
 def test_links_lead_somewhere(page):
     """As GitHub shows the pages. MkDocs checks the built site, which lacks the README."""
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
-        text = (page.parent / name if name else page).read_text(errors="replace")  # Or a GIF.
+        target = (page.parent / name if name else page).resolve()
+        text = target.read_text(errors="replace")  # Or a GIF.
+        if DOCS in page.parents and target in [DOCS / each for each in GENERATED]:
+            continue  # Its headings exist only in the built site.
         headings = [re.sub(r"[^\w -]", "", line).strip() for line in re.findall("(?m)^#.*", text)]
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
     for path in re.findall(r"\b(?:examples|scripts)/\w+\.\w+", read(page)):
