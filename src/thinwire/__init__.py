@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from thinwire.codecs.custom import Codec
     from thinwire.data.cache.mapping import cached_map
     from thinwire.data.loader import DataLoader
-    from thinwire.launch.options import Launch
+    from thinwire.launch.config.options import Launch
     from thinwire.launch.relaunch import needs_launcher, relaunch
     from thinwire.sync.compress import compress
     from thinwire.sync.stats import Stats
@@ -61,7 +61,7 @@ _HOMES = {
     "Codec": "codecs.custom",
     "DataLoader": "data.loader",
     "Job": "worker.job",
-    "Launch": "launch.options",
+    "Launch": "launch.config.options",
     "Metrics": "worker.metrics",
     "Stats": "sync.stats",
     "Wire": "sync.wire",

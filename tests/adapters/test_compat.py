@@ -12,7 +12,7 @@ from support.jobs import fails
 from support.trees import write
 from thinwire.diagnose.frames import Frame
 from thinwire.launch.in_rank.compat import Aliases
-from thinwire.launch.supervision.status import Collective, Status
+from thinwire.launch.monitoring.status import Collective, Status
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

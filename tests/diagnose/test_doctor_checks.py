@@ -11,7 +11,7 @@ from support import trees
 from support.trees import CPU, CUDA_13, ROCM, gpu, installed, write
 from thinwire.diagnose.doctor.examination import run_checks
 from thinwire.diagnose.doctor.hardware_checks import check_architectures, visible_count
-from thinwire.diagnose.doctor.machine import kills_for_memory
+from thinwire.diagnose.doctor.machine import oom_kills
 from thinwire.diagnose.doctor.project import examine_project
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
@@ -120,9 +120,9 @@ def test_visibility_lists_and_architecture_lists():
 
 def test_the_kernels_count_of_kills():
     write(".", {"proc/self/cgroup": "4:memory:/job\n", "proc/vmstat": "oom_kill 9\n"})
-    assert kills_for_memory(Path()) == 9
+    assert oom_kills(Path()) == 9
     write(".", {"sys/fs/cgroup/memory/job/memory.oom_control": "oom_kill_disable 0\noom_kill 2\n"})
-    assert kills_for_memory(Path()) == 2
+    assert oom_kills(Path()) == 2
 
 
 def vision(version, needs):

@@ -16,7 +16,7 @@ from thinwire.diagnose.causes import CAUSES, RULES, Strength
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.finding import Diagnosis, name_ranks
 from thinwire.diagnose.logs import reading, scan
-from thinwire.diagnose.logs.verdict import diagnose
+from thinwire.diagnose.logs.root_cause import diagnose
 from thinwire.diagnose.render import render
 from thinwire.diagnose.secrets import redact
 

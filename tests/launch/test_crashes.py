@@ -8,11 +8,11 @@ import pytest
 
 from support.commands import in_process, script, thinwire
 from support.jobs import PLAIN, diagnosis_in, fails
-from thinwire.diagnose.doctor.machine import kills_for_memory
+from thinwire.diagnose.doctor.machine import oom_kills
 from thinwire.launch.monitoring.exit_cause import cause_of_exit
+from thinwire.launch.monitoring.status import Status
 from thinwire.launch.processes.links import RankLink
-from thinwire.launch.supervision.status import Status
-from thinwire.worker.scratch import RankFolder
+from thinwire.worker.rank_folder import RankFolder
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -72,7 +72,7 @@ def test_the_root_cause_is_shown_once_and_victims_get_a_line():
         ("import ctypes; ctypes.string_at(0)", "native-crash", "train.py:12 in __getitem__"),
         (
             "os.kill(os.getpid(), signal.SIGKILL)",
-            "killed-by-signal" if kills_for_memory() is not None else "host-oom",
+            "killed-by-signal" if oom_kills() is not None else "host-oom",
             "signal 9",
         ),
     ],

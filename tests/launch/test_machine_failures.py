@@ -9,7 +9,7 @@ import pytest
 from support.commands import THINWIRE, eventually, finish, hosts_or_skip, started
 from support.jobs import PLAIN, diagnosis_in, job
 from thinwire.bench.ranks import free_port
-from thinwire.launch.network import can_reach
+from thinwire.launch.rendezvous.network import can_reach
 from thinwire.launch.rendezvous.nodes import Node, compare_nodes
 
 pytestmark = pytest.mark.usefixtures("workdir")

@@ -12,7 +12,7 @@ from support.commands import eventually, finish
 from support.forked import Job
 from support.jobs import job, linked_ranks
 from support.training import SAMPLES, Training
-from thinwire.launch import network
+from thinwire.launch.rendezvous import network
 from thinwire.worker.agent_link import MembershipChange
 from thinwire.worker.stores import serve_store
 

@@ -17,9 +17,9 @@ from support.forked import Job
 from support.jobs import PLAIN, job
 from thinwire.bench.ranks import free_port
 from thinwire.diagnose.finding import Diagnosed
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.rendezvous.elastic import elastic_membership
-from thinwire.launch.rendezvous.meeting import Meeting
+from thinwire.launch.rendezvous.handler import Rendezvous
 from thinwire.worker import identity
 from thinwire.worker.stores import names_only_loopback
 
@@ -52,12 +52,12 @@ def test_an_elastic_job_listens_on_loopback_and_turns_a_stranger_away(monkeypatc
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     before, port = listening(), free_port()
     launch = Launch(nnodes="2", rdzv_backend="c10d", rdzv_endpoint=f"localhost:{port}")
-    host = Meeting(launch, int, identity.named("ours"))
+    host = Rendezvous(launch, int, identity.named("ours"))
     with pytest.raises(Diagnosed, match="another job"):
-        Meeting(launch, int, identity.named("theirs"))
-    meetings = [host, Meeting(launch, int, identity.named("ours"))]
+        Rendezvous(launch, int, identity.named("theirs"))
+    meetings = [host, Rendezvous(launch, int, identity.named("ours"))]
     with ThreadPoolExecutor() as pool:
-        assert {met.rank for met in pool.map(Meeting.next_rendezvous, meetings)} == {0, 1}
+        assert {met.rank for met in pool.map(Rendezvous.next_rendezvous, meetings)} == {0, 1}
     assert {address for address, _ in listening() - before} == {"127.0.0.1"}
     assert all([meeting.shutdown() for meeting in meetings])  # noqa: C419
 

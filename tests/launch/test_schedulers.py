@@ -12,8 +12,8 @@ import torch
 import thinwire
 from support.commands import hosts_or_skip, in_process, run
 from thinwire.cli.parsing import parse
-from thinwire.launch.options import Launch, inside_a_job
-from thinwire.launch.rendezvous import meeting
+from thinwire.launch.config.options import Launch, inside_a_job
+from thinwire.launch.rendezvous import handler
 from thinwire.worker import job
 from thinwire.worker.schedulers import adopt_place
 
@@ -199,7 +199,7 @@ def test_a_pod_waits_for_its_masters_name(monkeypatch, capsys):
         socket, "getaddrinfo", mock.Mock(side_effect=[*[unknown] * 3, found, found])
     )
     with pytest.raises(thinwire.UsageError, match="does not resolve"):
-        meeting._own_addresses(launch)
+        handler._own_addresses(launch)
     monkeypatch.setenv("PET_NNODES", "2")
-    assert meeting._own_addresses(launch) == ("127.0.0.1", None)
+    assert handler._own_addresses(launch) == ("127.0.0.1", None)
     assert capsys.readouterr().err.count("waiting up to 600 s for the name 'job-master-0'") == 1

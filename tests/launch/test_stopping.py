@@ -12,7 +12,7 @@ from thinwire.bench.ranks import free_port
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
 from thinwire.launch.processes.links import RankLink
 from thinwire.launch.supervision.shutdown import RemainingProcesses
-from thinwire.worker.scratch import RankFolder
+from thinwire.worker.rank_folder import RankFolder
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -141,7 +141,7 @@ def test_a_file_is_replaced_whole_or_not_at_all():
 
 
 def test_progress_in_a_log_is_plain_lines(monkeypatch, capsys):
-    monkeypatch.setattr("thinwire.data.progress_bar._SECONDS_BETWEEN_PLAIN_LINES", -1)
+    monkeypatch.setattr("thinwire.basics.progress_bar._SECONDS_BETWEEN_PLAIN_LINES", -1)
     with console.progress_bar("reading", 2000, done=1000) as advance:
         advance(1)
         advance(2, "[b]\x1b")

@@ -83,7 +83,7 @@ def _await(processes, grace):
 def _be_a_rank(folder, rank, ranks, call):
     import torch.distributed as dist
 
-    from thinwire.launch import network
+    from thinwire.launch.rendezvous import network
 
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):

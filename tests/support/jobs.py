@@ -6,9 +6,9 @@ import textwrap
 from pathlib import Path
 
 from support.commands import script, started, thinwire
-from thinwire.launch import network
 from thinwire.launch.in_rank import bootstrap
 from thinwire.launch.processes.links import RankLinks
+from thinwire.launch.rendezvous import network
 
 PLAIN = "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n"
 _IMPORT = "import gc; gc.disable(); import torch, torch.distributed as dist; gc.freeze()\n"

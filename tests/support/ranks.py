@@ -83,7 +83,7 @@ def _serve(pipe, folder, rank, count):
     import torch.distributed as dist
 
     import thinwire
-    from thinwire.launch import network
+    from thinwire.launch.rendezvous import network
 
     os.environ["GLOO_SOCKET_IFNAME"] = network.interface_with(network.LOOPBACK)
     store, timeout = dist.FileStore(f"{folder}/store", count), timedelta(seconds=_PATIENCE_SECONDS)

@@ -20,7 +20,7 @@ from typing import Annotated
 from tyro.conf import arg
 
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch import network
+from thinwire.launch.rendezvous import network
 from thinwire.terminal import say
 
 MAX_HOSTS = 64

@@ -27,9 +27,9 @@ from thinwire.bench.links import Host
 from thinwire.diagnose.finding import Diagnosis
 from thinwire.diagnose.render import render
 from thinwire.errors import ThinwireError
-from thinwire.launch import network
 from thinwire.launch.agent import run_ranks
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous import network
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.terminal import survive_any_encoding, takes_colour
 

@@ -16,7 +16,7 @@ from thinwire.basics.cores import usable_cores
 from thinwire.basics.factories import import_named
 from thinwire.cli.parsing import parse
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.options import MAX_RANKS_PER_MACHINE
+from thinwire.launch.config.options import MAX_RANKS_PER_MACHINE
 from thinwire.recipes.options import require_positive
 from thinwire.terminal import plain, say
 
@@ -100,9 +100,9 @@ def _open(name: str) -> Any:
 
 
 def _inspect(dataset: Any, options: CheckData) -> "Inspection":
+    from thinwire.basics.progress_bar import progress_bar
     from thinwire.data.bad_samples.inspection import inspect
     from thinwire.data.bad_samples.scanning import Scanned, Scanning, scan
-    from thinwire.data.progress_bar import progress_bar
 
     work = Scanning(dataset, options.classes, options.ignore_label)
     workers = usable_cores() if options.workers is None else options.workers

@@ -17,7 +17,7 @@ from thinwire.cli.parsing import parse
 from thinwire.diagnose.finding import Diagnosed
 from thinwire.diagnose.render import render
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.script import command_for
 from thinwire.terminal import plain, say, table
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import tyro
 
 from thinwire.errors import UsageError
-from thinwire.launch.defaults import flags_from_environment
-from thinwire.launch.options import Launch
+from thinwire.launch.config.defaults import flags_from_environment
+from thinwire.launch.config.options import Launch
 from thinwire.terminal import plain
 
 T = TypeVar("T")

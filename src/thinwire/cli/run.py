@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 
 from thinwire.cli.parsing import parse
 from thinwire.errors import UsageError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.script import command_for, run_script
 
 _HOSTS = (
@@ -67,7 +67,9 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
         flag, equals, _ = word.replace("_", "-").partition("=")
         if flag not in takes_value:
             if advice := _HOROVODRUN_FLAGS.get(flag.rstrip("0123456789")):
-                raise UsageError(f"{flag} is horovodrun's flag; {advice}. See docs/migration.md")
+                raise UsageError(
+                    f"{flag} is horovodrun's flag; {advice}. See docs/guides/migration.md"
+                )
             longer = [known for known in takes_value if known.startswith(flag)]
             close = longer or get_close_matches(flag, takes_value)
             guesses = f"did you mean {close[0]}? " if close else ""

@@ -4,7 +4,7 @@
 from thinwire.codecs.base import Codec, CodecCall
 from thinwire.codecs.quantisers import Blocks, Halves
 from thinwire.codecs.signs import NormSigns, ScaledSigns, SignMeans, Vote
-from thinwire.codecs.sparse import AtRandom, Largest, Reaching, TailMeans
+from thinwire.codecs.sparse import AboveThreshold, AtRandom, Largest, TailMeans
 from thinwire.codecs.tiled import TileCosines, TileLargest
 from thinwire.codecs.unbiased import NormLevels, Powers, Ternary
 from thinwire.codecs.uneven import Decades, Quantiles, Tiers

@@ -36,7 +36,7 @@ class Codec(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plugged(Composed):
+class UserCodec(Composed):
     """A user's codec as one of ours. Its message is the sender's rank, then its tensors."""
 
     codec: Codec

@@ -75,7 +75,7 @@ class AtRandom(Composed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reaching(Composed):
+class AboveThreshold(Composed):
     """Every entry whose magnitude reaches the threshold, exactly."""
 
     threshold: float

@@ -124,7 +124,7 @@ class DataLoader(data.DataLoader[T_co]):
         pipeline = self._pipeline
         try:
             while loop is pipeline.loops.current:
-                if (step := pipeline._next_step()) is None:
+                if (step := pipeline.next_step()) is None:
                     pipeline.end_epoch()
                     return
                 yield step.batch

@@ -17,7 +17,6 @@ from torch.utils import data
 
 from thinwire.basics.randomness import derive_seed
 from thinwire.comm import membership
-from thinwire.data import presence
 from thinwire.data.bad_samples.tracking import BadSamples
 from thinwire.data.batches.fetching import Fetcher
 from thinwire.data.batches.indexed import IndexedSource
@@ -29,7 +28,7 @@ from thinwire.data.epochs.position import FORMAT, Plan, Position, Step, upgraded
 from thinwire.data.order.default_seed import Seed
 from thinwire.data.order.sampling import Order, generators_of, size_of
 from thinwire.data.order.sharding import Share
-from thinwire.data.ranks import checks
+from thinwire.data.ranks import checks, store
 from thinwire.data.ranks.padding import padded
 from thinwire.data.ranks.peers import Peers
 from thinwire.data.workers.pool import Pool, start_pool
@@ -102,7 +101,7 @@ class Pipeline:
             items = max(items, peers.most_items)
         return self._share(peers.is_own or peers.is_alone).steps(items)
 
-    def _next_step(self) -> Step | None:
+    def next_step(self) -> Step | None:
         """Supervision knows by this name that a rank is waiting for a batch."""
         if self._refusal:
             raise UsageError(self._refusal)
@@ -208,7 +207,7 @@ class Pipeline:
             self._refuse(earlier_size, "the ranks that have joined do not know its position")
         elif not is_divisible or (size < earlier_size and peers.is_own and is_in_use):
             self._refuse(earlier_size, "each rank has data or a sampler of its own")
-        presence.report()
+        store.report()
         self.bad_samples.share_as(peers.name)
         self._guessed_length = None
         if peers.have_met:

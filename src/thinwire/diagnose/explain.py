@@ -17,8 +17,8 @@ from thinwire.diagnose.logs.reading import (
     blocks,
     open_log,
 )
+from thinwire.diagnose.logs.root_cause import diagnose
 from thinwire.diagnose.logs.scan import Scan, Scanner
-from thinwire.diagnose.logs.verdict import diagnose
 from thinwire.errors import ThinwireError, UsageError
 
 RUN_FORMAT = 1

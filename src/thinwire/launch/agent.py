@@ -19,14 +19,14 @@ from thinwire.diagnose.explain import RUN_FOLDER_VARIABLE
 from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
+from thinwire.launch.config.options import Launch
+from thinwire.launch.config.variables import ATTEMPT_VARIABLE
 from thinwire.launch.in_rank import bootstrap
 from thinwire.launch.monitoring.exit_cause import PREEMPTED
-from thinwire.launch.options import Launch
-from thinwire.launch.rendezvous.meeting import Meeting
+from thinwire.launch.rendezvous.handler import Rendezvous
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.stop_requests import StopRequests
 from thinwire.launch.supervision.supervisor import Supervisor
-from thinwire.launch.variables import ATTEMPT_VARIABLE
 from thinwire.terminal import say, takes_colour
 from thinwire.worker import identity
 
@@ -86,11 +86,11 @@ class _Agent(LocalElasticAgent):
     ) -> None:
         self._end_leftovers = end_leftovers
         self._launch, self._folder, self._streams = launch, folder, _Streams()
-        self._meeting = Meeting(launch, folder.next_attempt, _identify(launch, command))
+        self._handler = Rendezvous(launch, folder.next_attempt, _identify(launch, command))
         spec = WorkerSpec(
             role=launch.role,
             local_world_size=local_ranks(launch),
-            rdzv_handler=self._meeting,
+            rdzv_handler=self._handler,
             entrypoint=command[0],
             # Elastic treats arguments as templates, and would turn "$$" into "$".
             args=tuple(argument.replace("$", "$$") for argument in command[1:]),
@@ -115,7 +115,7 @@ class _Agent(LocalElasticAgent):
             leaves_alone = self._launch.is_elastic  # The job goes on without this machine.
         finally:
             if self._store_answers and not leaves_alone:
-                self._meeting.shutdown()
+                self._handler.shutdown()
         if self._status == 0:
             self._folder.end_well()
         if not self._store_answers:
@@ -125,18 +125,18 @@ class _Agent(LocalElasticAgent):
         return self._status
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        if self._meeting.warnings and not self._attempt:
-            text = render(Diagnosis.of(self._meeting.warnings), colour=takes_colour(sys.stderr))
+        if self._handler.warnings and not self._attempt:
+            text = render(Diagnosis.of(self._handler.warnings), colour=takes_colour(sys.stderr))
             print(text, file=sys.stderr)
         ranks = [worker.global_rank for worker in worker_group.workers]
-        supervisor = Supervisor(self._launch, self._folder, self._meeting, ranks, self._requests)
+        supervisor = Supervisor(self._launch, self._folder, self._handler, ranks, self._requests)
         os.environ.update({**supervisor.links.environment, ATTEMPT_VARIABLE: str(self._attempt)})
         os.environ[RUN_FOLDER_VARIABLE] = str(self._folder.path.absolute())
         self._attempt += 1
         for name in self._interface_variables:
             # To NCCL a bare name is a prefix, so eth1 would also select eth10.
             exact = "=" if name.startswith("NCCL") else ""
-            os.environ[name] = exact + self._meeting.interface
+            os.environ[name] = exact + self._handler.interface
         if self._under_nohup:
             os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGQUIT"
         self._streams.paths = supervisor.output.paths
@@ -186,7 +186,7 @@ class _Agent(LocalElasticAgent):
             self._remaining_restarts = 0
         left, allowed = self._remaining_restarts, self._launch.max_restarts
         closing = [f"Starting again (restart {allowed - left + 1} of {allowed})."] if left else []
-        findings = [*diagnosis.findings, *self._meeting.warnings]
+        findings = [*diagnosis.findings, *self._handler.warnings]
         self._folder.report(Diagnosis(diagnosis.cause, diagnosis.rank, findings), *closing)
         return RunResult(WorkerState.FAILED)
 

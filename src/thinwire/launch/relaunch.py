@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from thinwire.launch.options import Launch, inside_a_job
+from thinwire.launch.config.options import Launch, inside_a_job
 
 _FOR_RANKS = ("compress", "run_dir")
 """The flags that do not need a launcher."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from thinwire.errors import UsageError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.import_watchdog import watched_import
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thinwire.worker.scratch import RankFolder
+from thinwire.worker.rank_folder import RankFolder
 
 VERSION = 1
 

@@ -11,7 +11,7 @@ from types import TracebackType
 
 from thinwire.diagnose.secrets import redact
 from thinwire.worker.agent_link import tell_agent
-from thinwire.worker.scratch import STACK_SIGNAL, RankFolder
+from thinwire.worker.rank_folder import STACK_SIGNAL, RankFolder
 
 
 def answer_stack_requests(folder: RankFolder) -> None:

@@ -109,9 +109,9 @@ def _report_presence() -> None:
     """For loaders on other ranks, in a script that starts its own process group."""
     groups = sys.modules.get("torch.distributed.distributed_c10d")
     if groups and groups.is_initialized():
-        from thinwire.data import presence
+        from thinwire.data.ranks import store as job_store
 
-        presence.report()
+        job_store.report()
 
 
 def _stack(innermost: FrameType) -> list[tuple[str, int, str]]:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from thinwire.comm import control, membership
-from thinwire.data import presence
+from thinwire.data.ranks import store as job_store
 from thinwire.errors import UsageError, warn
 from thinwire.worker.joining import join_store, keep_collectives_on_loopback
 from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
@@ -118,7 +118,7 @@ def join(timeout: timedelta | None) -> Job:
         sharing = 1 if place and place.has_own_gpus else whole_number("LOCAL_WORLD_SIZE", 1)
         _start_group(choose_backend(gpus, sharing), place.job if place else "", timeout)
         atexit.register(_leave_group)
-    presence.report()
+    job_store.report()
     return Job(membership.current(), local_rank, device)
 
 

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from thinwire.comm import membership
 from thinwire.worker.agent_link import AgentLink, MembershipChange, tell_agent
-from thinwire.worker.scratch import FIRST_LOCAL_RANK_VARIABLE
+from thinwire.worker.rank_folder import FIRST_LOCAL_RANK_VARIABLE
 from thinwire.worker.steps import StepCounter
 
 

@@ -27,7 +27,7 @@ from thinwire.bench.links import LinkFlags
 from thinwire.data.cache.libraries import thinwire_digest
 from thinwire.diagnose.secrets import redact
 from thinwire.errors import ThinwireError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.terminal import in_bytes, say
 
 RunTrial = Callable[[Trial, Path], Outcome]

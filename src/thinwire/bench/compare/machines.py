@@ -22,8 +22,8 @@ from thinwire.bench.compare.trials import TrialRunner
 from thinwire.bench.ranks import Agent, free_port
 from thinwire.data.cache.fingerprints import hashed
 from thinwire.errors import ThinwireError
-from thinwire.launch.options import Launch
-from thinwire.launch.rendezvous.meeting import Meeting
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous.handler import Rendezvous
 from thinwire.terminal import say
 
 _SILENCE_SECONDS = 30
@@ -38,21 +38,21 @@ class Machines:
             f"the {key}": [hashed(json.dumps(value, sort_keys=True))]
             for key, value in settings.items()
         }
-        self._meeting = Meeting(launch, lambda: 0, identity)
-        met = self._meeting.next_rendezvous()
+        self._handler = Rendezvous(launch, lambda: 0, identity)
+        met = self._handler.next_rendezvous()
         self._store = dist.PrefixStore("compare", met.store)
         self._launch, self.node = launch, met.rank
         self._others = [node for node in range(met.world_size) if node != self.node]
         self._turn = 0
         self._heartbeats: dict[int, tuple[int, float]] = {}
         """Each node's latest count, and when it was first seen."""
-        for finding in self._meeting.warnings:
+        for finding in self._handler.warnings:
             say(f"{finding.headline}: {'; '.join(finding.evidence)}", "warning")
 
     @property
     def names(self) -> list[str]:
         """They tell one real link from another."""
-        return sorted(node.route for node in self._meeting.nodes)
+        return sorted(node.route for node in self._handler.nodes)
 
     def gather(self, changes: Changes) -> list[Changes]:
         """What has changed on each of the other machines, for each run that it took part in."""

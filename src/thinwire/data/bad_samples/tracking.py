@@ -10,9 +10,9 @@ from typing import Any
 from torch.distributed import DistError
 
 from thinwire.comm import membership
-from thinwire.data import presence
 from thinwire.data.bad_samples.faults import Fault
 from thinwire.data.bad_samples.listing import FaultList
+from thinwire.data.ranks import store
 from thinwire.diagnose.explain import BAD_SAMPLES, RUN_FOLDER_VARIABLE
 from thinwire.errors import ThinwireError
 from thinwire.terminal import say
@@ -82,7 +82,7 @@ class BadSamples:
         with contextlib.suppress(DistError):  # The store goes with rank 0, which may be done.
             while True:
                 self._heard += 1
-                if (entry := presence.first(f"{self._key}/{self._heard}", own)) == own:
+                if (entry := store.first(f"{self._key}/{self._heard}", own)) == own:
                     return
                 self._note(Fault(**entry))
 

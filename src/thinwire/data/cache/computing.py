@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinwire.basics import randomness
+from thinwire.basics.progress_bar import progress_bar
 from thinwire.data.bad_samples import faults
 from thinwire.data.cache.dependencies import Dependencies
 from thinwire.data.cache.keys import names_in, version_of
 from thinwire.data.cache.recorder import Recorder
 from thinwire.data.cache.records import Inputs, SharedInputs, result_path, write_record
 from thinwire.data.cache.result_files import write_result
-from thinwire.data.progress_bar import progress_bar
 from thinwire.data.workers.pool import in_order, start_pool
 from thinwire.data.workers.task import BETWEEN, POSITION, Progress
 from thinwire.diagnose.secrets import shortened

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from thinwire.basics.progress_bar import progress_bar
 from thinwire.data.cache import fingerprints
 from thinwire.data.cache.bytecode import Use, needs_of
 from thinwire.data.cache.computing import Job, MapWork, compute, store
@@ -29,7 +30,6 @@ from thinwire.data.cache.result_files import Unreadable, checksum_of, read_resul
 from thinwire.data.cache.special_objects import has_no_effect
 from thinwire.data.cache.variables import is_the_users, module_of, only_adds
 from thinwire.data.digest import Digester, Piece
-from thinwire.data.progress_bar import progress_bar
 from thinwire.diagnose.frames import Frame
 from thinwire.terminal import say
 

@@ -9,11 +9,10 @@ from torch.distributed import DistError
 from torch.utils.data import Subset
 
 from thinwire.comm import membership
-from thinwire.data import presence
 from thinwire.data.batches.reading import Trace
 from thinwire.data.digest import digest
 from thinwire.data.epochs.position import Position, Step
-from thinwire.data.ranks import waiting
+from thinwire.data.ranks import store, waiting
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
 
@@ -72,7 +71,7 @@ class SameStreamCheck:
     def require(self, own: Trace) -> None:
         with contextlib.suppress(DistError):  # The store goes with rank 0, which may be done.
             if self._is_new:
-                self._is_new, self._furthest = False, presence.read(self._key)
+                self._is_new, self._furthest = False, store.read(self._key)
             while True:
                 theirs = Trace(*(self._furthest or (-1, False, "")))
                 first, last = sorted([own, theirs])
@@ -85,11 +84,11 @@ class SameStreamCheck:
                     )
                 if own <= theirs:
                     return
-                self._furthest = presence.swap(self._key, self._furthest, own)
+                self._furthest = store.swap(self._key, self._furthest, own)
 
 
 def note_cut(key: str, steps: int) -> None:
-    presence.write(f"cut/{key}", [membership.current().rank, steps])
+    store.write(f"cut/{key}", [membership.current().rank, steps])
 
 
 def checked(
@@ -127,13 +126,11 @@ class _Participation:
                 f"rank {odd[0]} at {odd[1]}. Restore the loader on every rank, from the same step"
             )
         waiting.serve(self._key)
-        presence.write(f"present/{self._key}/{self._members.rank}", True)
+        store.write(f"present/{self._key}/{self._members.rank}", True)
 
     def require_all(self) -> None:
         def absent() -> set[int]:
-            self._absent = {
-                r for r in self._absent if not presence.read(f"present/{self._key}/{r}")
-            }
+            self._absent = {r for r in self._absent if not store.read(f"present/{self._key}/{r}")}
             return self._absent
 
         with contextlib.suppress(DistError):
@@ -147,7 +144,7 @@ class _Participation:
 
     def require_no_cut(self, count: int) -> None:
         with contextlib.suppress(DistError):
-            if (cut := presence.read(f"cut/{self._key}")) and cut[1] < count:
+            if (cut := store.read(f"cut/{self._key}")) and cut[1] < count:
                 raise UsageError(
                     f"rank {cut[0]} left epoch {self._start.epoch} after {cut[1]} step(s) and "
                     f"began the next, but rank {self._members.rank} went on, so their "
@@ -159,6 +156,6 @@ class _Participation:
 def _differs(key: str, value: Any) -> tuple[int, Any] | None:
     """The first rank to ask and its value, if that is another."""
     with contextlib.suppress(DistError):
-        first, theirs = presence.first(key, [membership.current().rank, value])
+        first, theirs = store.first(key, [membership.current().rank, value])
         return None if theirs == value else (first, theirs)
     return None

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from torch.distributed import DistError
 
 from thinwire.comm import membership
-from thinwire.data import presence
 from thinwire.data.epochs.position import Position, Step
-from thinwire.data.ranks import waiting
+from thinwire.data.ranks import store, waiting
 from thinwire.errors import UsageError
 
 
@@ -58,14 +57,14 @@ class _Lengths:
         # A step that was promised is taken, even if all its samples turn out to be bad.
         self._own = max(self._own, steps)
         self._longest = max(self._longest, steps)
-        presence.write(f"{self._key}/{self._members.rank}", [self._own, is_final])
+        store.write(f"{self._key}/{self._members.rank}", [self._own, is_final])
 
     def exceed(self, steps: int) -> bool:
         def undecided() -> set[int]:
             for other in sorted(self._going):
                 if self._longest > steps:
                     break
-                theirs, is_final = presence.read(f"{self._key}/{other}") or (0, False)
+                theirs, is_final = store.read(f"{self._key}/{other}") or (0, False)
                 self._longest = max(self._longest, theirs)
                 self._going -= {other} if is_final else set()
             return set() if self._longest > steps else self._going

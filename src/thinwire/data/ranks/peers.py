@@ -8,11 +8,10 @@ from types import FrameType
 from typing import Any
 
 from thinwire.comm import membership
-from thinwire.data import presence
 from thinwire.data.batches.indexed import IndexedSource
 from thinwire.data.batches.iterable import IterableSource
 from thinwire.data.epochs.position import Plan
-from thinwire.data.ranks import checks, probing
+from thinwire.data.ranks import checks, probing, store
 from thinwire.data.ranks.rendezvous import Rendezvous, meet
 from thinwire.data.workers.pool import Pool
 from thinwire.terminal import say
@@ -38,7 +37,7 @@ class Peers:
     def at(cls, caller: FrameType, settings: str, *, is_own: bool) -> "Peers":
         site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno} {settings}"
         _built_at[site] += 1
-        presence.report()
+        store.report()
         return cls(site, f"{site}/{_built_at[site]}", is_own)
 
     @property

@@ -11,8 +11,7 @@ from typing import Any
 from torch.distributed import DistError
 
 from thinwire.comm import membership
-from thinwire.data import presence
-from thinwire.data.ranks import waiting
+from thinwire.data.ranks import store, waiting
 from thinwire.errors import ThinwireError, UsageError
 
 _held_at: Counter[str] = Counter()
@@ -27,15 +26,15 @@ class Rendezvous:
         """Every rank's result. If one rank fails, all raise, and so none is left waiting."""
         key, (rank, ranks) = f"{self.key}/round-{next(self._rounds)}", membership.current().place
         try:
-            presence.write(f"{key}/{rank}", {"result": action()})
+            store.write(f"{key}/{rank}", {"result": action()})
         except BaseException as error:
             said = str(error) if isinstance(error, ThinwireError) else repr(error)
-            presence.write(f"{key}/{rank}", {"error": said, "usage": isinstance(error, UsageError)})
+            store.write(f"{key}/{rank}", {"error": said, "usage": isinstance(error, UsageError)})
             raise
         heard: dict[int, Any] = {}
 
         def absent() -> list[int]:
-            heard.update({r: presence.read(f"{key}/{r}") for r in range(ranks) if not heard.get(r)})
+            heard.update({r: store.read(f"{key}/{r}") for r in range(ranks) if not heard.get(r)})
             return [other for other, outcome in heard.items() if not outcome]
 
         waiting.wait_for(key, absent, priority=None)
@@ -69,21 +68,21 @@ def _join(site: str, own: dict[str, Any], priority: int) -> Rendezvous | None:
 
     def change(edit: Callable[[set[int]], set[int]]) -> bool:
         """Whether all are present. From then on nobody can leave."""
-        present = presence.read(key)
+        present = store.read(key)
         while len(present or ()) < ranks:
             wanted = sorted(edit(set(present or ())))
-            if (present := presence.swap(key, present, wanted)) == wanted:
+            if (present := store.swap(key, present, wanted)) == wanted:
                 break
         return len(present) == ranks
 
-    presence.write(f"{key}/{rank}", own)
+    store.write(f"{key}/{rank}", own)
     try:
         change(lambda present: present | {rank})
-        waiting.wait_for(key, lambda: set(range(ranks)) - set(presence.read(key)), priority)
+        waiting.wait_for(key, lambda: set(range(ranks)) - set(store.read(key)), priority)
     finally:
         is_whole = change(lambda present: present - {rank})
     if not is_whole:
         return None
     _held_at[site] += 1
     waiting.serve(key)
-    return Rendezvous(key, [presence.read(f"{key}/{other}") for other in range(ranks)])
+    return Rendezvous(key, [store.read(f"{key}/{other}") for other in range(ranks)])

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.comm import membership
-from thinwire.data import presence
+from thinwire.data.ranks import store
 from thinwire.data.torch_internals import collectives_begun
 from thinwire.diagnose.finding import name_ranks
 from thinwire.terminal import say
@@ -51,11 +51,11 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
     try:
         while missing := sorted(absent()):
             waited = time.monotonic() - started
-            if priority is None or waited < presence.REPORT_SECONDS:
+            if priority is None or waited < store.REPORT_SECONDS:
                 unsure_at = waited
             elif not is_announced:
                 is_announced, unsure_at = True, waited
-                presence.write(f"waiting/{rank}", [key, priority])
+                store.write(f"waiting/{rank}", [key, priority])
             elif not is_elsewhere(other := missing[turn % len(missing)], priority):
                 turn, unsure_at = turn + 1, math.inf
             elif waited - (unsure_at := min(unsure_at, waited)) > _STEADY_SECONDS:
@@ -69,15 +69,15 @@ def wait_for(key: str, absent: Callable[[], Iterable[int]], priority: int | None
             time.sleep(min(max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE), _LONGEST_PAUSE))
     finally:
         if is_announced:
-            presence.write(f"waiting/{rank}", None)
+            store.write(f"waiting/{rank}", None)
     return []
 
 
 def _is_elsewhere(other: int, key: str, priority: int, own: dict[str, int]) -> bool:
-    if (begun := presence.read(f"collectives/{other}")) == presence.GONE:
+    if (begun := store.read(f"collectives/{other}")) == store.GONE:
         return True
     if begun and any(begun.get(group, 0) > count for group, count in own.items()):
         return True
-    theirs, their_priority = presence.read(f"waiting/{other}") or (key, priority)
+    theirs, their_priority = store.read(f"waiting/{other}") or (key, priority)
     is_another = theirs != key and theirs not in _served
     return is_another and (priority, membership.current().rank) < (their_priority, other)

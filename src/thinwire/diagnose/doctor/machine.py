@@ -90,7 +90,7 @@ def memory_limit(root: Path = Path("/")) -> int | None:
     return min((limit for limit in limits if limit < 2**60), default=None)
 
 
-def kills_for_memory(root: Path = Path("/")) -> int | None:
+def oom_kills(root: Path = Path("/")) -> int | None:
     """The kernel's count of out-of-memory kills, in the nearest scope that keeps one."""
     files = _memory_cgroup_files(root, "memory.events", "memory.oom_control")
     for file in (*files, root / "proc/vmstat"):

@@ -12,7 +12,7 @@ from thinwire.diagnose.doctor.environment import Environment
 from thinwire.diagnose.doctor.subprocesses import Outcome, Stage, run_stages
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.finding import Finding
-from thinwire.diagnose.logs.verdict import finding_for, root_clue
+from thinwire.diagnose.logs.root_cause import finding_for, root_clue
 
 IMPORT = Stage("importing torch", "import_torch")
 COUNT = Stage("counting devices", "count_devices")

@@ -51,10 +51,14 @@ def clue_from(event: Event) -> Clue | None:
     return Clue(event, NO_KNOWN_CAUSE, Strength.UNEXPLAINED)
 
 
-def has_recovered(clue: Clue, quiet: int, last_quiet: str) -> bool:
+def has_recovered(clue: Clue, quiet: int, last_ordinary: str) -> bool:
     """Whether a loss that was logged as NaN is a number again in the log's last ordinary line."""
     was_logged = clue.cause == "nan-loss" and clue.event.kind != "exception"
-    return was_logged and quiet > clue.event.quiet_before and bool(_FINITE_LOSS.search(last_quiet))
+    return (
+        was_logged
+        and quiet > clue.event.ordinary_before
+        and bool(_FINITE_LOSS.search(last_ordinary))
+    )
 
 
 def _best(matched: list[Rule]) -> Rule:

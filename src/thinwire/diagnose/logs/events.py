@@ -44,7 +44,7 @@ class Event:
     kind: _Kind
     number: int
     """The line in the log."""
-    quiet_before: int
+    ordinary_before: int
     """How many ordinary lines the log has up to here."""
     text: str
     body: list[str] = field(default_factory=list)
@@ -78,7 +78,7 @@ class EventParser:
         self.finished: list[Event] = []
         self.number = 0
         self.quiet = 0
-        self.last_quiet = ""
+        self.last_ordinary = ""
         self.rank: int | None = None
         """The rank of lines that name none."""
         self.open_traceback: tuple[int, int] | None = None
@@ -194,7 +194,7 @@ class EventParser:
         lowered = text.lower()
         if not _NOTABLE.search(lowered):
             self.quiet += 1
-            self.last_quiet = text
+            self.last_ordinary = text
             return
         warns = ("warn" in lowered and "nccl warn" not in lowered) or lowered.startswith("[w")
         self.finished.append(self._event("warning" if warns else "line", text.strip(), rank))
@@ -220,10 +220,10 @@ class EventParser:
         return Event(
             kind=kind,
             number=self.number,
-            quiet_before=self.quiet,
+            ordinary_before=self.quiet,
             text=text,
             rank=self.rank if rank is None else rank,
-            previous=self.last_quiet,
+            previous=self.last_ordinary,
         )
 
     def _close(self, writer: _Writer) -> None:

@@ -43,7 +43,7 @@ class Scan:
     lines: int = 0
     quiet: int = 0
     """Ordinary lines."""
-    last_quiet: str = ""
+    last_ordinary: str = ""
     remarks: list[str] = field(default_factory=list)
 
 
@@ -82,9 +82,9 @@ class Scanner:
         if self._skimmed_only:
             self.remarks.append("the log is so noisy that parts of its middle were only skimmed")
         clues = [clue for each in Strength for clue in (*self._first[each], *self._latest[each])]
-        clues.sort(key=lambda clue: (clue.event.quiet_before, clue.event.number))
+        clues.sort(key=lambda clue: (clue.event.ordinary_before, clue.event.number))
         parser = self._parser
-        return Scan(clues, parser.number, parser.quiet, parser.last_quiet, self.remarks)
+        return Scan(clues, parser.number, parser.quiet, parser.last_ordinary, self.remarks)
 
     def _is_worth_parsing(self, block: bytes) -> bool:
         if self._spent > _BUDGET_FOR_ANY_WORD:

@@ -19,7 +19,7 @@ from thinwire.worker import crash_reports
 from thinwire.worker.agent_link import AgentLink
 from thinwire.worker.collectives import RECORDER_VARIABLE
 from thinwire.worker.heartbeat import Heartbeat
-from thinwire.worker.scratch import RankFolder
+from thinwire.worker.rank_folder import RankFolder
 
 _SPEC_VARIABLE = "THINWIRE_COMPRESS"
 _COMPAT_VARIABLE = "THINWIRE_COMPAT"
@@ -44,15 +44,14 @@ def prepare() -> None:
     """Runs in every Python under a rank. The first is the rank itself, and the rest are helpers."""
     spec, folder, started_in = os.environ.get(_SPEC_VARIABLE), RankFolder.of_this_rank(), Path.cwd()
     start_metering = measuring.prepare(is_compressed=bool(spec))
-    if not (folder or start_metering):
+    if not folder:
         return
     after_torch = _AfterTorch()
     sys.meta_path.insert(0, after_torch)
     is_a_rank = os.environ.get(RANK_PROCESS_VARIABLE) in ("", str(os.getpid()))
-    if folder:
-        crash_reports.answer_stack_requests(folder)
-        after_torch.calls.append(lambda: crash_reports.watch_loader_workers(folder))
-    if folder and is_a_rank:
+    crash_reports.answer_stack_requests(folder)
+    after_torch.calls.append(lambda: crash_reports.watch_loader_workers(folder))
+    if is_a_rank:
         after_torch.calls.append(_report_to_agent(folder))
     if os.environ.get(_COMPAT_VARIABLE):
         from thinwire.launch.in_rank.compat import Aliases

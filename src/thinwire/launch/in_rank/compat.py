@@ -48,7 +48,7 @@ class Aliases(Loader):
             return None
         # The adapter's parent is loaded by now, and may have registered modules that have no file.
         if _HOME + name not in sys.modules and not importlib.util.find_spec(_HOME + name):
-            raise NotProvided(f"--compat does not provide {name}; see docs/migration.md")
+            raise NotProvided(f"--compat does not provide {name}; see docs/guides/migration.md")
         return ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, Optimizer
 
-from thinwire.adapters import imposed
+from thinwire.adapters import launcher_compression
 from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.variables import ATTEMPT_VARIABLE
+from thinwire.launch.config.variables import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
 from thinwire.sync.compress import attach_alone
 from thinwire.sync.context import Training
@@ -60,7 +60,9 @@ class Discovery(Listener):
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
         self.listen()
         self._refuse_later_hooks()
-        imposed.compression = imposed.Compression(self._spec, self._note_optimizer)
+        launcher_compression.compression = launcher_compression.Compression(
+            self._spec, self._note_optimizer
+        )
         atexit.register(self._summarise)
 
     def _refuse_later_hooks(self) -> None:

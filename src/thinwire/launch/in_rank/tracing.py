@@ -15,7 +15,7 @@ from thinwire.data.cache.libraries import library_at
 from thinwire.data.cache.watching import unwatched, watching
 from thinwire.diagnose.secrets import redactor
 from thinwire.terminal import say
-from thinwire.worker.scratch import RankFolder
+from thinwire.worker.rank_folder import RankFolder
 
 WEIGHTS = "weights"
 """In place of a kind: the run has saved its trained model in this file."""

@@ -14,7 +14,7 @@ import psutil
 
 from thinwire.diagnose.frames import Frame, is_importing
 from thinwire.launch.processes.tree import descendants
-from thinwire.worker.scratch import read
+from thinwire.worker.rank_folder import read
 
 _BUSY_MAIN_THREAD = 0.05
 _BUSY_OTHERS = 0.2
@@ -95,7 +95,7 @@ class Activity:
         computes = main_computes or spent.own_cpu > _BUSY_OTHERS * spent.time
         # A loader worker that delivers shows in the main thread's reads. Any other is stuck.
         calls = {frame.function for frame in stack}
-        awaits_a_batch = "_try_get_data" in calls or {"_next_step", "_await_workers"} <= calls
+        awaits_a_batch = "_try_get_data" in calls or {"next_step", "_await_workers"} <= calls
         helped = spent.children_cpu > _BUSY_OTHERS * spent.time and not awaits_a_batch
         moved = spent.main_bytes > 0 or spent.bytes > _BUSY_BYTES * spent.time
         return grew or moved or helped or (computes and counts_own_cpu)

@@ -12,13 +12,13 @@ from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.finding import Finding
 from thinwire.diagnose.frames import Frame, describe_stack, main_thread_of_dump
 from thinwire.diagnose.logs.lines import clean
-from thinwire.diagnose.logs.verdict import finding_for, root_clue, with_sequel
+from thinwire.diagnose.logs.root_cause import finding_for, root_clue, with_later_error
 from thinwire.diagnose.secrets import shortened
 from thinwire.launch.monitoring.stacks import own_stack, with_source
+from thinwire.launch.monitoring.status import Failure, Status
 from thinwire.launch.processes.links import RankLink
-from thinwire.launch.supervision.status import Failure, Status
 from thinwire.terminal import in_bytes
-from thinwire.worker.scratch import read
+from thinwire.worker.rank_folder import read
 
 PREEMPTED = "preempted"
 
@@ -79,7 +79,7 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Failur
         prefers_wider = is_vague or clue.cause in CAUSES[wider.cause].explains
     else:
         # With no exception to go by, only an error among the rank's last lines is its cause.
-        is_last = wider and everything.quiet - wider.event.quiet_before <= _LAST_LINES
+        is_last = wider and everything.quiet - wider.event.ordinary_before <= _LAST_LINES
         prefers_wider = bool(wider and is_last and wider.event.kind != "warning")
     if prefers_wider:
         clue, scan = wider, everything
@@ -91,7 +91,7 @@ def read_messages(status: Status, traceback: str, output: bytes = b"") -> Failur
     finding = finding_for(clue, "error", where=f"{status.host}, pid {status.pid}")
     # An echo is this rank's own error, however little it says.
     strength = Strength.HINT if clue.strength == Strength.ECHO else clue.strength
-    return Failure(with_sequel(finding, clue, scan), strength, time.time())
+    return Failure(with_later_error(finding, clue, scan), strength, time.time())
 
 
 def _with_whole_message(finding: Finding, traceback: str) -> Finding:

@@ -17,10 +17,10 @@ from thinwire.diagnose.secrets import shortened
 from thinwire.launch.monitoring.activity import Activity
 from thinwire.launch.monitoring.exit_cause import cause_of_exit, read_messages
 from thinwire.launch.monitoring.stacks import busy_children, take_stacks, with_source
+from thinwire.launch.monitoring.status import Collective, Status
 from thinwire.launch.processes.links import RankLink
 from thinwire.launch.processes.logs import Log
-from thinwire.launch.supervision.status import Collective, Status
-from thinwire.worker.scratch import read
+from thinwire.worker.rank_folder import read
 
 _MISSED_BEATS = 3
 _STATES = {

@@ -14,10 +14,10 @@ import psutil
 
 from thinwire.diagnose.frames import Frame, main_thread_of_dump
 from thinwire.diagnose.secrets import shortened
+from thinwire.launch.monitoring.status import BusyChild
 from thinwire.launch.processes.links import RankLink
 from thinwire.launch.processes.tree import descendants
-from thinwire.launch.supervision.status import BusyChild
-from thinwire.worker.scratch import STACK_SIGNAL
+from thinwire.worker.rank_folder import STACK_SIGNAL
 
 _ANSWER_SECONDS, _BUSY_ANSWER_SECONDS = 0.3, 1.0
 _PROCESS_ENTRIES = ("_worker_loop", "_bootstrap")

@@ -17,7 +17,7 @@ from thinwire.errors import ThinwireError
 from thinwire.launch.processes.notices import notify
 from thinwire.worker.agent_link import VERSION, MembershipChange, at_address, send
 from thinwire.worker.heartbeat import SECONDS_VARIABLE
-from thinwire.worker.scratch import FIRST_LOCAL_RANK_VARIABLE, FOLDERS_VARIABLE, RankFolder
+from thinwire.worker.rank_folder import FIRST_LOCAL_RANK_VARIABLE, FOLDERS_VARIABLE, RankFolder
 
 _REMEMBERED_WORKERS = 256
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.processes.logs import Log
 
 _BLOCKED_SECONDS = 0.5

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from thinwire.diagnose.finding import Diagnosed, Finding
 from thinwire.errors import UsageError
-from thinwire.launch import network
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous import network
 from thinwire.terminal import say
 from thinwire.worker import stores
 from thinwire.worker.identity import Identity, differences

@@ -13,7 +13,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 )
 
 from thinwire.errors import ThinwireError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.rendezvous.torch_internals import state_from_json, state_to_json
 
 

@@ -11,8 +11,8 @@ import torch
 
 from thinwire import __version__
 from thinwire.diagnose.finding import Finding, name_ranks
-from thinwire.launch import network
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous import network
 from thinwire.sync.methods.spec import parse_method
 
 _MUST_MATCH = ("--compress", "thinwire")

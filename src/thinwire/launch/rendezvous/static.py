@@ -9,9 +9,8 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 
 from thinwire.diagnose.finding import Diagnosed, Finding, name_ranks
 from thinwire.errors import UsageError
-from thinwire.launch import network
-from thinwire.launch.options import Launch
-from thinwire.launch.rendezvous import admission
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous import admission, network
 from thinwire.worker.identity import Identity
 
 

@@ -10,7 +10,7 @@ from thinwire.diagnose.causes import Strength
 from thinwire.diagnose.finding import Diagnosis, Finding, name_ranks
 from thinwire.diagnose.frames import describe_stack, is_importing, own_frames
 from thinwire.launch.monitoring.exit_cause import PREEMPTED
-from thinwire.launch.supervision.status import Failure, Status
+from thinwire.launch.monitoring.status import Failure, Status
 
 _MOST_GROUPS = 6
 _EFFECTS = ("peer-rank-died", "slow-rank-timeout", "rendezvous-timeout")

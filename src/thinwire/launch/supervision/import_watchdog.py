@@ -15,11 +15,11 @@ from typing import IO
 from thinwire.diagnose.explain import scan_text
 from thinwire.diagnose.finding import Diagnosis, Finding
 from thinwire.diagnose.frames import Frame, describe_stack, main_thread_of_dump
-from thinwire.diagnose.logs.verdict import diagnose
+from thinwire.diagnose.logs.root_cause import diagnose
 from thinwire.errors import ThinwireError
-from thinwire.launch.options import Launch
+from thinwire.launch.config.options import Launch
 from thinwire.launch.supervision.folder import RunFolder
-from thinwire.worker.scratch import STACK_SIGNAL
+from thinwire.worker.rank_folder import STACK_SIGNAL
 
 _LEAST_PATIENCE = 5
 _STILL_SECONDS = 4

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import psutil
 
 from thinwire.diagnose.finding import name_ranks
+from thinwire.launch.config.options import Launch
 from thinwire.launch.monitoring.activity import Activity
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
-from thinwire.launch.options import Launch
 from thinwire.launch.processes.notices import notify
 from thinwire.launch.processes.output import Output
 from thinwire.launch.processes.tree import ProcessTree

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from thinwire.launch.supervision.status import Status
+from thinwire.launch.monitoring.status import Status
 from thinwire.launch.supervision.verdicts import LOST_SECONDS, Verdict
 
 _PAUSE_SECONDS = 0.25

@@ -10,16 +10,16 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from thinwire.diagnose.doctor.machine import kills_for_memory
+from thinwire.diagnose.doctor.machine import oom_kills
 from thinwire.diagnose.finding import Diagnosis, Finding
+from thinwire.launch.config.options import Launch
 from thinwire.launch.monitoring.exit_cause import preemption
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
-from thinwire.launch.options import Launch
 from thinwire.launch.processes.links import RankLinks
 from thinwire.launch.processes.notices import notify
 from thinwire.launch.processes.output import Output
 from thinwire.launch.processes.tree import ProcessTree
-from thinwire.launch.rendezvous.meeting import Meeting
+from thinwire.launch.rendezvous.handler import Rendezvous
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.launch.supervision.shutdown import LEAST_PATIENCE, Shutdown
 from thinwire.launch.supervision.status_exchange import CLOSING_SECONDS, NodeReport, StatusExchange
@@ -35,18 +35,18 @@ class Supervisor:
         self,
         launch: Launch,
         folder: RunFolder,
-        meeting: Meeting,
+        handler: Rendezvous,
         ranks: list[int],
         requests: StopRequests,
     ) -> None:
         self._requests = requests
         self._passed_on_at = -math.inf
-        self._launch, self._folder, self._meeting, self._ranks = launch, folder, meeting, ranks
-        self._attempt = folder.begin_attempt(max(node.next_attempt for node in meeting.nodes))
+        self._launch, self._folder, self._handler, self._ranks = launch, folder, handler, ranks
+        self._attempt = folder.begin_attempt(max(node.next_attempt for node in handler.nodes))
         self._heartbeat_seconds = min(launch.patience / 8, 1.0)
         self.links = RankLinks(len(ranks), self._heartbeat_seconds)
-        self._detector = FailureDetector(launch, [node.name for node in meeting.nodes])
-        self._memory_kills = kills_for_memory()
+        self._detector = FailureDetector(launch, [node.name for node in handler.nodes])
+        self._memory_kills = oom_kills()
         self._observed_at = self._refreshed_at = time.monotonic()
         self.output = Output(launch, self._attempt, ranks, folder.note_failure)
         self.verdict: Verdict | None = None
@@ -56,8 +56,8 @@ class Supervisor:
     ) -> None:
         self._node = node
         self._tree = ProcessTree(processes, self.links.folder)
-        has_newcomers = self._meeting.has_newcomers if self._launch.is_elastic else None
-        self._exchange = StatusExchange(store, node, len(self._meeting.nodes), has_newcomers)
+        has_newcomers = self._handler.has_newcomers if self._launch.is_elastic else None
+        self._exchange = StatusExchange(store, node, len(self._handler.nodes), has_newcomers)
         suffix = f"-node-{node}" if self._exchange.others else ""
         self._stacks_file = self._attempt / f"stacks{suffix}.txt"
         parts = zip(self._ranks, processes, self.links.ranks, self.output.logs, strict=True)
@@ -174,7 +174,7 @@ class Supervisor:
         self._exchange.own = NodeReport(statuses, self.verdict, is_saving)
 
     def _new_memory_kills(self) -> int | None:
-        count = kills_for_memory()
+        count = oom_kills()
         return None if count is None or self._memory_kills is None else count - self._memory_kills
 
 

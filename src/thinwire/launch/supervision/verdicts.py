@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from thinwire.diagnose.finding import Diagnosis
+from thinwire.launch.config.options import Launch
 from thinwire.launch.monitoring.exit_cause import PREEMPTED
-from thinwire.launch.options import Launch
+from thinwire.launch.monitoring.status import Status
 from thinwire.launch.supervision import blame
-from thinwire.launch.supervision.status import Status
 
 LOST_SECONDS = 3.0
 """A machine that is silent for this long may be gone."""

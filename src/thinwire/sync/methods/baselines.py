@@ -41,7 +41,7 @@ class Threshold(Coded):
     threshold: float = option(0.01, _MAGNITUDE, "the least magnitude to send")
 
     def _codec(self) -> Codec:
-        return codecs.Reaching(threshold=self.threshold)
+        return codecs.AboveThreshold(threshold=self.threshold)
 
 
 @dataclass(frozen=True, kw_only=True)

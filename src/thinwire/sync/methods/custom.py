@@ -8,7 +8,7 @@ from typing import Any
 
 from thinwire import codecs
 from thinwire.basics.factories import import_named
-from thinwire.codecs.custom import Codec, Plugged
+from thinwire.codecs.custom import Codec, UserCodec
 from thinwire.errors import UsageError
 from thinwire.sync.methods.coded import Coded
 from thinwire.sync.methods.options import spell
@@ -39,7 +39,7 @@ class Custom(Coded):
         return spelled | super()._settings()
 
     def _codec(self) -> codecs.Codec:
-        return Plugged(codec=self.codec)
+        return UserCodec(codec=self.codec)
 
     def _users_classes(self) -> list[type]:
         return [type(self.codec)]

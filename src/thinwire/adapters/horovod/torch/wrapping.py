@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from thinwire.adapters import imposed
+from thinwire.adapters import launcher_compression
 from thinwire.adapters.horovod import session
 from thinwire.adapters.horovod.buckets import name_parameters, params_for
 from thinwire.adapters.horovod.collectives import gather_objects
@@ -79,7 +79,7 @@ def require_passes(passes: object) -> None:
 
 def attach(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> GradientCollector:
     """Call it on every rank. A wrong call on one raises on all, so that none is left waiting."""
-    job, launcher = session.current(), imposed.compression
+    job, launcher = session.current(), launcher_compression.compression
     try:
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer).__name__

@@ -14,7 +14,7 @@ from thinwire.data.cache.fingerprints import ABSENT, Kind, changed_at, is_a_file
 from thinwire.data.cache.libraries import STANDARD, THINWIRE, library_at, may_read_unseen
 from thinwire.data.cache.writes import Writes, absolute
 from thinwire.launch.in_rank.tracing import WEIGHTS
-from thinwire.worker.scratch import read
+from thinwire.worker.rank_folder import read
 
 _MOST_FILES_LISTED = 200
 """Of one folder. If a run reads more, the folder stands for them."""

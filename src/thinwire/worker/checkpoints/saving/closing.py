@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from thinwire.basics import files
+from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.worker.checkpoints.directory import CLOSING, PARTIAL, CheckpointDirectory, Entry
 from thinwire.worker.checkpoints.manifest import Manifest
 from thinwire.worker.checkpoints.saving.snapshot import Snapshot
@@ -46,6 +47,7 @@ class ClosingWriter:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
 
+    @waiting_for_ranks("Checkpoints.close")
     def wait_for_others(self) -> None:
         """While other ranks write, so that a script finds the checkpoint when it has closed."""
         sizes, changed_at = None, time.monotonic()

@@ -17,9 +17,8 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.utils.store import barrier as store_barrier
 
 from thinwire.diagnose.finding import Diagnosed, Finding
-from thinwire.launch import network
-from thinwire.launch.options import Launch
-from thinwire.launch.rendezvous import admission
+from thinwire.launch.config.options import Launch
+from thinwire.launch.rendezvous import admission, network
 from thinwire.launch.rendezvous.elastic import elastic_membership
 from thinwire.launch.rendezvous.nodes import Node, compare_nodes, describe_node, unreachable_nodes
 from thinwire.launch.rendezvous.static import StaticRendezvous
@@ -27,7 +26,7 @@ from thinwire.worker.identity import Identity
 from thinwire.worker.stores import serve_store
 
 
-class Meeting(RendezvousHandler):
+class Rendezvous(RendezvousHandler):
     """Leaves membership to the static rendezvous or to c10d, and gives the ranks a fresh store."""
 
     def __init__(self, launch: Launch, next_attempt: Callable[[], int], identity: Identity) -> None:

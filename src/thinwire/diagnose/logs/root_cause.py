@@ -38,22 +38,22 @@ def diagnose(scan: Scan) -> Diagnosis:
     if named := [victim for victim in victims if victim is not None]:
         line = f"{name_ranks(named)} {'also' if rank is None else 'then'} lost a connection"
         first = dataclasses.replace(first, evidence=(*first.evidence, line))
-    first = with_sequel(first, root, scan)
+    first = with_later_error(first, root, scan)
     others = [finding_for(clue, "warning") for clue in _other_causes(scan, root)]
     return Diagnosis.of([first, *others, *notes], rank)
 
 
 def root_clue(scan: Scan) -> Clue | None:
-    clues = [clue for clue in scan.clues if not has_recovered(clue, scan.quiet, scan.last_quiet)]
+    clues = [clue for clue in scan.clues if not has_recovered(clue, scan.quiet, scan.last_ordinary)]
     failures = [clue for clue in clues if clue.event.kind != "warning"]
-    if failures and scan.quiet - failures[-1].event.quiet_before > SURVIVED:
+    if failures and scan.quiet - failures[-1].event.ordinary_before > SURVIVED:
         return None
     if not failures:
-        clues = [c for c in clues if scan.quiet - c.event.quiet_before <= _SURVIVED_A_WARNING]
+        clues = [c for c in clues if scan.quiet - c.event.ordinary_before <= _SURVIVED_A_WARNING]
         clues = [clue for clue in clues if clue.strength >= Strength.HINT]
     serious = [clue for clue in failures if clue.strength >= Strength.HINT]
-    since = serious[-1].event.quiet_before - SURVIVED if serious else 0
-    recent = [clue for clue in clues if clue.event.quiet_before >= since]
+    since = serious[-1].event.ordinary_before - SURVIVED if serious else 0
+    recent = [clue for clue in clues if clue.event.ordinary_before >= since]
     if not recent:
         return None
     root = max(recent, key=_weight)  # Of equals, the first.
@@ -88,7 +88,7 @@ def finding_for(clue: Clue, severity: Severity, *, where: str | None = None) -> 
     return with_compat_advice(finding, (f"{frame.path} {frame.code}" for frame in event.stack))
 
 
-def with_sequel(finding: Finding, root: Clue, scan: Scan) -> Finding:
+def with_later_error(finding: Finding, root: Clue, scan: Scan) -> Finding:
     """Add the error that the root one led to, where the same rank raised another."""
     later = [
         clue.event.text
@@ -128,7 +128,7 @@ def _reconsider_timeout(root: Clue, scan: Scan) -> Clue:
     waits = [clue.event for clue in scan.clues if clue.cause == root.cause]
     collectives = {match.groups() for event in waits if (match := _COLLECTIVE.search(event.text))}
     ranks = {event.rank for event in waits}
-    working = scan.quiet > waits[0].quiet_before and _SLOW_WORK.search(scan.last_quiet)
+    working = scan.quiet > waits[0].ordinary_before and _SLOW_WORK.search(scan.last_ordinary)
     if len(collectives) > 1:
         cause = "collective-mismatch"
     elif working or 0 not in ranks or "monitoredBarrier" in root.event.text:

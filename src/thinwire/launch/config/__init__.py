@@ -1,0 +1,1 @@
+"""How a job is described: flags, their defaults from the environment, and ranks' variables."""
