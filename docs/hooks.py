@@ -49,6 +49,7 @@ def _actions(text: str) -> list[str]:
 
 
 def _help(*words: str) -> str:
+    status: str | int | None
     with (
         mock.patch.dict(os.environ, COLUMNS="100", NO_COLOR="1"),
         contextlib.redirect_stdout(io.StringIO()) as output,
