@@ -14,7 +14,7 @@ from mkdocs.structure.pages import Page
 from thinwire.cli.main import COMMANDS, main
 from thinwire.diagnose.causes import GROUPS, NO_FAILURE, Cause
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.coded import Coded
+from thinwire.sync.methods.codec_method import Coded
 from thinwire.sync.methods.options import options_of, spell
 
 _MESSAGES_SHOWN = 5

@@ -16,9 +16,19 @@ from thinwire.sync.methods.baselines import (
     Threshold,
     U8bit,
 )
-from thinwire.sync.methods.core import BF16, DGC, FP16, Dense, Int4, Int8, PowerSGD, Sign, TopK
 from thinwire.sync.methods.custom import Custom
 from thinwire.sync.methods.options import Method
+from thinwire.sync.methods.recommended import (
+    BF16,
+    DGC,
+    FP16,
+    Dense,
+    Int4,
+    Int8,
+    PowerSGD,
+    Sign,
+    TopK,
+)
 from thinwire.sync.methods.spec import family, parse_method, rules_in
 from thinwire.sync.methods.updates import DeMo, DiLoCo, OneBitAdam, SparseLoCo, Thin
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec, CodecCall
+from thinwire.codecs import CodecCall, KernelCodec
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.kernels import Feed, kernels_for
 from thinwire.sync.methods.spec import Spec, parse_method
@@ -74,7 +74,7 @@ def check_codec(codec: Spec) -> Measures:
 
 
 class _Checker:
-    def __init__(self, name: str, codec: Codec) -> None:
+    def __init__(self, name: str, codec: KernelCodec) -> None:
         self._name = name
         self._kernels = kernels_for(torch.device("cpu"))
         self._sender = self._peer = codec
@@ -100,7 +100,9 @@ class _Checker:
             raise self._failure(f"{stage} fails: {said}") from error
         return payload, sent.view(grad.shape), residual.view(grad.shape)
 
-    def _encode(self, codec: Codec, call: CodecCall, grad: Tensor, residual: Tensor) -> Tensor:
+    def _encode(
+        self, codec: KernelCodec, call: CodecCall, grad: Tensor, residual: Tensor
+    ) -> Tensor:
         room = grad.new_zeros(codec.size(grad.numel()), dtype=torch.uint8)
         feed = Feed(grad=grad.flatten().clone(), residual=residual)
         used = codec.on(call).encode(self._kernels, feed, room)

@@ -232,12 +232,12 @@ def test_lightning_saves_on_rank_0_alone_and_then_on_all(tmp_path):
 @pytest.mark.parametrize("late", [0, 1])
 @on_two_ranks
 def test_lightning_keeps_the_residuals_of_a_rank_that_is_late_for_a_save(late, tmp_path):
-    from thinwire.adapters import gathering, lightning
+    from thinwire.adapters import lightning, state_to_rank_0
 
     result, path = TRAIN["lightning"](Plan("sign", epochs=1)), tmp_path / "late.ckpt"
     with (
         mock.patch.object(lightning, "_PATIENCE_SECONDS", 0.05),
-        mock.patch.object(gathering, "_LEAVING_SECONDS", 0.05),
+        mock.patch.object(state_to_rank_0, "_LEAVING_SECONDS", 0.05),
     ):
         time.sleep(0.7 * (dist.get_rank() == late))
         result.trainer.save_checkpoint(path)

@@ -10,7 +10,7 @@ from support.back_ends import DEVICE
 from support.commands import run
 from thinwire import kernels
 from thinwire.kernels import gpu, kernels_for
-from thinwire.kernels.gpu import blocks, dense, picks, sparse
+from thinwire.kernels.gpu import blocks, halves, picks, sparse
 from thinwire.kernels.gpu.launching import Kernel
 
 HERE = torch.device(DEVICE)
@@ -35,13 +35,13 @@ def test_sound_kernels_are_used_and_their_trial_leaves_no_trace(unforced):
 @pytest.mark.parametrize(
     ("module", "name", "codec"),
     [
-        (dense, "encode_halves", "fp16"),
-        (dense, "decode_halves", "fp16"),
+        (halves, "encode_halves", "fp16"),
+        (halves, "decode_halves", "fp16"),
         (blocks, "encode", "int8"),
         (blocks, "decode", "int8"),
         (sparse, "_send", "top-k"),
         (sparse, "decode", "top-k"),
-        (dense, "absorb", "feedback"),
+        (halves, "absorb", "feedback"),
         (picks, "encode", "thin"),
         (picks, "add", "thin"),
         (picks, "settle", "thin"),

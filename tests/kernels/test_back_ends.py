@@ -6,7 +6,7 @@ import torch
 
 import thinwire
 from thinwire.kernels import kernels_for
-from thinwire.kernels.cpu import dense, sparse
+from thinwire.kernels.cpu import quantise, sparse
 
 CPU = torch.device("cpu")
 
@@ -43,15 +43,15 @@ def test_a_missing_compiler_warns_once_and_falls_back(name, device):
 
 
 def test_kernels_release_the_gil():
-    entry_points = [sparse.encode, sparse.decode, dense.accumulate]
-    entry_points += [value for name, value in vars(dense).items() if "code_" in name]
+    entry_points = [sparse.encode, sparse.decode, quantise.accumulate]
+    entry_points += [value for name, value in vars(quantise).items() if "code_" in name]
     assert len(entry_points) == 9
     assert all(kernel.targetoptions["nogil"] for kernel in entry_points)
 
 
 def test_a_second_process_loads_kernels_from_disk():
     code = (
-        "import numpy as np; from thinwire.kernels.cpu.dense import accumulate\n"
+        "import numpy as np; from thinwire.kernels.cpu.quantise import accumulate\n"
         "accumulate(*np.ones((2, 5), np.float32), np.float32(1))\n"
         "print(len(accumulate.stats.cache_hits), len(accumulate.stats.cache_misses))"
     )

@@ -10,7 +10,7 @@ import pytest
 from support.commands import eventually, finish, script
 from support.jobs import PLAIN, job, linked_ranks
 from thinwire.errors import ThinwireError
-from thinwire.launch.processes.links import RankLinks
+from thinwire.launch.processes.rank_links import RankLinks
 from thinwire.worker.agent_link import at_address
 
 pytestmark = pytest.mark.usefixtures("workdir")

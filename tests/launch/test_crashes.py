@@ -11,7 +11,7 @@ from support.jobs import PLAIN, diagnosis_in, fails
 from thinwire.diagnose.doctor.machine import oom_kills
 from thinwire.launch.monitoring.exit_cause import cause_of_exit
 from thinwire.launch.monitoring.status import Status
-from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.rank_links import RankLink
 from thinwire.worker.rank_folder import RankFolder
 
 pytestmark = pytest.mark.usefixtures("workdir")

@@ -10,7 +10,7 @@ from support.commands import THINWIRE, eventually, finish, script, started
 from support.jobs import PLAIN, job
 from thinwire.bench.ranks import free_port
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
-from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.rank_links import RankLink
 from thinwire.launch.supervision.shutdown import RemainingProcesses
 from thinwire.worker.rank_folder import RankFolder
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.commands import script, started, thinwire
 from thinwire.launch.in_rank import bootstrap
-from thinwire.launch.processes.links import RankLinks
+from thinwire.launch.processes.rank_links import RankLinks
 from thinwire.launch.rendezvous import network
 
 PLAIN = "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n"

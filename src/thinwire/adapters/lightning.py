@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.adapters import residuals
 from thinwire.adapters.attachment import Attachment, not_ddp, wrap
-from thinwire.adapters.gathering import SaveRendezvous, gather_states
+from thinwire.adapters.state_to_rank_0 import SaveRendezvous, gather_states
 from thinwire.comm import membership
 from thinwire.errors import UsageError, warn
 from thinwire.sync.methods.spec import Spec

@@ -37,14 +37,14 @@ def main(arguments: list[str]) -> int:
 
 def _list() -> None:
     from thinwire.sync.methods import METHODS
-    from thinwire.sync.methods.coded import Coded
+    from thinwire.sync.methods.codec_method import CodecMethod
     from thinwire.sync.methods.options import options_of
 
-    shared = options_of(Coded)
+    shared = options_of(CodecMethod)
     for name, method in METHODS.items():
         print(f"{name:<12}{method.__doc__}")
         _show([field for field in options_of(method) if field not in shared])
-    others = [name for name, method in METHODS.items() if not issubclass(method, Coded)]
+    others = [name for name, method in METHODS.items() if not issubclass(method, CodecMethod)]
     print(
         "\n" + textwrap.fill(f"All but {', '.join(others)} also take:", 100, subsequent_indent="  ")
     )

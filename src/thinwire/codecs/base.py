@@ -30,7 +30,7 @@ class CodecCall(NamedTuple):
         return max(((stride, size) for stride, size in dimensions if size > 1), default=(1, 1))[1]
 
 
-class Codec(ABC):
+class KernelCodec(ABC):
     """Packs one flat, non-empty float32 tensor into bytes."""
 
     varies: ClassVar[bool] = False

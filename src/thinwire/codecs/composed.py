@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thinwire.basics.randomness import derive_seed
-from thinwire.codecs.base import Codec, CodecCall
+from thinwire.codecs.base import CodecCall, KernelCodec
 from thinwire.kernels import Factor, Feed, Kernels
 from thinwire.kernels.reference import random_positions
 
@@ -19,7 +19,7 @@ _FLAG_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Composed(Codec):
+class Composed(KernelCodec):
     """Subclasses see only finite values, and one rank's message at a time."""
 
     seed: int = 0

@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from thinwire.codecs.base import Codec
+from thinwire.codecs.base import KernelCodec
 from thinwire.kernels import Factor, Feed, Kernels, layout
 
 
 @dataclass(frozen=True)
-class Halves(Codec):
+class Halves(KernelCodec):
     """Round to a 16-bit float. Values beyond its range saturate."""
 
     dtype: torch.dtype
@@ -33,7 +33,7 @@ class Halves(Codec):
 
 
 @dataclass(frozen=True)
-class Blocks(Codec):
+class Blocks(KernelCodec):
     """Round to small integers times a scale that each block of entries shares.
 
     At 8 and 4 bits the scale maps the block's peak to the top level. At 1 bit the levels are -1

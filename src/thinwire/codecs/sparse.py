@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.codecs import positions
-from thinwire.codecs.base import Codec
+from thinwire.codecs.base import KernelCodec
 from thinwire.codecs.composed import Composed, split
 from thinwire.kernels import Factor, Feed, Kernels, layout
 
@@ -22,7 +22,7 @@ def share_of(numel: int, density: float) -> int:
 
 
 @dataclass(frozen=True)
-class Largest(Codec):
+class Largest(KernelCodec):
     """The largest magnitudes, as 16-bit values at 16-bit offsets."""
 
     density: float

@@ -12,9 +12,14 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from thinwire.data.epochs.callers import is_a_peek, is_a_progress_bar, is_calling, needs_a_batch
 from thinwire.data.epochs.loops import Loop, Site, site_of
-from thinwire.data.pipeline import Pipeline
+from thinwire.data.epochs.peek_detection import (
+    is_a_peek,
+    is_a_progress_bar,
+    is_calling,
+    needs_a_batch,
+)
+from thinwire.data.pipeline import LoaderPipeline
 from thinwire.errors import UsageError
 
 T_co = TypeVar("T_co", covariant=True)
@@ -65,7 +70,7 @@ class DataLoader(data.DataLoader[T_co]):
         if self.timeout and not self.num_workers:
             raise UsageError("timeout needs num_workers above 0: only a worker can be interrupted")
         self.max_bad, self.even = int(max_bad), even
-        self._pipeline = Pipeline(self, sys._getframe(1), bool(shuffle), shard, seed)
+        self._pipeline = LoaderPipeline(self, sys._getframe(1), bool(shuffle), shard, seed)
 
     @property
     def epoch(self) -> int:
@@ -169,6 +174,6 @@ class DataLoader(data.DataLoader[T_co]):
             self._pipeline.end_epoch(is_cut=not self._pipeline.loops.position.ended)
 
 
-def pipeline_of(loader: DataLoader[Any]) -> Pipeline:
+def pipeline_of(loader: DataLoader[Any]) -> LoaderPipeline:
     """For thinwire's own use, as by checkpoints."""
     return loader._pipeline

@@ -38,7 +38,7 @@ _FOR_A_LENGTH, _FOR_A_LOOP, _FOR_A_SHUFFLED_LOOP = -1, 0, 1
 """Of ranks that wait at different loaders, the one that is likelier to be training waits on."""
 
 
-class Pipeline:
+class LoaderPipeline:
     def __init__(
         self, loader: Any, builder: FrameType, shuffle: bool, shard: bool, seed: int | None
     ) -> None:

@@ -16,8 +16,8 @@ from thinwire.sync.events import Listener, listeners
 from thinwire.sync.frontends.scalers import follow_scalers, scaler_in_use
 from thinwire.sync.methods.options import Method
 from thinwire.sync.params import Tensors, joined
-from thinwire.sync.safeguards.carryover import Carryover
-from thinwire.sync.safeguards.overwrites import OverwriteWatch
+from thinwire.sync.safeguards.accumulation import Accumulation
+from thinwire.sync.safeguards.replaced_layers import ReplacedLayers
 from thinwire.sync.safeguards.rollback import Rollback
 from thinwire.sync.strategy import Step
 from thinwire.sync.torch_internals import for_each, norms
@@ -46,8 +46,8 @@ class Engine:
         self.context, self._method = context, method
         self._on_begin, self._on_end = on_begin, on_end
         self.start_afresh(context.channel)
-        self.rollback, self.overwrites = Rollback(context), OverwriteWatch(context)
-        self._carryover = Carryover(context)
+        self.rollback, self.replaced_layers = Rollback(context), ReplacedLayers(context)
+        self._accumulation = Accumulation(context)
         self._step, self._pipeline, self._buckets = Step(), Pipeline(), list[Tensors]()
         follow_scalers()
 
@@ -70,7 +70,7 @@ class Engine:
     def look_back(self) -> None:
         """Call it before a backward pass adds to any gradient. Further calls do nothing."""
         self.rollback.look_back()
-        self._carryover.look_back()
+        self._accumulation.look_back()
 
     def begin(self, loss_scale: Factor) -> None:
         self._pipeline, self._buckets = Pipeline(), []
@@ -79,9 +79,9 @@ class Engine:
             for listener in listeners(Listener.after_lap):
                 listener.after_lap(self.context.channel, lap)
         if self.strategy.traits.holds_backlog:
-            self.overwrites.begin()
+            self.replaced_layers.begin()
         else:
-            self.overwrites.forget()
+            self.replaced_layers.forget()
         self.strategy.begin(self._step)
         self._laps.start()
 
@@ -91,7 +91,7 @@ class Engine:
         traits = self.strategy.traits
         self._laps.note_bucket(sum(param.numel for param in bucket))
         self._buckets.append(bucket)
-        self._carryover.take_out(bucket)
+        self._accumulation.take_out(bucket)
         if traits.feeds_back:
             self.rollback.remember(bucket)
         self._pool(bucket, weighted=not traits.keeps_gradients_local)
@@ -115,12 +115,12 @@ class Engine:
         for bucket in buckets:
             if self.postscale != 1:
                 for_each("mul_", [*bucket.values()], self.postscale)
-            self._carryover.put_back(bucket)
+            self._accumulation.put_back(bucket)
         for rule in self.strategy.rules:
             rule.deliver(grads, self._step)
         # No part of an unused parameter's `.grad` may enter a residual, since it stays whole.
         if traits.sets_results_aside or (traits.feeds_back and self.may_leave_parameters_out):
-            self._carryover.note_exchange()
+            self._accumulation.note_exchange()
         self.rollback.note_exchange(grads)
         self._on_end()
 

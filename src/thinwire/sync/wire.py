@@ -81,7 +81,7 @@ class Wire:
         self._stats = saving.import_state(self.engine, self._stats, state, self.frontend.frozen)
         self.engine.context.channel.take_count()
         self.engine.rollback.resume(state)
-        self.engine.overwrites.forget()
+        self.engine.replaced_layers.forget()
         self.is_restored = True
         self._may_hold_scaled_state = state["format"] == 1 and self.traits.feeds_back
 

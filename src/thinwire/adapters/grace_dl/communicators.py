@@ -19,7 +19,7 @@ from thinwire.comm.pipeline import Pipeline, Stages
 from thinwire.errors import UsageError
 from thinwire.kernels import kernels_for
 from thinwire.sync.context import Context, Training
-from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.methods.codec_method import COLLECTIVES
 from thinwire.sync.methods.options import Method
 from thinwire.sync.params import ParamState
 from thinwire.sync.strategy import Step, Strategy

@@ -17,7 +17,7 @@ from thinwire.adapters.momentum_correction import MomentumCorrection
 from thinwire.comm.channel import Channel
 from thinwire.comm.pipeline import Pipeline, Stages, Until
 from thinwire.errors import UsageError
-from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.methods.codec_method import COLLECTIVES
 from thinwire.sync.methods.options import Method
 from thinwire.sync.params import ParamState, Tensors
 from thinwire.sync.strategy import Step

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from thinwire.bench.benchmarks.base import Benchmark, Specs, require_memory
-from thinwire.codecs import Codec, CodecCall, Largest
+from thinwire.codecs import CodecCall, KernelCodec, Largest
 from thinwire.comm.timing import now, seconds_between
 from thinwire.errors import UsageError
 from thinwire.kernels import Drift, Kernels, Momentum, kernels_for, layout, reference
 from thinwire.recipes.options import require_positive
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.coded import Coded
-from thinwire.sync.methods.core import DGC
+from thinwire.sync.methods.codec_method import CodecMethod
+from thinwire.sync.methods.recommended import DGC
 from thinwire.sync.methods.spec import parse_method
 from thinwire.sync.methods.updates import Thin
 from thinwire.sync.params import ParamState
@@ -27,7 +27,9 @@ from thinwire.sync.strategy import Step
 from thinwire.terminal import say
 
 COPY = "memory copy"
-WITH_KERNELS = tuple(name for name, kind in METHODS.items() if issubclass(kind, Coded | DGC | Thin))
+WITH_KERNELS = tuple(
+    name for name, kind in METHODS.items() if issubclass(kind, CodecMethod | DGC | Thin)
+)
 FUSED = ("fp16", "bf16", "int8", "int4", "sign", "topk", "dgc", "thin")
 
 _LABELS = {"dgc": "dgc 0.1%", "topk": "topk 1%"}
@@ -131,7 +133,7 @@ def _with_momentum(kernels: Kernels, method: DGC, grad: Tensor) -> Callable[[], 
 
 def _coding(
     kernels: Kernels,
-    codec: Codec,
+    codec: KernelCodec,
     feedback: ErrorFeedback,
     grad: Tensor,
     momentum: Momentum | None = None,

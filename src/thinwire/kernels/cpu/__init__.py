@@ -3,7 +3,7 @@
 import torch
 
 from thinwire.kernels.cpu.fused import *  # noqa: F403
-from thinwire.kernels.cpu.parts import *  # noqa: F403
+from thinwire.kernels.cpu.small_kernels import *  # noqa: F403
 from thinwire.kernels.interface import at_once
 
 NAME = "numba"

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout
-from thinwire.kernels.cpu import dense, picks, sparse
+from thinwire.kernels.cpu import picks, quantise, sparse
 from thinwire.kernels.cpu.floats import Array
 from thinwire.kernels.interface import Drift, Factor, Feed
 
@@ -13,38 +13,38 @@ _NO_VELOCITY = np.empty(0, np.float32)
 
 
 def accumulate(feed: Feed) -> Tensor:
-    return torch.tensor(dense.accumulate(*_inputs(feed)))
+    return torch.tensor(quantise.accumulate(*_inputs(feed)))
 
 
 def absorb(received: Tensor, feed: Feed) -> None:
-    if not dense.accumulate(received.numpy(), feed.residual.numpy(), _scalar(1.0)):
+    if not quantise.accumulate(received.numpy(), feed.residual.numpy(), _scalar(1.0)):
         feed.grad[0] = np.nan
 
 
 def encode_halves(feed: Feed, payload: Tensor, dtype: torch.dtype) -> None:
     codes = layout.halves_field(payload, feed.grad.numel(), torch.int16).numpy()
-    dense.encode_halves(*_inputs(feed), codes, dtype == torch.bfloat16)
+    quantise.encode_halves(*_inputs(feed), codes, dtype == torch.bfloat16)
 
 
 def decode_halves(payloads: Tensor, out: Tensor, weight: Factor, dtype: torch.dtype) -> None:
     codes = layout.halves_field(payloads, out.numel(), torch.int16).numpy()
-    dense.decode_halves(codes, out.numpy(), _scalar(weight), dtype == torch.bfloat16)
+    quantise.decode_halves(codes, out.numpy(), _scalar(weight), dtype == torch.bfloat16)
 
 
 def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:
     scales, codes = map(_array, layout.blocks_fields(payload, feed.grad.numel(), bits))
     if bits == 1:
-        dense.encode_signs(*_inputs(feed), scales, codes.view(np.uint64))
+        quantise.encode_signs(*_inputs(feed), scales, codes.view(np.uint64))
     else:
-        dense.encode_integers(*_inputs(feed), scales, codes, bits)
+        quantise.encode_integers(*_inputs(feed), scales, codes, bits)
 
 
 def decode_blocks(payloads: Tensor, out: Tensor, weight: Factor, bits: int) -> None:
     scales, codes = map(_array, layout.blocks_fields(payloads, out.numel(), bits))
     if bits == 1:
-        dense.decode_signs(scales, codes.view(np.uint64), out.numpy(), _scalar(weight))
+        quantise.decode_signs(scales, codes.view(np.uint64), out.numpy(), _scalar(weight))
     else:
-        dense.decode_integers(scales, codes, out.numpy(), _scalar(weight), bits)
+        quantise.decode_integers(scales, codes, out.numpy(), _scalar(weight), bits)
 
 
 def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:

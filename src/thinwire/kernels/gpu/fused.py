@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout
-from thinwire.kernels.gpu import blocks, dense, picks, sparse
+from thinwire.kernels.gpu import blocks, halves, picks, sparse
 from thinwire.kernels.gpu.launching import submit
 from thinwire.kernels.gpu.table import FLOATS, Job
 from thinwire.kernels.gpu.tiles import TILE
@@ -14,16 +14,16 @@ from thinwire.kernels.interface import Drift, Factor, Feed
 
 
 def absorb(received: Tensor, feed: Feed) -> None:
-    submit(dense.absorb, _job(feed.grad, feed.residual, received, 0))
+    submit(halves.absorb, _job(feed.grad, feed.residual, received, 0))
 
 
 def encode_halves(feed: Feed, payload: Tensor, dtype: torch.dtype) -> None:
     job = _job(feed.grad, feed.residual, payload, FLOATS.index(dtype), feed.gain)
-    submit(dense.encode_halves, job)
+    submit(halves.encode_halves, job)
 
 
 def decode_halves(payloads: Tensor, out: Tensor, weight: Factor, dtype: torch.dtype) -> None:
-    submit(dense.decode_halves, _job(out, None, payloads, FLOATS.index(dtype), weight))
+    submit(halves.decode_halves, _job(out, None, payloads, FLOATS.index(dtype), weight))
 
 
 def encode_blocks(feed: Feed, payload: Tensor, bits: int) -> None:

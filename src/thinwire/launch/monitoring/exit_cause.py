@@ -16,7 +16,7 @@ from thinwire.diagnose.logs.root_cause import finding_for, root_clue, with_later
 from thinwire.diagnose.secrets import shortened
 from thinwire.launch.monitoring.stacks import own_stack, with_source
 from thinwire.launch.monitoring.status import Failure, Status
-from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.rank_links import RankLink
 from thinwire.terminal import in_bytes
 from thinwire.worker.rank_folder import read
 

@@ -18,8 +18,8 @@ from thinwire.launch.monitoring.activity import Activity
 from thinwire.launch.monitoring.exit_cause import cause_of_exit, read_messages
 from thinwire.launch.monitoring.stacks import busy_children, take_stacks, with_source
 from thinwire.launch.monitoring.status import Collective, Status
-from thinwire.launch.processes.links import RankLink
 from thinwire.launch.processes.logs import Log
+from thinwire.launch.processes.rank_links import RankLink
 from thinwire.worker.rank_folder import read
 
 _MISSED_BEATS = 3

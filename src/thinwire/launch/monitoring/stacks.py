@@ -15,7 +15,7 @@ import psutil
 from thinwire.diagnose.frames import Frame, main_thread_of_dump
 from thinwire.diagnose.secrets import shortened
 from thinwire.launch.monitoring.status import BusyChild
-from thinwire.launch.processes.links import RankLink
+from thinwire.launch.processes.rank_links import RankLink
 from thinwire.launch.processes.tree import descendants
 from thinwire.worker.rank_folder import STACK_SIGNAL
 

@@ -15,9 +15,9 @@ from thinwire.diagnose.finding import Diagnosis, Finding
 from thinwire.launch.config.options import Launch
 from thinwire.launch.monitoring.exit_cause import preemption
 from thinwire.launch.monitoring.rank_monitor import RankMonitor
-from thinwire.launch.processes.links import RankLinks
 from thinwire.launch.processes.notices import notify
 from thinwire.launch.processes.output import Output
+from thinwire.launch.processes.rank_links import RankLinks
 from thinwire.launch.processes.tree import ProcessTree
 from thinwire.launch.rendezvous.handler import Rendezvous
 from thinwire.launch.supervision.folder import RunFolder

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from thinwire.comm.costs import Traffic
 from thinwire.sync.context import Context, Training
-from thinwire.sync.methods.core import BF16, DGC, Dense, Int4, Int8, TopK
 from thinwire.sync.methods.options import Method
+from thinwire.sync.methods.recommended import BF16, DGC, Dense, Int4, Int8, TopK
 from thinwire.sync.methods.updates import Thin
 from thinwire.sync.params import ParamState
 

@@ -10,12 +10,12 @@ from thinwire import codecs
 from thinwire.basics.factories import import_named
 from thinwire.codecs.custom import Codec, UserCodec
 from thinwire.errors import UsageError
-from thinwire.sync.methods.coded import Coded
+from thinwire.sync.methods.codec_method import CodecMethod
 from thinwire.sync.methods.options import spell
 
 
 @dataclass(frozen=True, kw_only=True)
-class Custom(Coded):
+class Custom(CodecMethod):
     """A `thinwire.Codec`, with a memory and an exchange."""
 
     codec: Codec
@@ -38,7 +38,7 @@ class Custom(Coded):
         spelled = {key: v if isinstance(v, str) else spell(v) for key, v in plain.items()}
         return spelled | super()._settings()
 
-    def _codec(self) -> codecs.Codec:
+    def _codec(self) -> codecs.KernelCodec:
         return UserCodec(codec=self.codec)
 
     def _users_classes(self) -> list[type]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from thinwire.codecs import Codec
+from thinwire.codecs import KernelCodec
 from thinwire.comm.costs import Traffic
 from thinwire.errors import UsageError
 from thinwire.sync.context import Context
@@ -71,7 +71,7 @@ def spell(value: object) -> str:
 
 
 class Encoding(NamedTuple):
-    codec: Codec
+    codec: KernelCodec
     feedback: ErrorFeedback
     feeds_back: bool
     is_biased: bool

@@ -7,9 +7,9 @@ from typing import Any
 from thinwire.codecs.custom import Codec
 from thinwire.errors import UsageError
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.by_name import OTHERWISE, ByName
 from thinwire.sync.methods.custom import Custom, build_codec, load_codec, takes_option
 from thinwire.sync.methods.options import Method, options_of
+from thinwire.sync.methods.per_parameter import OTHERWISE, PerParameter
 
 Spec = str | Method | Codec | Mapping[str, str | Method | Codec]
 
@@ -32,7 +32,9 @@ def parse_method(spec: object) -> Method:
         return _parse_one(spec)
     if not rules or not all(isinstance(pattern, str) for pattern, _ in rules):
         raise UsageError(f"methods by name look like {{'*.bias': 'dense', '*': 'int4'}}: {spec!r}")
-    method = ByName(rules=tuple((pattern, _parse_rule(pattern, each)) for pattern, each in rules))
+    method = PerParameter(
+        rules=tuple((pattern, _parse_rule(pattern, each)) for pattern, each in rules)
+    )
     return method.rules[0][1] if method.rules[0][0] == OTHERWISE else method
 
 
@@ -43,7 +45,7 @@ def family(spec: str) -> str:
     """
     rules = rules_in(spec)
     if [pattern for pattern, _ in rules] != [OTHERWISE]:
-        return ByName.name
+        return PerParameter.name
     spec = rules[0][1]
     name = spec.partition(":")[0].strip()
     own = name not in METHODS and _CLASS.fullmatch(spec)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from thinwire.codecs import Blocks, Codec, Halves, NormSigns, TileCosines, TileLargest
+from thinwire.codecs import Blocks, Halves, KernelCodec, NormSigns, TileCosines, TileLargest
 from thinwire.comm.costs import Traffic
 from thinwire.errors import UsageError
 from thinwire.sync.context import Context
-from thinwire.sync.methods.coded import COLLECTIVES
+from thinwire.sync.methods.codec_method import COLLECTIVES
 from thinwire.sync.methods.options import (
     AT_LEAST_ONE,
     COUNT,
@@ -27,13 +27,13 @@ from thinwire.sync.reducers.feedback import ErrorFeedback, NoFeedback
 from thinwire.sync.strategy import Strategy
 from thinwire.sync.updates import thin
 from thinwire.sync.updates.outer import OuterOptimizer
-from thinwire.sync.updates.takeover import DecoupledMomentum, OneBitMomentum
+from thinwire.sync.updates.replaced_step import DecoupledMomentum, OneBitMomentum
 
 _SHARE = between(0.0, 1.0)
 _HALVINGS = Range(float, "a number from 1/64 to 1", lambda value: 1 / 64 <= value <= 1)
 _EXCHANGES = one_of("allgather", "alltoall")
 _INTERVAL = "optimizer steps between a parameter's exchanges"
-_ROUNDED: dict[int, Codec] = {16: Halves(torch.bfloat16), 8: Blocks(8), 4: Blocks(4)}
+_ROUNDED: dict[int, KernelCodec] = {16: Halves(torch.bfloat16), 8: Blocks(8), 4: Blocks(4)}
 
 
 def _among(*numbers: int) -> Range:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Blocks, Codec, Halves
+from thinwire.codecs import Blocks, Halves, KernelCodec
 from thinwire.comm.costs import Collective, Traffic, cheapest, traffic_of
 from thinwire.comm.pipeline import Stages
 from thinwire.kernels import Feed, Momentum
@@ -25,7 +25,7 @@ from thinwire.sync.strategy import Reducer, Step, Traits
 class _Part:
     param: ParamState
     grad: Tensor
-    codec: Codec
+    codec: KernelCodec
     is_in_place: bool
     """Whether the kernels take the gradient as it is, and need no copy in float32."""
 
@@ -37,9 +37,9 @@ class CodecReducer(Reducer):
     def __init__(
         self,
         context: Context,
-        codec: Codec,
+        codec: KernelCodec,
         *,
-        vectors: Codec | None = None,
+        vectors: KernelCodec | None = None,
         feedback: ErrorFeedback | None = None,
         collective: Collective | None = None,
         may_encode_twice: bool = False,
@@ -63,7 +63,7 @@ class CodecReducer(Reducer):
         for param in context.params:
             self.feedback.keep_for(param)
 
-    def use(self, codec: Codec) -> None:
+    def use(self, codec: KernelCodec) -> None:
         """Switch codecs. One collective serves the model, so no result depends on the buckets."""
         self.codec = codec
         params, ranks = self.context.params, self.context.channel.size
@@ -168,5 +168,5 @@ class CodecReducer(Reducer):
                 with hold(part.out()) as out:
                     part.codec.decode(kernels, rows, out, weight)
 
-    def _codec_for(self, param: ParamState) -> Codec:
+    def _codec_for(self, param: ParamState) -> KernelCodec:
         return self._vector_codec if self._vector_codec and param.is_vector else self.codec

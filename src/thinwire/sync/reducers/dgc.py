@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from thinwire.codecs import Codec, Largest
+from thinwire.codecs import KernelCodec, Largest
 from thinwire.comm.costs import Collective
 from thinwire.kernels import Momentum
 from thinwire.kernels.interface import Factor
@@ -26,7 +26,7 @@ class DgcReducer(CodecReducer):
         density: float,
         momentum: Callable[[ParamState], Momentum | None],
         *,
-        vectors: Codec,
+        vectors: KernelCodec,
         warmup_steps: int,
         clip: float | None,
         collective: Collective | None,

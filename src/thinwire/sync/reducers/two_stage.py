@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from thinwire.codecs import Codec
+from thinwire.codecs import KernelCodec
 from thinwire.comm.pipeline import Stages
 from thinwire.comm.two_stage import TwoStageBuffer
 from thinwire.kernels import Feed
@@ -20,7 +20,7 @@ from thinwire.sync.strategy import Step
 class TwoStageReducer(CodecReducer):
     """Nothing catches the second rounding's error, so the codec must be unbiased or a vote."""
 
-    def __init__(self, context: Context, codec: Codec, *, feedback: ErrorFeedback) -> None:
+    def __init__(self, context: Context, codec: KernelCodec, *, feedback: ErrorFeedback) -> None:
         super().__init__(context, codec, feedback=feedback, collective="all-to-all")
 
     def reduce(self, tensors: Tensors, step: Step) -> Stages:
@@ -51,6 +51,6 @@ class TwoStageReducer(CodecReducer):
         feed = Feed(grad=mean, residual=scratch, subtracts=False)
         self._codec(piece, step, 2).encode(self.context.kernels, feed, payload)
 
-    def _codec(self, piece: Slice, step: Step, stage: int) -> Codec:
+    def _codec(self, piece: Slice, step: Step, stage: int) -> KernelCodec:
         codec = self.codec if stage == 1 else self.codec.for_sums()
         return codec.on(piece.codec_call(step.index, self.context.channel.rank, stage))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from thinwire.codecs import Codec
+from thinwire.codecs import KernelCodec
 from thinwire.comm.pipeline import Stages
 from thinwire.comm.two_stage import TwoStageBuffer
 from thinwire.kernels import Feed
@@ -21,7 +21,7 @@ from thinwire.sync.reducers.slices import Slice, zeros_for
 
 def exchange_in_two_stages(
     context: Context,
-    codecs: Mapping[Slice, Codec],
+    codecs: Mapping[Slice, KernelCodec],
     feeds: Mapping[ParamState, Feed],
     outs: Mapping[ParamState, Tensor],
     step: int,
@@ -30,7 +30,7 @@ def exchange_in_two_stages(
     """Write `weight` times the sum over ranks to `outs`."""
     kernels, channel = context.kernels, context.channel
 
-    def codec(piece: Slice, stage: int) -> Codec:
+    def codec(piece: Slice, stage: int) -> KernelCodec:
         return codecs[piece].on(piece.codec_call(step, channel.rank, stage))
 
     sizes = {piece: each.size(piece.numel) for piece, each in codecs.items()}

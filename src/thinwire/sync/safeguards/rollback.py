@@ -15,7 +15,7 @@ from thinwire.sync.context import Context
 from thinwire.sync.events import Arguments, Listener
 from thinwire.sync.optimizers import closure_in, groups_in
 from thinwire.sync.params import ParamState, Tensors
-from thinwire.sync.safeguards.passes import PassTracker
+from thinwire.sync.safeguards.discarded_passes import PassTracker
 from thinwire.sync.torch_internals import for_each
 
 Snapshot = dict[str, Tensor]

@@ -18,9 +18,9 @@ from thinwire.terminal import say
 from thinwire.worker.checkpoints.archive import Archive
 from thinwire.worker.checkpoints.directory import CheckpointDirectory
 from thinwire.worker.checkpoints.retention import DIRECTIONS, Direction
-from thinwire.worker.checkpoints.signals import Listener
+from thinwire.worker.checkpoints.signals import SignalListener
 from thinwire.worker.checkpoints.state.objects import Objects
-from thinwire.worker.checkpoints.vote import Vote
+from thinwire.worker.checkpoints.vote import StopVote
 from thinwire.worker.checkpoints.weights import write_weights
 from thinwire.worker.schedulers import expected_ranks
 
@@ -80,7 +80,7 @@ class Checkpoints:
         self._archive = Archive(self._directory, self._objects, keep, best)
         self._last_step: int | None = None
         self._saved_at, self._failures = time.monotonic(), 0
-        self._vote, self._listener = Vote(), Listener()
+        self._vote, self._listener = StopVote(), SignalListener()
         self._place = self._directory.folder.resolve()
         _latest[self._place] = self._archive
         self._unclosed = weakref.finalize(
@@ -192,7 +192,7 @@ class Checkpoints:
     def _follow_members(self) -> None:
         """It communicates, so it waits for a call that every rank makes."""
         if self._directory.is_outdated:
-            self._vote = Vote()  # Each rank that stays makes its requests again.
+            self._vote = StopVote()  # Each rank that stays makes its requests again.
             self._archive.follow_members()
 
     def _close(self, error: BaseException | None) -> None:

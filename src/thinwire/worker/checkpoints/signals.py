@@ -14,11 +14,11 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _ECHO_SECONDS = 5
 """A scheduler and a launcher may each pass on one request. A later one insists."""
 
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_listeners: "weakref.WeakSet[SignalListener]" = weakref.WeakSet()
 _earlier_handlers: dict[int, Any] = {}
 
 
-class Listener:
+class SignalListener:
     def __init__(self) -> None:
         self.received = 0
         self.received_at = 0.0

@@ -27,11 +27,11 @@ _STEPS_TO_TRUST_THE_PACE = 16
 _AFTER_A_CRASH = timedelta(seconds=2)
 
 _under_way: list[Any] = []
-"""Votes that nobody has waited for, which may outlive their `Vote`."""
+"""Votes that nobody has waited for, which may outlive their `StopVote`."""
 os.register_at_fork(after_in_child=_under_way.clear)
 
 
-class Vote:
+class StopVote:
     def __init__(self) -> None:
         self._uncounted: list[tuple[Any, Tensor]] = []
         self._cast_at = time.monotonic()

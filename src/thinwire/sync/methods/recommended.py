@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from thinwire.codecs import Blocks, Codec, Halves, Largest
+from thinwire.codecs import Blocks, Halves, KernelCodec, Largest
 from thinwire.errors import UsageError
 from thinwire.sync.context import Context
-from thinwire.sync.methods.coded import COLLECTIVES, MEMORIES, Coded
+from thinwire.sync.methods.codec_method import COLLECTIVES, MEMORIES, CodecMethod
 from thinwire.sync.methods.options import (
     AT_LEAST_ONE,
     COUNT,
@@ -34,7 +34,7 @@ _EXCHANGES = one_of("allgather", "broadcast", "alltoall")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Scalable(Coded):
+class _Scalable(CodecMethod):
     def _may_encode_twice(self) -> bool:
         return True
 
@@ -50,22 +50,22 @@ class Dense(Method):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FP16(Coded):
+class FP16(CodecMethod):
     """Round to float16."""
 
     name = "fp16"
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Halves(torch.float16)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BF16(Coded):
+class BF16(CodecMethod):
     """Round to bfloat16."""
 
     name = "bf16"
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Halves(torch.bfloat16)
 
 
@@ -75,7 +75,7 @@ class Int8(_Scalable):
 
     name = "int8"
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Blocks(8)
 
 
@@ -85,10 +85,10 @@ class Int4(_Scalable):
 
     name = "int4"
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Blocks(4)
 
-    def _vectors(self) -> Codec:
+    def _vectors(self) -> KernelCodec:
         return _VECTORS
 
 
@@ -98,15 +98,15 @@ class Sign(_Scalable):
 
     name = "sign"
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Blocks(1)
 
-    def _vectors(self) -> Codec:
+    def _vectors(self) -> KernelCodec:
         return _VECTORS
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopK(Coded):
+class TopK(CodecMethod):
     """The largest entries (Aji and Heafield, 2017)."""
 
     name = "topk"
@@ -118,13 +118,13 @@ class TopK(Coded):
         if self.scope == "global" and self.exchange == "alltoall":
             self._refuse("alltoall takes the largest of each slice, so the scope cannot be global")
 
-    def _codec(self) -> Codec:
+    def _codec(self) -> KernelCodec:
         return Largest(self.density)
 
     def _may_encode_twice(self) -> bool:
         return self.scope != "global"
 
-    def _vectors(self) -> Codec | None:
+    def _vectors(self) -> KernelCodec | None:
         return _VECTORS if self.scope in (None, "matrix") else None
 
     def _reducer(self, context: Context) -> Reducer:

@@ -16,7 +16,7 @@ OTHERWISE = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ByName(Method):
+class PerParameter(Method):
     """Each parameter follows the first pattern that matches its name, and `*` comes last."""
 
     name = "mixed"

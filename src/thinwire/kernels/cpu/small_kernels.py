@@ -11,7 +11,7 @@ from torch import Tensor
 from thinwire.kernels import layout
 from thinwire.kernels.cpu import codes as code_loops
 from thinwire.kernels.cpu import marks as mark_loops
-from thinwire.kernels.cpu import tiers as tier_loops
+from thinwire.kernels.cpu import variable_width
 from thinwire.kernels.interface import Factor, Survey
 from thinwire.kernels.reference.bits import key_of
 
@@ -33,8 +33,8 @@ add_by_mark = functools.partial(_call, mark_loops.add_by_mark)
 take_marked = functools.partial(_call, mark_loops.take_marked)
 add_marked = functools.partial(_call, mark_loops.add_marked)
 add_from_table = functools.partial(_call, code_loops.add_from_table)
-take_tiers = functools.partial(_call, tier_loops.take)
-add_tiers = functools.partial(_call, tier_loops.add)
+take_tiers = functools.partial(_call, variable_width.take)
+add_tiers = functools.partial(_call, variable_width.add)
 
 
 def survey(values: Tensor, low: Factor, high: Factor) -> Survey:

@@ -23,7 +23,7 @@ _REPLACED = 0.5
 """Weights that move by this share of their norm are new. Clamping and decay move them less."""
 
 
-class OverwriteWatch(Listener):
+class ReplacedLayers(Listener):
     """Compares a sample of the weights in each backward pass with those from before.
 
     New weights are far both from where the last step left them and from where the last pass found

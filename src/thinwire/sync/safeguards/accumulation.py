@@ -5,7 +5,7 @@ from thinwire.sync.params import Tensors
 from thinwire.sync.torch_internals import times_modified
 
 
-class Carryover:
+class Accumulation:
     """A result that is left in `.grad` comes back in the next bucket.
 
     All ranks have it already, so it can be taken out before the exchange and put back after.

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NoReturn
 
-from thinwire.codecs import Codec
+from thinwire.codecs import KernelCodec
 from thinwire.comm.costs import Collective
 from thinwire.errors import UsageError
 from thinwire.sync.context import Context
@@ -26,7 +26,7 @@ _EXCHANGES = one_of(*filter(None, COLLECTIVES))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Coded(Method):
+class CodecMethod(Method):
     memory: str | None = option(None, MEMORIES, "residual (error feedback) or none")
     beta: float | None = option(None, between(0.0, 1.0), "the residual's decay in each step")
     gamma: float | None = option(None, POSITIVE, "the gradient's weight in the residual")
@@ -57,9 +57,9 @@ class Coded(Method):
             )
 
     @abstractmethod
-    def _codec(self) -> Codec: ...
+    def _codec(self) -> KernelCodec: ...
 
-    def _vectors(self) -> Codec | None:
+    def _vectors(self) -> KernelCodec | None:
         """For tensors with fewer than two dimensions, if they are treated apart."""
         return None
 
