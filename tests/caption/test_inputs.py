@@ -35,6 +35,8 @@ SAVED_AS = {
     "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "quotes and spaces": b'"a", "331.61", "9938"\n\n -b , 1104.5 , 27612.0\n',
     "three decimals": b"a,331.610,9938.000\n-b,1104.500,27612.000\nc,30.000,900.000\n",
+    "a title with commas": b"Durations, version 1.3\na;331,61;9938\n-b;1104,5;27612\n",
+    "a note with an open quote": b'a,331.61,9938,"short\n-b,1104.5,27612\t\n',
     "gzip": gzip.compress(CLEAN.encode()),
 }
 

@@ -78,12 +78,14 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
         PRELUDE
         + """
     model, optimizer, wire = start()
-    for wanted in ("dense", "int4", "dense"):
+    for wanted, least in (("dense", 22), ("int4", 5), ("dense", 5)):
         steps = 0
-        while steps < 5 or wire.stats().method != wanted:
+        while steps < least or wire.stats().method != wanted:
             time.sleep(0.3)  # Its computing. A dense exchange takes 0.56 s at 15 Mbit/s.
             step(model, optimizer)
             steps += 1
+            # The control: through three reviews, the same job stays dense on the fast link.
+            assert least == 5 or wire.stats().method == "dense"
         with open(f"reached-{job.rank}", "a") as file:
             print(wanted, file=file)
     require_one_model(model)

@@ -148,3 +148,20 @@ def test_a_method_that_lets_weights_differ_warns_about_saving():
     )
     assert done.stderr.count("will evaluate and SAVE one rank's own weights") == 1
     assert float(re.search(r"([\d.]+)× fewer bytes", done.stderr)[1]) > 80
+
+
+def test_an_optional_import_that_fails_does_not_turn_compression_off():
+    source = """
+        import sys
+        sys.modules["lightning"] = sys.modules["pytorch_lightning"] = None
+        try:
+            import thinwire.adapters.lightning
+        except Exception:
+            assert "torch" in sys.modules
+        import torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        model(torch.ones(1, 4)).sum().backward()
+        torch.distributed.destroy_process_group()
+        """
+    assert "compressing Linear" in thinwire("run", "--compress", "fp16", script(source)).stderr

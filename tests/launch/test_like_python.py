@@ -149,3 +149,17 @@ def test_a_paused_reader_is_no_hang_and_a_background_child_lives_on():
         eventually(Path("started").exists)
         time.sleep(3.5)
         assert finish(launcher).stdout.splitlines() == ["x" * 50] * 20_000 + ["uploaded"]
+
+
+def test_a_script_may_close_every_descriptor_and_open_its_own():
+    source = """
+        os.closerange(3, 256)
+        files = [open(f"file-{number}", "w") for number in range(8)]
+        started = time.monotonic()
+        while time.monotonic() < started + 4:
+            sum(range(1000))
+        for file in files:
+            file.write("kept")
+        """
+    thinwire("run", "--hang-timeout", 2, job(source, PLAIN))
+    assert [path.read_text() for path in Path().glob("file-*")] == ["kept"] * 8

@@ -26,6 +26,7 @@ TRAINS = """
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     torch.nn.init.zeros_(model.module.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    second = torch.optim.SGD([torch.zeros(1)])
     wire = thinwire.compress(model, "dense", optimizer=optimizer)
     sums, weights = [], []
     for step in range(1, 4 if rank == 0 else 7):
@@ -35,6 +36,8 @@ TRAINS = """
         optimizer.zero_grad()
         model(torch.tensor([rank + 1.0])).backward()
         optimizer.step()
+        assert membership.current().generation == 0 or step > 3  # The step has yet to end.
+        second.step()
         sums.append(int(total))
         weights.append(-model.module.weight.item())
     place = [membership.current().generation, dist.get_rank(), os.environ["LOCAL_RANK"]]

@@ -1,7 +1,9 @@
 """A live wire follows its job to other ranks, and to ranks that count unequally."""
 
+import gc
 import os
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -18,11 +20,14 @@ from support.models import (
     Run,
     adamw,
     assert_ranks_agree,
+    flat,
     from_every_rank,
     loss_of,
     mlp,
     noise,
 )
+from thinwire import ThinwireError
+from thinwire.comm import membership
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -89,3 +94,60 @@ def weighing(rank, machines):
 @pytest.mark.parametrize("machines", ["abc", "aab"])
 def test_gradients_count_by_their_ranks_weights(machines):
     assert Job(3, weighing, machines).results == [len(set(machines))] * 3
+
+
+def refused(rank, has_subgroup):
+    """Rank 0 never asks, or a wire of rank 1's cannot follow."""
+    group = dist.new_group([1])
+    run, members = Run(mlp(), "int4").train(2), membership.current()
+    obstacle = has_subgroup and rank == 1 and Run(mlp(), "int4", process_group=group)
+    if rank or has_subgroup:
+        with pytest.raises(ThinwireError, match="own process group" if obstacle else "is ready"):
+            members.change(1, dist.FileStore("store"), rank, [1, 1], patience=1)
+    assert_ranks_agree(run.train(2).weights)
+    return members.generation, members.place
+
+
+@pytest.mark.parametrize("has_subgroup", [False, True])
+def test_a_change_that_not_all_can_make_leaves_the_job_as_it_was(has_subgroup):
+    assert Job(2, refused, has_subgroup).results == [(0, (0, 2)), (0, (1, 2))]
+
+
+def wrapped_again(rank):
+    earlier = Run(mlp(), "thin").train(2)
+    earlier.model = None
+    gc.collect()
+    run = Run(earlier.net, "thin").train(2)
+    go_on_as([1, 0])
+    run.train(2).wire.flush()
+    assert_ranks_agree(run.weights)
+    return earlier.wire.stats().steps
+
+
+def test_the_wire_of_a_model_that_was_wrapped_again_stays_out_of_a_change():
+    assert Job(2, wrapped_again).results == [2, 2]
+
+
+def on_two_machines(rank):
+    with mock.patch.dict(os.environ, GROUP_RANK="aabb"[rank], LOCAL_WORLD_SIZE="2"):
+        run = Run(mlp(), "int4").train(2)
+        before = flat(run.state.values())
+        return go_on_as([0, 1, 2]) and torch.equal(flat(run.state.values()), before)
+
+
+def test_a_machine_that_loses_a_rank_still_owes_what_it_did():
+    assert Job(4, on_two_machines).results == [True, True, True, False]
+
+
+def ending(rank):
+    run = Run(mlp(), "thin").train(3)
+    group, wire = weakref.ref(dist.group.WORLD), run.wire
+    dist.destroy_process_group()
+    wire.flush()
+    assert wire.state_dict()["world_size"] == 2
+    del run
+    return group() is not None
+
+
+def test_a_wire_outlasts_the_destroyed_group_and_ddp_is_not_the_last_to_hold_that():
+    assert Job(2, ending).results == [True, True]

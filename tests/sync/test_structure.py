@@ -7,7 +7,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinwire
-from support.models import APART, METHODS, ON_UPDATES, Run, adamw, from_every_rank, loss_of, mlp
+from support.models import (
+    APART,
+    METHODS,
+    ON_UPDATES,
+    Probe,
+    Run,
+    adamw,
+    from_every_rank,
+    loss_of,
+    mlp,
+    noise,
+)
 from support.network import Network
 from support.ranks import on_ranks
 from thinwire.sync.events import Listener
@@ -91,3 +102,31 @@ def test_state_of_an_unknown_kind_is_not_averaged_into_a_new_job():
     state["tensors"]["variance/0.weight"] = torch.ones(48, 48)
     with pytest.raises(thinwire.UsageError, match=r"has 'variance/0\.weight'"):
         wire.resharded(iter([state, state]), 2)
+
+
+@on_ranks(1)
+def test_a_step_within_a_subclasss_step_counts_once_even_if_that_is_unhashable():
+    class Own(torch.optim.SGD):
+        __hash__ = None
+
+        def step(self):
+            super().step()
+
+    torch.optim.SGD(mlp().parameters())  # Torch hooks a class's step when it first builds one.
+    counter, optimizer = StepCounter(), Own(mlp().parameters())
+    for _ in range(3):
+        optimizer.step()
+    assert counter.steps == 3
+
+
+@on_ranks(2)
+def test_auto_counts_nothing_twice_when_it_switches_between_passes_with_an_unused_parameter():
+    with Network(50):
+        run = Run(Probe((256, 256), (256, 256)), "auto", find_unused_parameters=True)
+        first, second = noise((256, 256)), noise((256, 256), 1)
+        for _ in range(3):
+            run.model([first, second]).backward()
+        assert run.wire.stats().chosen == "dense"
+        run.model([first, None]).backward()
+    assert run.wire.stats().chosen == "int4"
+    assert not run.state["residual/weights.1"].any()

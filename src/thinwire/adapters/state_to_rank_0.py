@@ -7,7 +7,7 @@ from thinwire.adapters.packing import pack, tensor_of, unpack
 from thinwire.adapters.residuals import State
 from thinwire.basics.waiting import waiting_for_ranks
 from thinwire.comm import membership
-from thinwire.comm.agreement import poll
+from thinwire.comm.agreement import all_arrive, poll
 
 _LEAVING_SECONDS = 5
 """Ranks leave a barrier at about the same time."""
@@ -38,8 +38,7 @@ class SaveRendezvous:
     """Whether all ranks join a save. It goes through the store: a collective cannot be called off.
 
     They may never come: after an exception on one rank, or where a script saves on rank 0 alone.
-    The last to arrive, or the first to give up, writes the one outcome that all follow. The
-    call's number is in the store too, so a rank that missed a call is in step for the next.
+    The call's number is in the store too, so a rank that missed one is in step for the next.
     """
 
     @waiting_for_ranks("a checkpoint's save")
@@ -52,11 +51,8 @@ class SaveRendezvous:
             # This rank is late for that call, unless the others are only about to end it.
             poll(lambda: self._current() != self._number, _LEAVING_SECONDS)
             self._number = self._current()
-        outcome = self._key("outcome")
-        is_last = store.add(self._key("present"), 1) == self._ranks
-        if not is_last:
-            poll(lambda: store.check([outcome]), patience)
-        self.is_complete = store.compare_set(outcome, "", "all" if is_last else "some") == b"all"
+        this_call = dist.PrefixStore(f"save/{self._number}", store)
+        self.is_complete = all_arrive(this_call, self._ranks, patience)
         if self.is_complete:
             self.end()
 

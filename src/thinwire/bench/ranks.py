@@ -33,7 +33,7 @@ from thinwire.launch.rendezvous import network
 from thinwire.launch.supervision.folder import RunFolder
 from thinwire.terminal import survive_any_encoding, takes_colour
 
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
 
 _POLL_SECONDS = 1.0
 _INTERRUPTS, _SECONDS_BETWEEN_INTERRUPTS = 20, 0.3
@@ -85,7 +85,7 @@ def free_port() -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class HostedJob:
     command: Sequence[str]
     folder: Path
     """For the launcher's logs and diagnosis."""
@@ -135,6 +135,7 @@ class Job:
         for end in parents_ends:
             end.close()
         sys.stderr = nowhere = Path(os.devnull).open("w")  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_RDONLY), STDIN)
         os.dup2(self.stdout or nowhere.fileno(), STDOUT)
         os.dup2(self.stderr or nowhere.fileno(), STDERR)
         # A recipe would read PET_* as flags, and start a launcher of its own.
@@ -226,7 +227,7 @@ def call_on(
         result = Path(name, "result.json")
         call = json.dumps([function.__module__, function.__name__, arguments])
         command = [sys.executable, "-P", "-u", "-m", __name__, call, str(result)]
-        job = Job(command=command, folder=Path(name), environment=environment, stdout=STDERR)
+        job = HostedJob(command=command, folder=Path(name), environment=environment, stdout=STDERR)
         job.run(agents_on(hosts))
         return json.loads(result.read_text())
 

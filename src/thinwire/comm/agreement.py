@@ -65,6 +65,14 @@ def ask_everyone(group: dist.ProcessGroup, value: str, subject: str, *, remedy: 
     return answers
 
 
+def all_arrive(store: dist.Store, ranks: int, patience: float) -> bool:
+    """The last to arrive, or the first to give up, writes the one outcome that all follow."""
+    is_last = store.add("present", 1) == ranks
+    if not is_last:
+        poll(lambda: store.check(["outcome"]), patience)
+    return store.compare_set("outcome", "", "all" if is_last else "some") == b"all"
+
+
 def poll(condition: Callable[[], bool], seconds: float) -> bool:
     deadline, pause = time.monotonic() + seconds, 0.001
     while not condition():

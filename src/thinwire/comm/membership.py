@@ -1,7 +1,7 @@
 """Who is in the job now: its ranks, their weights and their process groups.
 
-Nothing else keeps a copy of these. Code that builds on them, such as a division of work among the
-ranks, either compares `generation` before each use or asks to be told of a change with `watch`.
+Other code reads these from here. What is built on them, such as a division of work among the ranks,
+either compares `generation` before each use or asks to be told of a change with `watch`.
 """
 
 import atexit
@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from thinwire.comm.agreement import all_arrive
 from thinwire.comm.torch_internals import timeout_of
-from thinwire.errors import UsageError
+from thinwire.errors import ThinwireError, UsageError
 
 T = TypeVar("T")
 
@@ -36,7 +37,10 @@ class Membership:
 
     @property
     def weight(self) -> float:
-        """What this rank's gradient counts for. The mean over ranks is 1."""
+        """What this rank's gradient counts for. The mean over ranks is 1.
+
+        Methods that act on updates exchange no gradients, and count all ranks alike.
+        """
         return self.weights[self.rank]
 
     @property
@@ -65,9 +69,11 @@ class Membership:
 
     def background_group(self) -> dist.ProcessGroup:
         """For exchanges that a script's collectives must not wait for or pair with."""
-        if self.size == 1 or not self.is_whole_job:
-            return self.group
-        return self.derived("background", lambda: self.subgroup(range(self.size)))
+
+        def make() -> dist.ProcessGroup | None:
+            return self.subgroup(range(self.size)) if self.size > 1 and self.is_whole_job else None
+
+        return self.derived("background", make) or self.group
 
     def subgroup(self, ranks: Sequence[int], backend: str = "") -> dist.ProcessGroup:
         backend = backend or dist.get_backend_config(self.group)
@@ -80,24 +86,48 @@ class Membership:
             made[name] = make()
         return made[name]
 
-    def watch(self, method: Callable[[int], None]) -> None:
-        """Call it with the earlier size after each change, for as long as its object lives."""
-        self._watchers = [*(each for each in self._watchers if each()), weakref.WeakMethod(method)]
+    def watch(self, method: Callable[[int], None]) -> Callable[[], None]:
+        """Call it with the earlier size after each change. Returns what ends that.
+
+        It also ends when the method's object is freed.
+        """
+        watcher, watchers = weakref.WeakMethod(method), self._watchers
+        watchers[:] = [*(each for each in watchers if each()), watcher]
+        return lambda: watchers.remove(watcher) if watcher in watchers else None
 
     def change(
-        self, generation: int, store: dist.Store, rank: int, weights: Sequence[float]
+        self,
+        generation: int,
+        store: dist.Store,
+        rank: int,
+        weights: Sequence[float],
+        *,
+        patience: float = 60,
     ) -> None:
         """Go on as `rank` of a job with one rank for each weight. Call it between two steps.
 
         Torch's default group is replaced too, so the script's own collectives follow.
+
+        Raises:
+            ThinwireError: With nothing changed on any rank, unless all of the new ranks can follow
+                and have called this within `patience` seconds.
         """
+        store = dist.PrefixStore(f"generation-{generation}", store)
+        others = [members for members in _memberships.values() if members is not self]
+        if any(watcher() for members in others for watcher in members._watchers):
+            store.set("outcome", "some")
+            raise UsageError(
+                "the ranks cannot change under a wire that has its own process group, as on a "
+                "subgroup, on a sharded model or under Horovod"
+            )
+        if not all_arrive(store, len(weights), patience):
+            raise ThinwireError(f"not every rank of generation {generation} is ready to join it")
         backend, timeout = dist.get_backend(self.group), timeout_of(self.group)
         # Freeing a group waits for its collectives, which a rank that has left may never join.
         _retired.append((self.group, _derived.get(self.group)))
         atexit.register(_retired.clear)
         del _memberships[self.group]
         dist.destroy_process_group()
-        store = dist.PrefixStore(f"generation-{generation}", store)
         dist.init_process_group(backend, None, timeout, len(weights), rank, store)
         self.generation, earlier_size = generation, self.size
         self._bind(dist.group.WORLD, weights)

@@ -91,10 +91,9 @@ class LapTimer:
     def __init__(self, waiting: Stopwatch, device: torch.device) -> None:
         self._waiting, self._device = waiting, device
         self._lap: Lap | None = None
-        waiting.device = device
 
     def start(self) -> None:
-        moment = now(self._device)
+        moment, self._waiting.device = now(self._device), self._device
         self._lap = Lap(moment, moment, moment)
 
     def note_bucket(self, numel: int) -> None:
@@ -107,5 +106,5 @@ class LapTimer:
         lap, self._lap = self._lap, None
         if lap:
             lap.waits += self._waiting.take()
-            lap.end = now(self._device)
+            lap.end, self._waiting.device = now(self._device), None
         return lap

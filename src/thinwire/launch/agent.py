@@ -20,7 +20,6 @@ from thinwire.diagnose.finding import Diagnosed, Diagnosis, Finding
 from thinwire.diagnose.render import render
 from thinwire.errors import UsageError
 from thinwire.launch.config.options import Launch
-from thinwire.launch.config.variables import ATTEMPT_VARIABLE
 from thinwire.launch.in_rank import bootstrap
 from thinwire.launch.monitoring.exit_cause import PREEMPTED
 from thinwire.launch.rendezvous.handler import Rendezvous
@@ -29,6 +28,7 @@ from thinwire.launch.supervision.stop_requests import StopRequests
 from thinwire.launch.supervision.supervisor import Supervisor
 from thinwire.terminal import say, takes_colour
 from thinwire.worker import identity
+from thinwire.worker.job import ATTEMPT_VARIABLE
 
 
 def run_ranks(

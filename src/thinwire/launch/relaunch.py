@@ -24,6 +24,9 @@ def needs_launcher(options: Launch) -> bool:
 def relaunch(options: Launch, command: Sequence[str] = (), *, name: str = "job") -> int:
     """Run a command once for each rank, supervised as under `thinwire run`.
 
+    Exit with the result, as in `sys.exit(relaunch(options))`. This process has become the launcher,
+    and its environment and signal handlers stay changed.
+
     Args:
         options: The flags. The ranks must pass its `compress` to `thinwire.compress` themselves.
         command: What each rank runs. By default, the command that started this process.
@@ -31,9 +34,13 @@ def relaunch(options: Launch, command: Sequence[str] = (), *, name: str = "job")
 
     Returns:
         The job's exit status.
+
+    Raises:
+        UsageError: If a flag is wrong.
     """
     from thinwire.launch.agent import run_ranks  # It imports torch.
     from thinwire.launch.supervision.folder import RunFolder
 
+    options.check()
     command = command or [sys.executable, "-u", *sys.orig_argv[1:]]
     return run_ranks(options, command, RunFolder(options.run_dir, name))

@@ -26,7 +26,7 @@ from thinwire.sync.torch_internals import for_each, norms
 class Engine:
     """Call `begin`, `add` for each bucket in one order on all ranks, `drain` and `deliver`.
 
-    Each safeguard works only in the steps whose traits call for it, so a method costs the same
+    Each safeguard starts only once the traits call for it, so a method costs the same
     whether it was named or `auto` chose it.
     """
 
@@ -45,8 +45,9 @@ class Engine:
         """`on_begin` returns the step's index."""
         self.context, self._method = context, method
         self._on_begin, self._on_end = on_begin, on_end
-        self.start_afresh(context.channel)
         self.rollback, self.replaced_layers = Rollback(context), ReplacedLayers(context)
+        self._listening: set[Listener] = set()
+        self.start_afresh(context.channel)
         self._accumulation = Accumulation(context)
         self._step, self._pipeline, self._buckets = Step(), Pipeline(), list[Tensors]()
         follow_scalers()
@@ -58,6 +59,9 @@ class Engine:
             param.state = {}
         self.strategy = self._method._strategy(self.context.scoped())
         self.strategy.start()
+        self.parties = channel.size
+        """The ranks or machines that the strategy was built for."""
+        self._start_safeguards()
         self._laps = LapTimer(channel.waiting, self.context.device)
 
     def loss_scale(self) -> Factor:
@@ -83,7 +87,9 @@ class Engine:
         else:
             self.replaced_layers.forget()
         self.strategy.begin(self._step)
-        self._laps.start()
+        self._start_safeguards()
+        if listeners(Listener.after_lap):
+            self._laps.start()
 
     def add(self, bucket: Tensors) -> None:
         if not bucket:
@@ -119,10 +125,20 @@ class Engine:
         for rule in self.strategy.rules:
             rule.deliver(grads, self._step)
         # No part of an unused parameter's `.grad` may enter a residual, since it stays whole.
-        if traits.sets_results_aside or (traits.feeds_back and self.may_leave_parameters_out):
+        may_feed_back = traits.feeds_back or self.strategy.chosen  # It may choose anew.
+        if traits.sets_results_aside or (may_feed_back and self.may_leave_parameters_out):
             self._accumulation.note_exchange()
         self.rollback.note_exchange(grads)
         self._on_end()
+
+    def _start_safeguards(self) -> None:
+        traits = self.strategy.traits
+        needs = {self.rollback: traits.feeds_back, self.replaced_layers: traits.holds_backlog}
+        for safeguard, is_needed in needs.items():
+            if is_needed and safeguard not in self._listening:
+                self._listening.add(safeguard)
+                safeguard.listen()
+                self.context.cleanup.callback(safeguard.stop_listening)
 
     def _all_gradients(self) -> Tensors:
         return {param: grad for bucket in self._buckets for param, grad in bucket.items()}

@@ -117,7 +117,7 @@ class Wire:
     def attach(self) -> None:
         """Take over the model's gradients, once all ranks have been found to agree."""
         self.frontend.connect(self.engine)
-        self.frontend.members.watch(self._follow_members)
+        self.frontend.cleanup.callback(self.frontend.members.watch(self._follow_members))
         _attached[next(_numbers)] = self
         for listener in listeners(Listener.after_attach):
             listener.after_attach(self)
@@ -157,14 +157,19 @@ class Wire:
     def _collective(self) -> str:
         return self.traits.collective or "all-reduce"
 
-    def _follow_members(self, earlier_size: int) -> None:
+    def _follow_members(self, _: int) -> None:
         """Collectives and slices depend on the ranks, so build them anew around the same state."""
-        state = self.state_dict()
-        state["tensors"] = resharding.rescaled(self.params, state, earlier_size)
+        state, earlier_parties, was_restored = (
+            self.state_dict(),
+            self.engine.parties,
+            self.is_restored,
+        )
         self.engine.strategy.retire()
         self.frontend.follow_members()
         self.engine.start_afresh(channel_for(self.frontend.members))
-        self.load_state_dict(state)
+        tensors = resharding.rescaled(self.params, state, earlier_parties, self.engine.parties)
+        self.load_state_dict(state | {"tensors": tensors})
+        self.is_restored = was_restored
 
     def _begin_step(self) -> int:
         refuse_graph_capture(self.frontend.device)

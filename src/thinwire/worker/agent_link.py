@@ -32,20 +32,28 @@ class MembershipChange:
 
 
 class AgentLink:
-    def __init__(self, folder: RankFolder, timeout: float | None = None) -> None:
-        self._name, self._unread = folder.path.name, b""
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(timeout)
-        with contextlib.suppress(OSError):  # Then each use fails, and callers expect that.
-            at_address(folder.path.parent, self._socket.connect)
+    """It connects when it first sends, and again if the connection is lost.
+
+    A script may close all descriptors and open its own under the same numbers, so each use first
+    checks that the socket is still ours. Without a timeout it never blocks.
+    """
+
+    def __init__(self, folder: RankFolder, timeout: float = 0) -> None:
+        self._folder, self._timeout, self._unread = folder, timeout, b""
+        self._connection: tuple[socket.socket, os.stat_result] | None = None
 
     def send(self, kind: str, **facts: object) -> None:
-        send(self._socket, kind, folder=self._name, pid=os.getpid(), **facts)
+        try:
+            connection = self._socket() or self._connect()
+            send(connection, kind, folder=self._folder.path.name, pid=os.getpid(), **facts)
+        except OSError:
+            self.close()  # Half a line may have gone.
+            raise
 
     def receive(self) -> list[MembershipChange]:
-        """What has arrived. It never waits."""
+        """What has arrived."""
         with contextlib.suppress(OSError):
-            while data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
+            while (connection := self._socket()) and (data := connection.recv(1 << 16)):
                 self._unread += data
         *lines, self._unread = self._unread.split(b"\n")
         return [MembershipChange(**json.loads(line)["change"]) for line in lines]
@@ -53,22 +61,43 @@ class AgentLink:
     def await_receipt(self) -> None:
         """The agent hangs up once it has taken in all that was sent."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-            self._socket.recv(1)
+            if connection := self._socket():
+                connection.shutdown(socket.SHUT_WR)
+                connection.recv(1)
 
     def close(self) -> None:
-        self._socket.close()
+        if connection := self._socket():
+            connection.close()
+        self._connection, self._unread = None, b""
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        self._connection, self._unread = (connection, os.fstat(connection.fileno())), b""
+        connection.settimeout(self._timeout)
+        at_address(self._folder.path.parent, connection.connect)
+        return connection
+
+    def _socket(self) -> socket.socket | None:
+        if not (held := self._connection):
+            return None
+        connection, identity = held
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(connection.fileno()), identity):
+                return connection
+        connection.detach()
+        return None
 
 
-def tell_agent(kind: str, **facts: object) -> bool:
-    """Return whether it was sent. A link of its own suits any thread and any forked process."""
+def tell_agent(kind: str, *, waits: bool = True, **facts: object) -> bool:
+    """Return whether it was sent. A link of its own suits any thread and any forked process.
+
+    Unless it `waits` for the agent to read the message, that could see this process end first.
+    """
     if folder := RankFolder.of_this_rank():
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(AgentLink(folder, _RECEIPT_SECONDS)) as link,
-        ):
+        link = AgentLink(folder, _RECEIPT_SECONDS * waits)
+        with contextlib.suppress(OSError), contextlib.closing(link):
             link.send(kind, **facts)
-            link.await_receipt()  # Or the agent could see this process end first.
+            link.await_receipt()
             return True
     return False
 

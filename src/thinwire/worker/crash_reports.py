@@ -53,7 +53,7 @@ def watch_loader_workers(folder: RankFolder) -> None:
         worker = sys._getframe(1).f_locals.get("worker_id", 0)
         faulthandler.disable()
         install()
-        tell_agent("loader-worker", number=worker)
+        tell_agent("loader-worker", waits=False, number=worker)
         with contextlib.suppress(OSError):
             faulthandler.enable(_open_for_good(folder.crash(worker)))
 

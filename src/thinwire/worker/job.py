@@ -19,7 +19,10 @@ from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_numbe
 
 T = TypeVar("T")
 
-_RESTART_COUNTS = ("THINWIRE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+ATTEMPT_VARIABLE = "THINWIRE_ATTEMPT"
+"""0 at first. Unlike torch's restart count, it also rises when another machine restarts."""
+
+_RESTART_COUNTS = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -45,6 +48,12 @@ class Job:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (_FixedPlace(self.rank, self.world_size), self.local_rank, self.device)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash((self.local_rank, self.device))
 
     def __repr__(self) -> str:
         names = ("rank", "world_size", "local_rank", "device")

@@ -1,13 +1,13 @@
 """Count a rank's steps, and the time that it waits for other ranks, for its heartbeat."""
 
+import threading
 from collections import deque
-from weakref import WeakSet
 
 from torch.optim import Optimizer
 
 from thinwire.comm.channel import Channel
 from thinwire.comm.timing import Lap, has_passed
-from thinwire.sync.events import Listener
+from thinwire.sync.events import Arguments, Listener
 
 
 class StepCounter(Listener):
@@ -20,16 +20,31 @@ class StepCounter(Listener):
         """Several optimizers that step in turn make one step."""
         self.waited = 0.0
         """Seconds, in compressed exchanges."""
-        self._stepped: WeakSet[Optimizer] = WeakSet()
+        # By id, since a script's optimizer need not be hashable.
+        self._begun, self._stepped, self._stepped_before = set[int](), set[int](), set[int]()
         self._laps: deque[Lap] = deque()
+        self._reading = threading.Lock()  # Under Horovod, each optimizer has a thread.
         self.listen()
 
+    @property
+    def is_step_complete(self) -> bool:
+        """Whether every optimizer of the step before has stepped in this one."""
+        return self.steps > 1 and self._stepped >= self._stepped_before
+
     def after_lap(self, channel: Channel, lap: Lap) -> None:
-        self._laps.append(lap)
-        while self._laps and has_passed(self._laps[0].end):  # A GPU must not be waited for.
-            self.waited += self._laps.popleft().seconds()[2]
+        with self._reading:
+            self._laps.append(lap)
+            while self._laps and has_passed(self._laps[0].end):  # A GPU must not be waited for.
+                self.waited += self._laps.popleft().seconds()[2]
+
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        self._begun.add(id(optimizer))
+        return arguments
 
     def step_ended(self, optimizer: Optimizer) -> None:
-        if not self.steps or optimizer in self._stepped:
-            self.steps, self._stepped = self.steps + 1, WeakSet()
-        self._stepped.add(optimizer)
+        if id(optimizer) not in self._begun:  # It is a subclass's step, around its parent's.
+            return
+        self._begun.remove(id(optimizer))
+        if not self.steps or id(optimizer) in self._stepped:
+            self.steps, self._stepped_before, self._stepped = self.steps + 1, self._stepped, set()
+        self._stepped.add(id(optimizer))

@@ -14,7 +14,7 @@ from thinwire.bench.compare.outcome import Measurements, Outcome, Sample
 from thinwire.bench.compare.plan import Trial
 from thinwire.bench.compare.workloads import Recipe, Workload
 from thinwire.bench.links import Host
-from thinwire.bench.ranks import STDOUT, Agent, Job, JobFailed, agents_on
+from thinwire.bench.ranks import STDOUT, Agent, HostedJob, JobFailed, agents_on
 from thinwire.launch.in_rank import measuring
 
 
@@ -58,7 +58,7 @@ class TrialRunner:
         ):
             scratch, host = Path(name), agents[0].host
             kept = output.fileno() if workload.prints_score else None
-            job = Job(
+            job = HostedJob(
                 command=workload.command(trial, scratch),
                 folder=folder,
                 environment=measuring.environment(

@@ -39,7 +39,8 @@ class Unreadable(ThinwireError):
 
 
 def open_log(path: Path) -> BufferedIOBase:
-    return _OPENERS.get(path.suffix, open)(path, "rb")
+    suffix = next((each for each in map(str.lower, path.suffixes[::-1]) if each in _OPENERS), "")
+    return _OPENERS.get(suffix, open)(path, "rb")
 
 
 def blocks(file: BufferedIOBase, remarks: list[str]) -> Iterator[bytes]:

@@ -1,1 +1,1 @@
-"""How a job is described: flags, their defaults from the environment, and ranks' variables."""
+"""How a job is described: its flags, and their defaults from the environment."""

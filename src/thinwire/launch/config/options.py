@@ -69,6 +69,9 @@ class Launch:
     def check(self) -> None:
         """Raise a `UsageError` that names the first wrong flag."""
         workers = self.nproc_per_node
+        _require(
+            isinstance(workers, str), f"nproc_per_node takes text, such as '2'; got {workers!r}"
+        )
         counted = workers.isdecimal() and 0 < int(workers) <= MAX_RANKS_PER_MACHINE
         _require(
             counted or workers in ("auto", "cpu", "gpu"),

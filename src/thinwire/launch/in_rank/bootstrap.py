@@ -109,15 +109,23 @@ class _AfterTorch:
         execute = spec.loader.exec_module
 
         def execute_and_call(module: ModuleType) -> None:
-            with self._busy():
-                execute(module)
-            if "torch" in sys.modules and not self._busy_threads and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                for call in self.calls:
-                    call()
+            try:
+                with self._busy():
+                    execute(module)
+            except BaseException:
+                if name != "torch":  # Ours may import torch, and then fail for lack of an extra.
+                    self._call_if_loaded()
+                raise
+            self._call_if_loaded()
 
         spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec
+
+    def _call_if_loaded(self) -> None:
+        if "torch" in sys.modules and not self._busy_threads and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            for call in self.calls:
+                call()
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:

@@ -16,7 +16,6 @@ from torch.optim import Adam, Optimizer
 from thinwire.adapters import launcher_compression
 from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
-from thinwire.launch.config.variables import ATTEMPT_VARIABLE
 from thinwire.sync import torch_internals
 from thinwire.sync.compress import attach_alone
 from thinwire.sync.context import Training
@@ -30,6 +29,7 @@ from thinwire.sync.updates.dgc import is_sgd
 from thinwire.sync.wire import Wire
 from thinwire.terminal import in_bytes, report, say, show_warnings_as_messages
 from thinwire.worker.agent_link import tell_agent
+from thinwire.worker.job import ATTEMPT_VARIABLE
 
 
 class Discovery(Listener):

@@ -88,19 +88,19 @@ class Durations:
 
 
 def _read_csv(path: Path) -> list[list[str]]:
-    lines = read_text(path).split("\n")
-    sniffer = csv.Sniffer()
-    sniffer.preferred = ["\t", ";", ","]  # Beside either of the others, a comma is a decimal mark.
-    # Titles, notes and the header have no digit, or no separator, and would confuse it.
-    sample = "\n".join([line[:200] for line in lines if re.search(r"[,;\t|].*\d", line)][:10])
     try:
-        delimiter = sniffer.sniff(sample or ",", ",;\t|").delimiter
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        return [_cells(line.strip()) for line in read_text(path).split("\n")]
     except csv.Error as error:
         raise ThinwireError(
             f"{path} cannot be read as CSV ({error}). Its lines should be like abc,241.62,7241"
         ) from None
-    return [[cell.strip() for cell in cells] for cells in rows]
+
+
+def _cells(line: str) -> list[str]:
+    """Where tabs, semicolons or bars divide a line, its commas are decimal marks."""
+    delimiter = next((each for each in "\t;|" if line.count(each) > 1), ",")
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip(" \t,;") for cell in cells]
 
 
 def _number(cell: str) -> float:

@@ -27,7 +27,7 @@ _MOST_WORKERS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Build dictionaries, and store aligned text as ids. PREFIX.LANG may be gzipped."""
+    """Build dictionaries, and store aligned text as ids. PREFIX.LANG may be compressed."""
 
     source_lang: Annotated[str, arg(aliases=["-s"], metavar="LANG")]
     """The source files' suffix."""

@@ -34,6 +34,8 @@ class Frontend:
     ) -> None:
         self.params, self.frozen, self.device = params, frozen, device
         self.members = membership.of(group)
+        # Were DDP the last to hold it, gloo's threads would be joined under the GIL, and deadlock.
+        self._kept_alive = group
         self.cleanup = ExitStack()
         self.gradient_bytes = sum(param.tensor.nbytes for param in params)
         """Of the latest step, uncompressed."""

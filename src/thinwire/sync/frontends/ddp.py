@@ -54,6 +54,7 @@ class DdpFrontend(Frontend):
         self._offer_bypass()
 
     def follow_members(self) -> None:
+        self._kept_alive = self.members.group
         torch_internals.replace_process_group(self.ddp, self.members.group)
 
     def check_step(self) -> None:

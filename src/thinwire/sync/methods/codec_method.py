@@ -1,4 +1,4 @@
-"""Methods that are a codec, a memory and a collective, and which of those go together."""
+"""Methods that are a codec, its error feedback and a collective, and which of those go together."""
 
 from abc import abstractmethod
 from dataclasses import dataclass

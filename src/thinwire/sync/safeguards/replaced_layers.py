@@ -36,8 +36,6 @@ class ReplacedLayers(Listener):
         self._in_last_pass: dict[tuple[ParamState, ...], Tensor] = {}
         self._verdicts: deque[tuple[tuple[ParamState, ...], HostCopy]] = deque()
         self._is_watching = False
-        self.listen()
-        context.cleanup.callback(self.stop_listening)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if self._is_watching and (params := tuple(groups_in(optimizer, self._context.params))):

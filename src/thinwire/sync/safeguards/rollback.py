@@ -39,8 +39,6 @@ class Rollback(Listener):
         """Whether this rank has begun a backward pass since the last exchange."""
         self._discards: bool | Tensor = False
         """Whether the script has discarded a pass. A GPU's answer is not read until a save."""
-        self.listen()
-        context.cleanup.callback(self.stop_listening)
 
     def remember(self, bucket: Tensors) -> None:
         """Passes that add up to one gradient share the snapshot from before the first."""

@@ -34,12 +34,15 @@ def merged(params: Sequence[ParamState], states: Iterable[State], ranks: int) ->
     return _without_relays(params, tensors, 1)
 
 
-def rescaled(params: Sequence[ParamState], state: State, earlier_size: int) -> dict[str, Tensor]:
+def rescaled(
+    params: Sequence[ParamState], state: State, earlier_size: int, size: int
+) -> dict[str, Tensor]:
     """For a rank that stays while others leave or join: what it owes will count as it would have.
 
-    Weights are not scaled, so where ranks train apart, unsent updates count by the new size.
+    The sizes count the parties to an exchange, which may be machines. Weights are not scaled, so
+    where ranks train apart, unsent updates count by the new size.
     """
-    size, tensors = state["world_size"], dict(state["tensors"])
+    tensors = dict(state["tensors"])
     for name, tensor in tensors.items():
         if Key.of(name).kind is Kind.OWED and Key.of(name) is not Key.RELAY:
             tensors[name] = tensor * (size / earlier_size)

@@ -85,7 +85,7 @@ class _Takeover(LocalGradientsRule):
 
 
 class DecoupledMomentum(_Takeover):
-    """The momentum is the exchange's residual. The optimizer lends only its rate and decay."""
+    """The momentum is the reducer's residual. The optimizer lends only its rate and decay."""
 
     def _offer(
         self, param: ParamState, grad: Tensor, group: Group, state: dict[str, Any]
