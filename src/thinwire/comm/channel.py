@@ -1,9 +1,9 @@
 """The collectives that exchanges use, and what each costs."""
 
-import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from typing import cast
 
 import torch
@@ -92,11 +92,12 @@ class Channel:
         own = rows[self.rank]
         self.bytes_sent += self.gather_cost(own.nbytes)
         if by_broadcast:
-            yield from self._broadcast_each(rows)
+            launches = [partial(dist.broadcast, row, group_src=i) for i, row in enumerate(rows)]
+            yield from self._carry(launches, rows, Until.LAST_BUCKET)
         elif self.size == 2 and rows.is_cpu:
             yield from self._swap(rows.view(torch.int32))
         elif self.size > 1:
-            launch = functools.partial(all_gather_single, rows.view(-1), own)
+            launch = partial(all_gather_single, rows.view(-1), own)
             yield from self._carry([launch], rows, Until.LAST_BUCKET)
 
     def gather_messages(
@@ -147,7 +148,7 @@ class Channel:
 
     def reduce(self, flat: Tensor, how: dist.ReduceOp.RedOpType, until: Until) -> Stages:
         """The backend's own all-reduce. Its bytes are for the caller to count."""
-        yield from self._carry([functools.partial(dist.all_reduce, flat, how)], flat, until)
+        yield from self._carry([partial(dist.all_reduce, flat, how)], flat, until)
 
     def _carry(self, launches: Sequence[Launch], result: Tensor, until: Until) -> Stages:
         """Every collective goes through here. `result` is all that it writes."""
@@ -163,12 +164,6 @@ class Channel:
         with self.waiting.running(), waiting_for_ranks("thinwire's exchange", moves_data=True):
             yield
 
-    def _broadcast_each(self, rows: Tensor) -> Stages:
-        launches = [
-            functools.partial(dist.broadcast, row, group_src=root) for root, row in enumerate(rows)
-        ]
-        yield from self._carry(launches, rows, Until.LAST_BUCKET)
-
     def _swap(self, rows: Tensor) -> Stages:
         """A gather between two, as an all-reduce of the same bytes: (own ^ other) ^ own is other.
 
@@ -177,10 +172,10 @@ class Channel:
         own, other = rows[self.rank], rows[1 - self.rank]
         if own.nbytes <= _ONE_MESSAGE:
             sizes = [len(own) * (rank != self.rank) for rank in range(2)]
-            launch = functools.partial(dist.all_to_all_single, other, own, sizes, sizes)
+            launch = partial(dist.all_to_all_single, other, own, sizes, sizes)
             yield from self._carry([launch], rows, Until.LAST_BUCKET)
             return
-        launch = functools.partial(dist.all_reduce, other.copy_(own), dist.ReduceOp.BXOR)
+        launch = partial(dist.all_reduce, other.copy_(own), dist.ReduceOp.BXOR)
         yield from self._carry([launch], rows, Until.LAST_BUCKET)
         other ^= own
 
@@ -212,8 +207,7 @@ class Channel:
         if is_large and sent.is_cpu and not self._outlasts_steps:
             launches = self._in_pairs(received.split(received_sizes), sent.split(sent_sizes))
         else:
-            sizes = received_sizes, sent_sizes
-            launches = [functools.partial(dist.all_to_all_single, received, sent, *sizes)]
+            launches = [partial(dist.all_to_all_single, received, sent, received_sizes, sent_sizes)]
         yield from self._carry(launches, received, Until.NEXT_BUCKET)
 
     def _in_pairs(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> list[Launch]:
@@ -226,9 +220,9 @@ class Channel:
         peers = [(self.rank + ahead) % self.size for ahead in range(1, self.size)]
         marks = torch.zeros(2, self.size, dtype=torch.uint8, device="cpu")
         return [
-            functools.partial(dist.all_to_all_single, *marks),
-            *(functools.partial(_receive, received[peer], peer) for peer in reversed(peers)),
-            *(functools.partial(_send, sent[peer], peer) for peer in peers),
+            partial(dist.all_to_all_single, *marks),
+            *(partial(_receive, received[peer], peer) for peer in reversed(peers)),
+            *(partial(_send, sent[peer], peer) for peer in peers),
         ]
 
 

@@ -34,8 +34,8 @@ class Pipeline:
     def start(self, stages: Stages) -> None:
         for earlier, until in list(self._paused.items()):
             if until is Until.NEXT_BUCKET:
-                self._resume(earlier)
-        self._resume(stages)
+                self.advance(earlier)
+        self.advance(stages)
 
     @staticmethod
     def finish(stages: Generator[Until, None, T]) -> T:
@@ -47,23 +47,20 @@ class Pipeline:
                 return end.value
 
     def as_one(self) -> Stages:
-        """All that were added, advancing together, as one exchange for another pipeline."""
+        """All that are paused, advancing together, as one exchange for another pipeline."""
         while self._paused:
             soon = [each for each, until in self._paused.items() if until is Until.NEXT_BUCKET]
             yield Until.NEXT_BUCKET if soon else Until.LAST_BUCKET
             for stages in soon or list(self._paused):
-                self._resume(stages)
-
-    def add(self, stages: Stages) -> None:
-        """As `start`, without waiting for earlier ones."""
-        self._resume(stages)
+                self.advance(stages)
 
     def drain(self) -> None:
         while self._paused:
             for stages in list(self._paused):
-                self._resume(stages)
+                self.advance(stages)
 
-    def _resume(self, stages: Stages) -> None:
+    def advance(self, stages: Stages) -> None:
+        """Run it to its next pause. Unlike `start`, this waits for no earlier exchange."""
         try:
             self._paused[stages] = next(stages)
         except StopIteration:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.channel import Channel
-from thinwire.comm.pipeline import Until
+from thinwire.comm.pipeline import Stages, Until
 from thinwire.kernels.layout import ALIGNMENT
 
 
@@ -61,7 +61,7 @@ class TwoStageBuffer(Generic[P]):
             rows = torch.cat([rows[: self._channel.rank], rows[self._channel.rank + 1 :]])
         return dict(zip(self.own, rows.split(self._own_sizes, dim=1), strict=True))
 
-    def share(self) -> Generator[Until, None, None]:
+    def share(self) -> Stages:
         """Replace every piece's payload with its owner's."""
         own = self._bytes.split(self._shares)[self._channel.rank]
         self._bytes = yield from self._channel.gather_uneven(own, self._shares)

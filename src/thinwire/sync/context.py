@@ -59,11 +59,11 @@ class Context:
         """A copy that can be cleaned up before this one is."""
         return replace(self, cleanup=self.cleanup.enter_context(ExitStack()))
 
-    def optimized(self) -> Iterator[tuple[Optimizer, Group, ParamState]]:
+    def optimized(self) -> Iterator[tuple[Optimizer, ParamState]]:
         """Looked up afresh: `load_state_dict` replaces groups, and `add_param_group` adds them."""
         params = {param.tensor: param for param in self.params}
         for optimizer in list(self.training.optimizers):
             for group in optimizer.param_groups:
                 for tensor in group["params"]:
                     if tensor in params:
-                        yield optimizer, group, params[tensor]
+                        yield optimizer, params[tensor]

@@ -111,7 +111,7 @@ class Engine:
             self._step = dataclasses.replace(self._step, shrink=self._shrink(max_norm))
             for bucket in self._buckets:
                 self._start(bucket)
-        self._pipeline.add(self.strategy.end(self._all_gradients(), self._step))
+        self._pipeline.advance(self.strategy.end(self._all_gradients(), self._step))
         self._pipeline.drain()
 
     def deliver(self) -> None:

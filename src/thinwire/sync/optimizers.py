@@ -62,7 +62,7 @@ class HiddenGradients:
         """Those of a step that raised are out of date."""
         self._hidden = {}
 
-    def restore(self, *_: object) -> None:
+    def restore(self) -> None:
         while self._hidden:
             tensor, grad = self._hidden.popitem()
             tensor.grad = grad

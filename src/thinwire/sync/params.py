@@ -106,18 +106,16 @@ class ParamState:
 
     def keep(self, key: Key) -> None:
         """Add zeroed state with the parameter's shape, and its gradient's order in memory."""
-        if key in self.state:
-            return
-        zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.tensor.device)
-        self.state[key] = self.shaped(zeros)
+        if key not in self.state:
+            zeros = torch.zeros(self.numel, dtype=torch.float32, device=self.tensor.device)
+            self.state[key] = self.shaped(zeros)
 
     def saved(self) -> dict[str, Tensor]:
         """The state, and where ranks train apart, this rank's own weights."""
         if Key.SHARED not in self.state:
             return self.state
-        return self.state | {
-            Key.OWN: self.tensor.data if self.set_aside is None else self.set_aside
-        }
+        own = self.tensor.data if self.set_aside is None else self.set_aside
+        return self.state | {Key.OWN: own}
 
     def owed(self) -> list[Tensor]:
         return [tensor for key, tensor in self.state.items() if Key.of(key).kind is Kind.OWED]

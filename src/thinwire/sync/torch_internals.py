@@ -1,4 +1,4 @@
-"""Every private or version-dependent name that thinwire needs from torch."""
+"""Every private or version-dependent name that this package needs from torch."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence

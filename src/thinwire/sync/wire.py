@@ -159,11 +159,8 @@ class Wire:
 
     def _follow_members(self, _: int) -> None:
         """Collectives and slices depend on the ranks, so build them anew around the same state."""
-        state, earlier_parties, was_restored = (
-            self.state_dict(),
-            self.engine.parties,
-            self.is_restored,
-        )
+        state = self.state_dict()
+        earlier_parties, was_restored = self.engine.parties, self.is_restored
         self.engine.strategy.retire()
         self.frontend.follow_members()
         self.engine.start_afresh(channel_for(self.frontend.members))

@@ -10,6 +10,7 @@ from thinwire.comm.costs import Traffic
 from thinwire.comm.timing import HostCopy, Lap
 from thinwire.sync.auto import candidates, forecast
 from thinwire.sync.auto.candidates import CANDIDATES, DENSE, Candidate
+from thinwire.sync.auto.forecast import Job
 from thinwire.sync.auto.link import Link, highest, in_ms, probe
 from thinwire.sync.auto.pace import copy_seconds, free_memory, typical_seconds
 from thinwire.sync.context import Context
@@ -37,7 +38,7 @@ class Chooser(Listener):
         self._context = context
         self._device = context.device
         self._numel = sum(param.numel for param in context.params)
-        self._traffic: dict[str, Traffic] = {}
+        self._traffic: dict[Candidate, Traffic] = {}
         self._copy = 0.0
         self._is_alone = not context.params or context.channel.size == 1
         self._laps: list[Lap] = []
@@ -61,10 +62,8 @@ class Chooser(Listener):
             return None if current is DENSE else (DENSE, "there is nothing to exchange.")
         if current not in CANDIDATES:
             self.has_chosen = False
-            return (
-                DENSE,
-                f"the checkpoint had {current.method.name}, which can train a worse model.",
-            )
+            name = current.method.name
+            return DENSE, f"the checkpoint had {name}, which can train a worse model."
         # A resumed job has yet to see its optimizer. A rank that has joined never will, and so
         # must wait for the next review to agree.
         may_disagree = self._context.ddp is not None and has_joinable_ranks(self._context.ddp)
@@ -100,12 +99,10 @@ class Chooser(Listener):
     def _review(self, current: Candidate) -> tuple[Candidate, str] | None:
         assert self._figures
         work, window, waited, free, *by_candidate = self._figures.wait().tolist()
-        costs = {
-            each.spec: seconds for each, seconds in zip(CANDIDATES, by_candidate, strict=False)
-        }
+        costs = dict(zip(CANDIDATES, by_candidate, strict=False))
         unsafe = itertools.compress(CANDIDATES, by_candidate[len(CANDIDATES) :])
-        job = forecast.Job(
-            compute=max(work - costs[current.spec], work / 2),
+        job = Job(
+            compute=max(work - costs[current], work / 2),
             window=window,
             last_bucket=self._last_bucket / self._numel,
         )
@@ -113,38 +110,29 @@ class Chooser(Listener):
         pause = math.ceil(_PATIENCE * 2 * link.hop / job.compute)
         self._next_review += min(max(pause, _FEWEST_STEPS), _MOST_STEPS)
 
-        steps = {
-            c.spec: job.compute + costs[c.spec] + self._waiting(c, job, link) for c in CANDIDATES
-        }
-        obstacles = {
-            c.spec: why for c in CANDIDATES if (why := self._lack_of_memory(c, current, -free))
-        }
-        obstacles |= {candidate.spec: self._unproven(candidate) for candidate in unsafe}
-        allowed = {spec: seconds for spec, seconds in steps.items() if spec not in obstacles}
-        choice = candidates.BY_SPEC[
-            forecast.choose(allowed, current.spec if self.has_chosen else None)
-        ]
+        steps = {c: job.compute + costs[c] + self._waiting(c, job, link) for c in CANDIDATES}
+        obstacles = {c: why for c in CANDIDATES if (why := self._lack_of_memory(c, current, -free))}
+        obstacles |= {c: self._unproven(c) for c in unsafe}
+        allowed = {c: seconds for c, seconds in steps.items() if c not in obstacles}
+        choice = forecast.choose(allowed, current if self.has_chosen else None)
         if self.has_chosen and choice is current:
             return None
         self.has_chosen, self._usual_wait = True, None
         self._laps.clear()  # Those under one method say little about the next.
-        ideal = forecast.choose(steps, choice.spec)
-        if ideal in obstacles and steps[ideal] < steps[choice.spec]:
-            return choice, (
-                f"{_forecast(choice, link, job, steps)}. {ideal} would take "
-                f"{in_ms(steps[ideal])}, but {obstacles[ideal]}."
-            )
+        outlook, ideal = _outlook(choice, link, job, steps), forecast.choose(steps, choice)
+        if ideal in obstacles and steps[ideal] < steps[choice]:
+            missed = f"{ideal.spec} would take {in_ms(steps[ideal])}"
+            return choice, f"{outlook}. {missed}, but {obstacles[ideal]}."
         if choice is DENSE:
-            return choice, f"{_forecast(choice, link, job, steps)}, so compression would not pay."
-        reason = f"{_forecast(choice, link, job, steps)}."
-        if steps[choice.spec] > 1.25 * job.compute:
-            reason += (
-                " Faster methods can train a worse model, so they are used only by name;"
-                " `thinwire compare` shows what each would cost."
+            return choice, f"{outlook}, so compression would not pay."
+        if steps[choice] > 1.25 * job.compute:
+            return choice, (
+                f"{outlook}. Faster methods can train a worse model, so they are used only by "
+                "name; `thinwire compare` shows what each would cost."
             )
-        return choice, reason
+        return choice, f"{outlook}."
 
-    def _current_link(self, current: Candidate, job: forecast.Job, waited: float) -> Link:
+    def _current_link(self, current: Candidate, job: Job, waited: float) -> Link:
         """A link that slows down shows in the waiting. One that speeds up may not, so look."""
         usual = self._usual_wait
         if usual is None and self._link:
@@ -158,12 +146,10 @@ class Chooser(Listener):
             self._usual_wait = waited
         return self._link
 
-    def _waiting(self, candidate: Candidate, job: forecast.Job, link: Link) -> float:
-        if candidate.spec not in self._traffic:
-            self._traffic[candidate.spec] = candidates.planned_traffic(
-                candidate.method, self._context
-            )
-        return forecast.waiting(job, link, self._traffic[candidate.spec])
+    def _waiting(self, candidate: Candidate, job: Job, link: Link) -> float:
+        if candidate not in self._traffic:
+            self._traffic[candidate] = candidates.planned_traffic(candidate.method, self._context)
+        return forecast.waiting(job, link, self._traffic[candidate])
 
     def _kernel_seconds(self, candidate: Candidate) -> float:
         slowness = _SLOWER_WITHOUT_FUSION if self._context.kernels.NAME == "reference" else 1
@@ -186,9 +172,9 @@ class Chooser(Listener):
         return None
 
 
-def _forecast(choice: Candidate, link: Link, job: forecast.Job, steps: dict[str, float]) -> str:
+def _outlook(choice: Candidate, link: Link, job: Job, steps: dict[Candidate, float]) -> str:
     facts = f"a step computes for {in_ms(job.compute)}, and at {link}"
-    dense = in_ms(steps[DENSE.spec])
+    dense = in_ms(steps[DENSE])
     if choice is DENSE:
         return f"{facts} it takes {dense} in all"
-    return f"{facts} it should take {in_ms(steps[choice.spec])} in all, against {dense} dense"
+    return f"{facts} it should take {in_ms(steps[choice])} in all, against {dense} dense"

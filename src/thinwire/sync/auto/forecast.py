@@ -1,10 +1,12 @@
 """The cost model: how long a step would take under each method, and which to choose."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from thinwire.comm.costs import Traffic
 from thinwire.sync.auto.link import Link
+
+T = TypeVar("T")
 
 _GOOD_ENOUGH = 0.05
 """A gentler method wins unless a harsher one saves this share of the step."""
@@ -30,17 +32,12 @@ def waiting(job: Job, link: Link, traffic: Traffic) -> float:
     return traffic.trips * link.hop + max(job.last_bucket * transfer, unhidden)
 
 
-def choose(steps: Mapping[str, float], current: str | None) -> str:
+def choose(steps: dict[T, float], current: T | None) -> T:
     """`steps` has each method's seconds, the gentlest first. Noise alone never unseats one."""
 
-    def is_within(spec: str, margin: float) -> bool:
-        return steps[spec] <= min(steps.values()) * (1 + margin) + _NEGLIGIBLE_SECONDS
+    def is_within(method: T, margin: float) -> bool:
+        return steps[method] <= min(steps.values()) * (1 + margin) + _NEGLIGIBLE_SECONDS
 
-    choice = next(spec for spec in steps if is_within(spec, _GOOD_ENOUGH))
-    if (
-        current is None
-        or current not in steps
-        or not is_within(current, _GOOD_ENOUGH + _HYSTERESIS)
-    ):
-        return choice
-    return next(s for s in steps if s == current or is_within(s, _GOOD_ENOUGH - _HYSTERESIS))
+    if current in steps and is_within(current, _GOOD_ENOUGH + _HYSTERESIS):
+        return next(m for m in steps if m == current or is_within(m, _GOOD_ENOUGH - _HYSTERESIS))
+    return next(method for method in steps if is_within(method, _GOOD_ENOUGH))

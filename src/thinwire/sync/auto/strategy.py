@@ -40,15 +40,14 @@ class AutoStrategy(Strategy):
         self._is_restored = False
         if news := self._chooser.step(self._candidate):
             choice, reason = news
-            if not context.channel.members.rank and not (
-                context.shard_group and context.shard_group.rank()
-            ):
+            shard_rank = context.shard_group.rank() if context.shard_group else 0
+            if context.channel.members.rank == shard_rank == 0:
                 verb = "stays" if choice is self._candidate else "switches to"
                 say(f"auto {verb} {choice.spec} at step {step.index}: {reason}")
-            if choice is not self._candidate and self.traits.keeps_weights_apart:
-                self._next = choice
-                return
             if choice is not self._candidate:
+                if self.traits.keeps_weights_apart:
+                    self._next = choice
+                    return
                 self._switch(choice)
         super().begin(step)
 
@@ -145,7 +144,7 @@ class AutoStrategy(Strategy):
         channel = self._context.channel
         for rule in self.rules:
             rule.flush(exactly=True)
-        for optimizer, _, param in self._context.optimized():
+        for optimizer, param in self._context.optimized():
             _share_moments(optimizer.state.get(param.tensor, {}), channel)
         self._switch(candidate)
         for grad in grads.values():

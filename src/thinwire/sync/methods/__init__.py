@@ -7,14 +7,8 @@ METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
         automatic.Auto,
-        *(
-            recommended.Dense,
-            recommended.FP16,
-            recommended.BF16,
-            recommended.Int8,
-            recommended.Int4,
-            recommended.Sign,
-        ),
+        *(recommended.Dense, recommended.FP16, recommended.BF16),
+        *(recommended.Int8, recommended.Int4, recommended.Sign),
         *(recommended.TopK, recommended.DGC, recommended.PowerSGD),
         *(updates.Thin, updates.DiLoCo, updates.SparseLoCo, updates.DeMo, updates.OneBitAdam),
         *(baselines.RandomK, baselines.Threshold, baselines.SignSGD, baselines.Signum),

@@ -33,7 +33,7 @@ class Custom(CodecMethod):
 
     def _settings(self) -> dict[str, str]:
         """Its constructor's plain arguments, where attributes hold them, for ranks to compare."""
-        given = {key: getattr(self.codec, key, None) for key in _parameters(type(self.codec))}
+        given = {key: getattr(self.codec, key, None) for key in parameters_of(type(self.codec))}
         plain = {key: v for key, v in given.items() if isinstance(v, int | float | str)}
         spelled = {key: v if isinstance(v, str) else spell(v) for key, v in plain.items()}
         return spelled | super()._settings()
@@ -71,11 +71,7 @@ def build_codec(kind: type[Codec], settings: Mapping[str, str]) -> Codec:
         ) from error
 
 
-def takes_option(kind: type[Codec], key: str) -> bool:
-    return key in _parameters(kind)
-
-
-def _parameters(kind: type[Codec]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(kind: type[Codec]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(kind).parameters
 
 

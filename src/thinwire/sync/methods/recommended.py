@@ -184,8 +184,5 @@ class PowerSGD(Method):
 
     def _strategy(self, context: Context) -> Strategy:
         feedback = NoFeedback() if self.memory == "none" else ErrorFeedback()
-        return Strategy(
-            LowRankReducer(
-                context, rank=self.rank, warmup_steps=self.warmup_steps, feedback=feedback
-            )
-        )
+        reducer = LowRankReducer(context, self.rank, feedback, warmup_steps=self.warmup_steps)
+        return Strategy(reducer)

@@ -7,7 +7,7 @@ from typing import Any
 from thinwire.codecs.custom import Codec
 from thinwire.errors import UsageError
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.custom import Custom, build_codec, load_codec, takes_option
+from thinwire.sync.methods.custom import Custom, build_codec, load_codec, parameters_of
 from thinwire.sync.methods.options import Method, options_of
 from thinwire.sync.methods.per_parameter import OTHERWISE, PerParameter
 
@@ -32,9 +32,8 @@ def parse_method(spec: object) -> Method:
         return _parse_one(spec)
     if not rules or not all(isinstance(pattern, str) for pattern, _ in rules):
         raise UsageError(f"methods by name look like {{'*.bias': 'dense', '*': 'int4'}}: {spec!r}")
-    method = PerParameter(
-        rules=tuple((pattern, _parse_rule(pattern, each)) for pattern, each in rules)
-    )
+    parsed = tuple((pattern, _parse_rule(pattern, each)) for pattern, each in rules)
+    method = PerParameter(rules=parsed)
     return method.rules[0][1] if method.rules[0][0] == OTHERWISE else method
 
 
@@ -90,7 +89,7 @@ def _parse_one(spec: object) -> Method:
     if not (own := _CLASS.fullmatch(spec.strip())):
         raise UsageError(f"unknown method {name!r}; {_CHOICES}; or package.module:Class")
     kind, given = load_codec(own[1]), _settings(own[1], own[2] or "")
-    shared = [field.name for field in options_of(Custom) if not takes_option(kind, field.name)]
+    shared = [field.name for field in options_of(Custom) if field.name not in parameters_of(kind)]
     ours = {key: given.pop(key) for key in shared if key in given}
     return Custom(codec=build_codec(kind, given), **_options(Custom, ours))
 

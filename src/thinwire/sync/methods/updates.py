@@ -123,10 +123,9 @@ class SparseLoCo(_OnUpdates):
     exchange: str = option("allgather", _EXCHANGES, _EXCHANGES.wording)
 
     def _strategy(self, context: Context) -> Strategy:
-        codec, collective = TileLargest(density=self.density), COLLECTIVES[self.exchange]
-        averaging = CodecReducer(
-            context, codec, feedback=ErrorFeedback(decay=self.beta), collective=collective
-        )
+        codec, feedback = TileLargest(density=self.density), ErrorFeedback(decay=self.beta)
+        collective = COLLECTIVES[self.exchange]
+        averaging = CodecReducer(context, codec, feedback=feedback, collective=collective)
         rule = OuterOptimizer(averaging, self.name, interval=self.interval, rate=self.outer_lr)
         return Strategy(None, rule)
 

@@ -67,9 +67,7 @@ class CodecReducer(Reducer):
         """Switch codecs. One collective serves the model, so no result depends on the buckets."""
         self.codec = codec
         params, ranks = self.context.params, self.context.channel.size
-        payload = sum(
-            self._codec_for(param).on(param.codec_call()).size(param.numel) for param in params
-        )
+        payload = sum(self._codec_for(p).on(p.codec_call()).size(p.numel) for p in params)
         summed = payload if codec.summable_as else sum(param.tensor.nbytes for param in params)
         choices: dict[Collective, int] = {"all-gather": payload}
         if not codec.varies and not codec.votes:
@@ -143,9 +141,8 @@ class CodecReducer(Reducer):
 
     def _part(self, param: ParamState, grad: Tensor, step: Step) -> _Part:
         codec = self._codec_for(param).on(param.codec_call(step.index, self.context.channel.rank))
-        return _Part(
-            param, grad, codec, codec.is_fused and grad.dtype in self.context.kernels.FLOATS
-        )
+        is_in_place = codec.is_fused and grad.dtype in self.context.kernels.FLOATS
+        return _Part(param, grad, codec, is_in_place)
 
     def _feed(self, part: _Part, step: Step) -> AbstractContextManager[Feed]:
         grad = part.grad if part.is_in_place else part.grad.float()

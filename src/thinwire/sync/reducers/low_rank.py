@@ -20,7 +20,7 @@ class LowRankReducer(Reducer):
     """
 
     def __init__(
-        self, context: Context, *, rank: int, warmup_steps: int, feedback: ErrorFeedback
+        self, context: Context, rank: int, feedback: ErrorFeedback, *, warmup_steps: int
     ) -> None:
         super().__init__(context)
         self._feedback, self._warmup_steps = feedback, warmup_steps
@@ -31,10 +31,8 @@ class LowRankReducer(Reducer):
             if 2 * rank * (rows + columns) < param.numel:
                 self._rows[param] = rows
                 feedback.keep_for(param)
-                seeded = torch.Generator().manual_seed(columns)
-                noise = torch.randn(
-                    columns, rank, generator=seeded, dtype=torch.float32, device="cpu"
-                )
+                rng = torch.Generator().manual_seed(columns)
+                noise = torch.randn(columns, rank, generator=rng, dtype=torch.float32, device="cpu")
                 param.state.setdefault(Key.DIRECTIONS, noise.to(param.tensor.device))
         self.traits = Traits(
             collective="all-reduce",
@@ -59,10 +57,8 @@ class LowRankReducer(Reducer):
             for param, grad in factored.items():
                 feed = residuals.enter_context(self._feedback.feed(param, grad.float(), step))
                 finite = self.context.kernels.accumulate(feed)
-                matrices[param] = feed.residual.view(self._rows[param], -1)
-                lefts[param] = torch.where(
-                    finite, matrices[param] @ param.state[Key.DIRECTIONS], math.nan
-                )
+                matrix = matrices[param] = feed.residual.view(self._rows[param], -1)
+                lefts[param] = torch.where(finite, matrix @ param.state[Key.DIRECTIONS], math.nan)
             wholes = [grad for param, grad in tensors.items() if param not in factored]
             yield from self._average([*lefts.values(), *wholes], Until.NEXT_BUCKET)
 

@@ -31,7 +31,7 @@ class RoutedReducer(Reducer):
         together = Pipeline()
         for route, params in self._routes.items():
             if share := {param: tensor for param, tensor in tensors.items() if param in params}:
-                together.add(route.reduce(share, step))
+                together.advance(route.reduce(share, step))
         yield from together.as_one()
 
     def _combine_traits(self) -> None:

@@ -45,9 +45,7 @@ class PassTracker:
         doubtful = [param for param in results if param not in self._lately_stepped]
         self._weights = (doubtful, fingerprints.fingerprint(doubtful)) if doubtful else None
         # A shard's result is added to its gradient, so the two cannot be compared.
-        whole = {
-            param: result for param, result in results.items() if param.trained is param.tensor
-        }
+        whole = {p: result for p, result in results.items() if p.trained is p.tensor}
         is_alert, self._alert_for = self._alert_for > 0 and whole, self._alert_for - 1
         self._results = ([*whole], fingerprints.directions([*whole.values()])) if is_alert else None
 

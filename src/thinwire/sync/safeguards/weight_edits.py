@@ -68,18 +68,13 @@ class WeightEdits:
         marks = self._context.channel.any_in_party([param in edited for param in self._params])
         self._edited = set(itertools.compress(self._params, marks))
 
+    def present(self) -> set[ParamState]:
+        """As `found`, but up to date. It leaves no trace, since the script may yet undo an edit."""
+        return self.found() | self._changed()
+
     def surround_the_pass(self) -> bool:
         """Whether weights that were changed just before a backward pass are changed again after."""
-        if not self._before_last_pass or self._fingerprints is None:
-            return False
-        changed = self._marked(fingerprints.differs(self._fingerprints, self._params))
-        return not changed.isdisjoint(self._before_last_pass)
-
-    def present(self) -> set[ParamState]:
-        """The same, as of now. It leaves no trace, since the script may yet undo an edit."""
-        if self._fingerprints is None:
-            return self.found()
-        return self.found() | self._marked(fingerprints.differs(self._fingerprints, self._params))
+        return bool(self._before_last_pass and self._before_last_pass & self._changed())
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -113,6 +108,11 @@ class WeightEdits:
                 f"the script keeps changing {params[0].name} in place between steps, and each time "
                 "it is sent uncompressed. A method for gradients, such as int4, may send less."
             )
+
+    def _changed(self) -> set[ParamState]:
+        if self._fingerprints is None:
+            return set()
+        return self._marked(fingerprints.differs(self._fingerprints, self._params))
 
     def _marked(self, marks: Tensor) -> set[ParamState]:
         return set(itertools.compress(self._params, marks.tolist()))

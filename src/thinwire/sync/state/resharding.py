@@ -70,10 +70,11 @@ def _without_relays(
     """Slices will have other owners, so what the old ones had not passed on joins the weights."""
     by_name = {param.name: param for param in params}
     for key in [key for key in tensors if Key.of(key) is Key.RELAY]:
-        relay, (start, _, name) = tensors.pop(key), key.removeprefix(Key.RELAY).partition("/")
-        own = tensors.get(f"{Key.OWN}/{name}")
-        if name in by_name and own is not None and own.shape == by_name[name].tensor.shape:
-            flat = by_name[name].flatten(own)
+        relay = tensors.pop(key)
+        start, _, name = key.removeprefix(Key.RELAY).partition("/")
+        param, own = by_name.get(name), tensors.get(f"{Key.OWN}/{name}")
+        if param and own is not None and own.shape == param.tensor.shape:
+            flat = param.flatten(own)
             flat[int(start) :][: len(relay)].add_(relay, alpha=factor)
-            tensors[f"{Key.OWN}/{name}"] = by_name[name].shaped(flat)
+            tensors[f"{Key.OWN}/{name}"] = param.shaped(flat)
     return tensors

@@ -1,1 +1,1 @@
-"""Methods that leave gradients on their ranks, and exchange around the optimizer's step."""
+"""Update rules, which act around the optimizer's step."""

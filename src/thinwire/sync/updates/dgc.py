@@ -31,7 +31,7 @@ def is_sgd(optimizer: Optimizer) -> bool:
 
 
 def require_sgd(context: Context) -> None:
-    owners = dict.fromkeys(optimizer for optimizer, _, _ in context.optimized())
+    owners = dict.fromkeys(optimizer for optimizer, _ in context.optimized())
     if not owners and not context.training.discovered:
         raise UsageError(
             "dgc applies momentum itself, so it needs the optimizer of this model's parameters: "
@@ -73,7 +73,7 @@ class DgcRule(UpdateRule):
 
     def _refresh(self) -> None:
         """Groups are looked up afresh, since `load_state_dict` replaces them."""
-        for optimizer, _, param in reversed(list(self.context.optimized())):  # The newest first.
+        for optimizer, param in reversed(list(self.context.optimized())):  # The newest first.
             if not param.is_vector and param not in self._owners:
                 self._adopt(optimizer)
                 self._owners[param] = optimizer
@@ -92,10 +92,8 @@ class DgcRule(UpdateRule):
         self._refresh()
         for param, group in self._groups.items():
             state = self._owners[param].state.get(param.tensor, {})
-            if (
-                not group["weight_decay"]
-                and (left := state.pop("momentum_buffer", None)) is not None
-            ):
+            left = None if group["weight_decay"] else state.pop("momentum_buffer", None)
+            if left is not None:
                 param.state[Key.VELOCITY].add_(-left if group["maximize"] else left)
 
     def momentum(self, param: ParamState) -> Momentum | None:
@@ -153,9 +151,7 @@ class DgcRule(UpdateRule):
         self._owners |= dict.fromkeys(groups, optimizer)
         arguments = run_closure(args, kwargs)
         self._hidden.forget()
-        due = [
-            param for param in groups if param in self._unstepped and param.tensor.grad is not None
-        ]
+        due = [p for p in groups if p in self._unstepped and p.tensor.grad is not None]
         self._unstepped -= groups.keys()
         # Before it was adopted, a scaler may have left it to a fused one to unscale or skip.
         scale = getattr(optimizer, "grad_scale", None)

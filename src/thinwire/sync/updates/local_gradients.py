@@ -14,7 +14,7 @@ from thinwire.sync.params import ParamState, Tensors
 from thinwire.sync.strategy import Step, Traits, UpdateRule
 
 
-def obstacle(context: Context) -> str | None:
+def _obstacle(context: Context) -> str | None:
     """Why no method can act on this model's updates, if none can."""
     if context.ddp is None:
         return "works only with DistributedDataParallel"
@@ -36,7 +36,7 @@ class LocalGradientsRule(UpdateRule):
         self._unstepped: set[ParamState] = set()
         """Parameters that no optimizer has stepped since the last synchronised backward pass."""
         self._refuse_obstacles()
-        held = {param for _, _, param in context.optimized()}
+        held = {param for _, param in context.optimized()}
         strays = [param for param in context.params if param not in held]
         if strays and not context.training.discovered:
             raise UsageError(
@@ -48,9 +48,8 @@ class LocalGradientsRule(UpdateRule):
     def begin(self, step: Step) -> None:
         self._refuse_obstacles()
         scaler = scaler_in_use()
-        self._is_scaled = isinstance(step.loss_scale, Tensor) or bool(
-            scaler and scaler.is_enabled()
-        )
+        has_scaler = scaler is not None and scaler.is_enabled()
+        self._is_scaled = has_scaler or isinstance(step.loss_scale, Tensor)
 
     def end(self, grads: Tensors, step: Step) -> Stages:
         """Show one rank's overflow to all, so that all skip the step or none does."""
@@ -76,5 +75,5 @@ class LocalGradientsRule(UpdateRule):
         return True
 
     def _refuse_obstacles(self) -> None:
-        if problem := obstacle(self.context):
+        if problem := _obstacle(self.context):
             raise UsageError(f"{self.name} {problem}; use a method for gradients, such as int4")

@@ -40,10 +40,8 @@ class OuterOptimizer(PeriodicSync):
                 param.keep(Key.SENDING)
 
     def traffic(self) -> Traffic | None:
-        each = self._averaging.traffic()
-        return each and Traffic(
-            each.payload / self.interval, each.messages / self.interval, each.trips
-        )
+        each, steps = self._averaging.traffic(), self.interval
+        return each and Traffic(each.payload / steps, each.messages / steps, each.trips)
 
     def _prepare(self, params: list[ParamState]) -> None:
         self._settle_edits()

@@ -203,12 +203,11 @@ class PeriodicSync(LocalGradientsRule):
 
     def _merge(self, *, exactly: bool) -> None:
         """Add the mean of all that is unsent to the shared weights, and go on from those."""
-        reducer: Reducer = DenseReducer(self.context)
+        context = self.context
+        reducer: Reducer = DenseReducer(context)
         if not exactly:
-            reducer = CodecReducer(
-                self.context, Blocks(4), vectors=Blocks(8), feedback=NoFeedback()
-            )
-        for params in in_batches(self.context.params):
+            reducer = CodecReducer(context, Blocks(4), vectors=Blocks(8), feedback=NoFeedback())
+        for params in in_batches(context.params):
             unsent = {param: self._unsent(param) for param in params}
             Pipeline.finish(reducer.reduce(unsent, Step()))
             for param, mean in unsent.items():

@@ -18,26 +18,25 @@ from thinwire.sync.params import ParamState, in_batches, plain_arithmetic
 from thinwire.sync.strategy import Reducer, Step
 from thinwire.sync.updates.local_gradients import LocalGradientsRule
 
+_State = dict[str, Any]
+"""The optimizer's, for one parameter."""
 
-class _Takeover(LocalGradientsRule):
+
+class _ReplacedStep(LocalGradientsRule):
     def __init__(self, reducer: Reducer, name: str) -> None:
         super().__init__(reducer.context, name)
         self.traits = replace(self.traits, collective=reducer.traits.collective, holds_backlog=True)
         self._reducer = reducer
         self._hidden = HiddenGradients()
-        for optimizer in dict.fromkeys(optimizer for optimizer, _, _ in self.context.optimized()):
+        for optimizer in dict.fromkeys(optimizer for optimizer, _ in self.context.optimized()):
             self._require_suitable(optimizer)
 
     @abstractmethod
-    def _offer(
-        self, param: ParamState, grad: Tensor, group: Group, state: dict[str, Any]
-    ) -> Tensor:
+    def _offer(self, param: ParamState, grad: Tensor, group: Group, state: _State) -> Tensor:
         """What to send, as a new tensor. `grad` is flat, and only to be read."""
 
     @abstractmethod
-    def _descend(
-        self, param: ParamState, agreed: Tensor, group: Group, state: dict[str, Any]
-    ) -> None: ...
+    def _descend(self, param: ParamState, agreed: Tensor, group: Group, state: _State) -> None: ...
 
     def traffic(self) -> Traffic | None:
         return self._reducer.traffic()
@@ -84,33 +83,28 @@ class _Takeover(LocalGradientsRule):
             self._descend(param, offers[param], group, optimizer.state.get(param.tensor, {}))
 
 
-class DecoupledMomentum(_Takeover):
+class DecoupledMomentum(_ReplacedStep):
     """The momentum is the reducer's residual. The optimizer lends only its rate and decay."""
 
-    def _offer(
-        self, param: ParamState, grad: Tensor, group: Group, state: dict[str, Any]
-    ) -> Tensor:
+    def _offer(self, param: ParamState, grad: Tensor, group: Group, state: _State) -> Tensor:
         return grad * float(group["lr"])
 
-    def _descend(
-        self, param: ParamState, agreed: Tensor, group: Group, state: dict[str, Any]
-    ) -> None:
+    def _descend(self, param: ParamState, agreed: Tensor, group: Group, state: _State) -> None:
         rate = float(group["lr"])
         signs = torch.where(agreed.isnan(), agreed, agreed.sign())
         param.tensor.mul_(1 - rate * group.get("weight_decay", 0))
         param.tensor.sub_(param.shaped(signs.mul_(rate)))
 
 
-class OneBitMomentum(_Takeover):
+class OneBitMomentum(_ReplacedStep):
     """Adam runs as it is until `freeze_step`. Its variance and its step count then stay fixed."""
 
     def __init__(self, reducer: Reducer, name: str, *, freeze_step: int) -> None:
         super().__init__(reducer, name)
         self._freeze_step = freeze_step
         self._when_frozen = self.traits
-        self.traits = self._at_first = replace(
-            self.traits, keeps_gradients_local=False, collective=None
-        )
+        self._at_first = replace(self.traits, keeps_gradients_local=False, collective=None)
+        self.traits = self._at_first
 
     def begin(self, step: Step) -> None:
         super().begin(step)
@@ -123,9 +117,7 @@ class OneBitMomentum(_Takeover):
                 f"{self.name} works only with torch.optim.Adam and AdamW, not {kind}; use 'int8'"
             )
 
-    def _offer(
-        self, param: ParamState, grad: Tensor, group: Group, state: dict[str, Any]
-    ) -> Tensor:
+    def _offer(self, param: ParamState, grad: Tensor, group: Group, state: _State) -> Tensor:
         if not state:
             raise UsageError(
                 f"{self.name} has frozen the variance, but Adam has none for {param.name}. Raise "
@@ -137,9 +129,7 @@ class OneBitMomentum(_Takeover):
         momentum = param.flatten(state["exp_avg"]).float().lerp(grad, 1 - group["betas"][0])
         return momentum.masked_fill_(param.flatten(state["exp_avg_sq"]) == 0, 0)
 
-    def _descend(
-        self, param: ParamState, agreed: Tensor, group: Group, state: dict[str, Any]
-    ) -> None:
+    def _descend(self, param: ParamState, agreed: Tensor, group: Group, state: _State) -> None:
         rate, variance = float(group["lr"]), state["exp_avg_sq"]
         # One bit cannot say zero, and without a variance any other momentum would be huge.
         momentum = state["exp_avg"].copy_(param.shaped(agreed).masked_fill_(variance == 0, 0))

@@ -68,18 +68,16 @@ class SharedWeights:
         self.are_apart, self._is_restored, self._before_loads = True, False, {}
         if not must_ask:
             return False
-        params = self._context.params
+        params, group = self._context.params, self._context.channel.members.group
         sums = [[_checksum(param.tensor), _checksum(param.state[Key.SHARED])] for param in params]
-        answers = self._ask([are_new, sums])
+        answers = _ask(group, [are_new, sums])
         are_new = any(new for new, _ in answers)
         for number, param in enumerate(params):
             if are_new:
                 _start_from_own(param)
             # Ranks that loaded different files would never meet again, so rank 0's weights win.
             if len({theirs[number][not are_new] for _, theirs in answers}) > 1:
-                dist.broadcast(
-                    param.flat(Key.SHARED), group=self._context.channel.members.group, group_src=0
-                )
+                dist.broadcast(param.flat(Key.SHARED), group=group, group_src=0)
                 param.tensor.data.copy_(param.state[Key.SHARED])
         if are_new:
             self.edits.start_over()
@@ -110,16 +108,6 @@ class SharedWeights:
     def _are_showing_shared(self) -> bool:
         return any(param.set_aside is not None for param in self._context.params[:1])
 
-    def _ask(self, own: object) -> list[tuple[bool, list[list[int]]]]:
-        """Through the store, since only this rank may have loaded, and a collective would abort."""
-        answers = ask_everyone(
-            self._context.channel.members.group,
-            json.dumps(own),
-            "the weights to go on from",
-            remedy="Call load_state_dict() on every rank or on none.",
-        )
-        return [json.loads(answer) for answer in answers]
-
     def _params_of(self, module: nn.Module) -> list[ParamState]:
         return [self._params[p] for p in module.parameters(recurse=False) if p in self._params]
 
@@ -133,16 +121,21 @@ class SharedWeights:
         """A model that loads a checkpoint's shared weights after its wire keeps this rank's own."""
         for param in self._params_of(module):
             own = self._restored.pop(param, None)
-            if own is not None and (
-                param in self.edits.found()  # A checkpoint has one rank's own weights for these.
-                or matches_shared(param)
-            ):
+            # For those that were edited, a checkpoint has one rank's own weights.
+            if own is not None and (param in self.edits.found() or matches_shared(param)):
                 param.tensor.data.copy_(own)
 
 
 def matches_shared(param: ParamState) -> bool:
     """As far as the parameter's own type can show."""
     return torch.equal(param.tensor, param.state[Key.SHARED].to(param.tensor.dtype))
+
+
+def _ask(group: dist.ProcessGroup, own: object) -> list[tuple[bool, list[list[int]]]]:
+    """Through the store, since only this rank may have loaded, and a collective would abort."""
+    remedy = "Call load_state_dict() on every rank or on none."
+    answers = ask_everyone(group, json.dumps(own), "the weights to go on from", remedy=remedy)
+    return [json.loads(answer) for answer in answers]
 
 
 def _start_from_own(param: ParamState) -> None:

@@ -36,10 +36,8 @@ def plan(
     context: Context, ways: int, interval: int, chosen: Collective | None
 ) -> tuple[Collective, Traffic]:
     ranks = context.channel.size
-    payload = sum(
-        layout.picks_size(param.numel, _ways_for(param, ways)) for param in context.params
-    )
-    payload //= interval
+    sizes = (layout.picks_size(param.numel, _ways_for(param, ways)) for param in context.params)
+    payload = sum(sizes) // interval
     collective = chosen or cheapest({"all-gather": payload, "all-to-all": payload}, ranks)
     return collective, traffic_of(collective, payload, ranks)
 
@@ -64,7 +62,8 @@ class ThinSync(PeriodicSync):
         collective: Collective | None,
     ) -> None:
         super().__init__(context, "thin", interval=interval, fragments=interval, overlap=1)
-        self._ways, self._rate, self._kept = ways, rate, kept
+        self._ways = {param: _ways_for(param, ways) for param in context.params}
+        self._rate, self._kept = rate, kept
         self._sends_flag = False
         self._undone_landings = 0
         self._flags: HostCopy | None = None
@@ -128,7 +127,7 @@ class ThinSync(PeriodicSync):
 
     def _round_by_gathering(self, params: list[ParamState]) -> Stages:
         kernels, channel = self.context.kernels, self.context.channel
-        sizes = [layout.picks_size(param.numel, _ways_for(param, self._ways)) for param in params]
+        sizes = [layout.picks_size(param.numel, self._ways[param]) for param in params]
         shape = channel.size, layout.ALIGNMENT + sum(sizes)
         payloads = torch.zeros(shape, dtype=torch.uint8, device=self.context.device)
         flags, *columns = payloads.split([layout.ALIGNMENT, *sizes], dim=1)
@@ -136,8 +135,7 @@ class ThinSync(PeriodicSync):
         parts = list(zip(params, columns, strict=True))
         with kernels.together():
             for param, rows in parts:
-                ways = _ways_for(param, self._ways)
-                kernels.encode_picks(self._drift(param), rows[channel.rank], ways)
+                kernels.encode_picks(self._drift(param), rows[channel.rank], self._ways[param])
         yield from channel.gather(payloads)
         yield Until.LAST_BUCKET
         self._flags = HostCopy(flags.clone())
@@ -149,9 +147,7 @@ class ThinSync(PeriodicSync):
     def _round_in_two_stages(self, params: list[ParamState]) -> Stages:
         """The second rounding's error is kept apart. In one rank's weights it would be N-fold."""
         kernels, channel = self.context.kernels, self.context.channel
-        ways = {
-            piece: _ways_for(param, self._ways) for param in params for piece in self._slices[param]
-        }
+        ways = {piece: self._ways[param] for param in params for piece in self._slices[param]}
         sizes = {piece: layout.picks_size(piece.numel, ways[piece]) for piece in ways}
         first = TwoStageBuffer(channel, sizes, self.context.device, flag=self._sends_flag)
         second = TwoStageBuffer(channel, sizes, self.context.device)
@@ -163,9 +159,7 @@ class ThinSync(PeriodicSync):
 
         dealt = yield from first.deal(with_own=False)
         means = zeros_for(first.own, self.context.device)
-        _fill_with_share(
-            [*means.values()], [_part(drifts[p.param], p) for p in means], channel.size
-        )
+        _fill_with_share(means, drifts, channel.size)
         for_each("add_", [*means.values()], relays)
         del drifts
         with kernels.together():
@@ -189,7 +183,7 @@ class ThinSync(PeriodicSync):
         for_each("copy_", relays, [*means.values()])
 
     def _settle(self, param: ParamState, drift: Drift, sent: Tensor, agreed: Tensor) -> None:
-        weight, ways = self._rate / len(agreed), _ways_for(param, self._ways)
+        weight, ways = self._rate / len(agreed), self._ways[param]
         self.context.kernels.settle_picks(drift, sent, agreed, weight, self._kept, ways)
 
     def _drift(self, param: ParamState) -> Drift:
@@ -217,9 +211,8 @@ class ThinSync(PeriodicSync):
     def _slices(self) -> dict[ParamState, list[Slice]]:
         """Each fragment is shared out by itself, so that every step loads all links alike."""
         ranks = self.context.channel.size
-        return {
-            param: pieces for each in self._fragments for param, pieces in cut(each, ranks).items()
-        }
+        cuts = (cut(fragment, ranks) for fragment in self._fragments)
+        return {param: pieces for each in cuts for param, pieces in each.items()}
 
 
 def _ways_for(param: ParamState, ways: int) -> int:
@@ -230,10 +223,12 @@ def _relay_key(piece: Slice) -> str:
     return f"{Key.RELAY}{piece.entries.start}"
 
 
-def _fill_with_share(means: list[Tensor], drifts: list[Drift], ranks: int) -> None:
-    for_each("copy_", means, [drift.own for drift in drifts])
-    for_each("sub_", means, [drift.shared for drift in drifts])
-    for_each("mul_", means, 1 / ranks)
+def _fill_with_share(means: dict[Slice, Tensor], drifts: dict[ParamState, Drift], n: int) -> None:
+    """This rank's part in the mean of `n` ranks' drifts."""
+    outs, parts = [*means.values()], [_part(drifts[piece.param], piece) for piece in means]
+    for_each("copy_", outs, [part.own for part in parts])
+    for_each("sub_", outs, [part.shared for part in parts])
+    for_each("mul_", outs, 1 / n)
 
 
 def _part(drift: Drift, piece: Slice) -> Drift:
