@@ -14,7 +14,7 @@ from mkdocs.structure.pages import Page
 from thinwire.cli.main import COMMANDS, main
 from thinwire.diagnose.causes import GROUPS, NO_FAILURE, Cause
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.codec_method import Coded
+from thinwire.sync.methods.codec_method import CodecMethod
 from thinwire.sync.methods.options import options_of, spell
 
 _MESSAGES_SHOWN = 5
@@ -91,11 +91,13 @@ def _sentence(text: str) -> str:
 
 
 def _methods() -> Iterator[str]:
-    shared = options_of(Coded)
+    shared = options_of(CodecMethod)
     for name, method in METHODS.items():
         yield f"- **`{name}`** (`{method.__name__}`). {method.__doc__}"
         yield from (f"    {_option(field)}" for field in options_of(method) if field not in shared)
-    others = [f"`{name}`" for name, method in METHODS.items() if not issubclass(method, Coded)]
+    others = [
+        f"`{name}`" for name, method in METHODS.items() if not issubclass(method, CodecMethod)
+    ]
     yield (
         "\n## Shared options\n\n"
         f"Every method except {', '.join(others[:-1])} and {others[-1]} also takes these options, "
