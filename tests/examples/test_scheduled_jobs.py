@@ -63,6 +63,8 @@ def test_a_recipe_under_mpirun_is_one_job():
 @needs_mpirun
 def test_mpirun_on_two_machines_finds_rank_0_or_says_what_to_export(workdir):
     with hosts_or_skip(2) as (first, second):
+        for host in (first, second):  # With several addresses, a machine must be told which to use.
+            run(*host.prefix, "ip", "address", "flush", "to", host.control_address)
         # In place of ssh. Daemons that share a host name would also share their files.
         entry = " ".join(second.prefix).replace("--user ", "")
         shell = workdir / "remote-shell"
