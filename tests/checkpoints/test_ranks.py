@@ -191,7 +191,7 @@ def test_quick_steps_share_a_vote_and_slow_ones_each_have_their_own():
         mock.patch.object(vote, "time", mock.Mock(monotonic=lambda: now[0])),
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
     ):
-        votes, steps = vote.Vote(), itertools.count()
+        votes, steps = vote.StopVote(), itertools.count()
 
         def train(count, seconds, news=0):
             all_reduce.reset_mock()
@@ -259,7 +259,7 @@ def test_a_disk_that_is_full_for_one_rank_holds_up_none():
 
 
 def vote_late(rank):
-    votes = vote.Vote()
+    votes = vote.StopVote()
     time.sleep(2.5 * rank)
     votes.highest(1)
     vote._let_finish()

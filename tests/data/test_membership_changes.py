@@ -10,6 +10,7 @@ from support.datasets import Augmented, ByTokens, Numbers, Stream, complaint, in
 from support.forked import Job, go_on_as
 from thinwire import DataLoader, ThinwireError
 from thinwire.comm import membership
+from thinwire.comm.agreement import all_arrive
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -147,6 +148,7 @@ def joined(rank):
     dist.barrier()
     if not go_on_as([0]):
         store = dist.PrefixStore("generation-2", store)
+        assert all_arrive(store, 2, patience=100)
         return dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     next(loop)
     membership.current().change(2, store, rank, [1, 1])
