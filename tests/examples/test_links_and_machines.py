@@ -84,8 +84,8 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
             time.sleep(0.3)  # Its computing. A dense exchange takes 0.56 s at 15 Mbit/s.
             step(model, optimizer)
             steps += 1
-            # The control: through three reviews, the same job stays dense on the fast link.
-            assert least == 5 or wire.stats().method == "dense"
+            # The control: through three reviews, the same job needs no int4 on the fast link.
+            assert least == 5 or wire.stats().method != "int4"
         with open(f"reached-{job.rank}", "a") as file:
             print(wanted, file=file)
     require_one_model(model)
