@@ -163,3 +163,17 @@ def test_a_script_may_close_every_descriptor_and_open_its_own():
         """
     thinwire("run", "--hang-timeout", 2, job(source, PLAIN))
     assert [path.read_text() for path in Path().glob("file-*")] == ["kept"] * 8
+
+
+def test_a_rank_that_raises_just_after_a_long_wait_still_runs_its_exit_handlers():
+    source = """
+        import atexit, pathlib
+        time.sleep(2.5 * rank)
+        dist.barrier()
+        if rank == 0:
+            atexit.register(lambda: (time.sleep(1), pathlib.Path("saved").touch()))
+            raise RuntimeError("no more data")
+        time.sleep(99)
+        """
+    thinwire("run", "-n", 2, job(source), status=1)
+    assert Path("saved").exists()

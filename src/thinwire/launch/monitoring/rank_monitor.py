@@ -56,6 +56,8 @@ class RankMonitor:
         if self.status.exit_code != 0 and not self.status.failure:
             failure = cause_of_exit(self.status, self.link, self._log.tail, memory_kills)
             self.status = dataclasses.replace(self.status, failure=failure)
+            if self.link.traceback:  # An earlier wait must not cut its exit handlers short.
+                self.observe(afresh=True)
 
     @property
     def is_cleaning_up(self) -> bool:

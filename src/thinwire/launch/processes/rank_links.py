@@ -52,6 +52,9 @@ class RankLink:
                 self._connection, self.heartbeat = connection, message
             case "raised":
                 self.raised_at, self.traceback = time.time(), message["traceback"]
+                # It has left wherever its last heartbeat saw it.
+                if "stack" in self.heartbeat:
+                    self.heartbeat = self.heartbeat | {"stack": [], "pending": [], "waiting_in": ""}
             case "found-ddp":
                 self.found_ddp = True
             case "saves-on-signal":
