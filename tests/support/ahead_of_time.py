@@ -49,7 +49,7 @@ def main():
 
     triton.JITFunction.run = only_compile
     for each in self_check._TRIALS.values():
-        list(each(self_check._Bench(gpu, torch.device("cpu"))))
+        list(each(self_check._Inputs(gpu, torch.device("cpu"))))
     print(json.dumps({name: [*map(describe, found)] for name, found in variants.items()}))
 
 
