@@ -4,8 +4,17 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_DDP_BROADCAST_BYTES = 250 * 2**20
+
+
+def broadcast_coalesced(tensors: list[Tensor], group: dist.ProcessGroup, source: int) -> None:
+    """As DDP does it. `source` is a rank within the group."""
+    if tensors:
+        dist._broadcast_coalesced(group, tensors, _DDP_BROADCAST_BYTES, source)
 
 
 def timeout_of(group: Any) -> timedelta:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -57,6 +58,59 @@ def before_every_forward(callback: Callable[[DistributedDataParallel], None]) ->
         return original(ddp, *args, **kwargs)
 
     setattr(DistributedDataParallel, name, uncompiled(method))
+
+
+def before_shape_check(callback: Callable[[ProcessGroup], None]) -> None:
+    """DDP's constructor checks shapes before it broadcasts. No rank ends that before all begin."""
+    home: Any = torch.nn.parallel.distributed
+    original = home._verify_param_shape_across_processes
+
+    def check(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        callback(group)
+        return original(group, *args, **kwargs)
+
+    home._verify_param_shape_across_processes = check
+
+
+def instead_of_state_broadcast(attempt: Callable[[list[Tensor], ProcessGroup, int], bool]) -> None:
+    """DDP broadcasts a whole model in its constructor, and as `join()` ends.
+
+    `attempt` gets the tensors, the group and the source, and returns False to leave them to DDP.
+    """
+    home: Any = torch.nn.parallel.distributed
+    original = home._sync_module_states
+
+    def sync(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs).arguments
+        named = [*call["module"].named_parameters()]
+        if call.get("broadcast_buffers", True):
+            named += call["module"].named_buffers()
+        tensors = [each for name, each in named if name not in call["params_and_buffers_to_ignore"]]
+        if not attempt(tensors, call["process_group"], call["src"]):
+            original(*args, **kwargs)
+
+    home._sync_module_states = sync
+
+
+def instead_of_buffer_broadcast(
+    attempt: Callable[[DistributedDataParallel, list[Tensor], int], bool],
+) -> None:
+    """`attempt` gets the model, its buffers and the source, and returns False to leave them to DDP.
+
+    The class is changed and not a model, which can then still be copied and saved.
+    """
+    original = DistributedDataParallel._distributed_broadcast_coalesced
+
+    def broadcast(
+        ddp: DistributedDataParallel,
+        tensors: list[Tensor],
+        buffer_size: int,
+        authoritative_rank: int = 0,
+    ) -> None:
+        if not attempt(ddp, tensors, authoritative_rank):
+            original(ddp, tensors, buffer_size, authoritative_rank)
+
+    DistributedDataParallel._distributed_broadcast_coalesced = uncompiled(broadcast)  # type: ignore[method-assign]
 
 
 def replace_process_group(ddp: DistributedDataParallel, group: object) -> None:

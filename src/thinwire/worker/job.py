@@ -14,6 +14,7 @@ import torch.distributed as dist
 from thinwire.comm import control, membership
 from thinwire.data.ranks import store as job_store
 from thinwire.errors import UsageError, warn
+from thinwire.sync.first_broadcast import compare_before_broadcasting
 from thinwire.worker.joining import join_store, keep_collectives_on_loopback
 from thinwire.worker.schedulers import adopt_place, scheduled_place, whole_number
 
@@ -105,7 +106,8 @@ def init() -> Job:
     """Start the default process group, unless there is one, and pick this rank's device.
 
     Works under `thinwire run`, `torchrun`, `srun`, Open MPI's `mpirun` and Kubeflow, and under
-    plain `python`, which makes a job of one rank.
+    plain `python`, which makes a job of one rank. A DDP model that is built after this call starts
+    by sending only those of rank 0's weights that another rank lacks.
     """
     return join(None)
 
@@ -128,6 +130,7 @@ def join(timeout: timedelta | None) -> Job:
         _start_group(choose_backend(gpus, sharing), place.job if place else "", timeout)
         atexit.register(_leave_group)
     job_store.report()
+    compare_before_broadcasting()
     return Job(membership.current(), local_rank, device)
 
 
