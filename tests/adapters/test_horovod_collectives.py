@@ -188,6 +188,25 @@ def test_parameters_and_optimizer_state_come_from_the_root():
 
 
 @in_horovod(2)
+def test_only_what_differs_from_the_root_is_sent():
+    net = mlp()
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(48)).sum().backward()
+    optimizer.step()
+    net[2].weight.data[0, 0] += hvd.rank()
+    named = [*net.named_parameters()][:: -1 if hvd.rank() else 1]
+    with mock.patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as sending:
+        hvd.broadcast_parameters(named, root_rank=1)
+        hvd.broadcast_parameters(net.parameters(), root_rank=1)
+        hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+    sent = sum(call.args[0].nbytes for call in sending.call_args_list)
+    assert net[2].weight.nbytes < sent < net[2].weight.nbytes + 1000
+    assert_ranks_agree(flat(net.parameters()))
+    with pytest.raises(UsageError, match="shape"):
+        hvd.broadcast_parameters({"table": torch.zeros(2 + hvd.rank())}, root_rank=0)
+
+
+@in_horovod(2)
 def test_only_the_scripts_own_objects_travel_by_pickle():
     net = mlp()
     optimizer = torch.optim.Adam(net.parameters(), betas=(0.5, 0.6 + 0.1 * hvd.rank()))
