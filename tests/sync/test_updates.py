@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thinwire
+from support.buffers import with_changing_buffer
 from support.models import (
     APART,
     ON_UPDATES,
@@ -505,8 +506,7 @@ def test_what_cannot_work_is_refused_by_name():
 @on_ranks(2)
 def test_buffers_are_weighed_against_the_usual_step_and_not_a_silent_one():
     def warns(entries):
-        net = mlp()
-        net.register_buffer("table", torch.zeros(entries))
+        net = with_changing_buffer(mlp(), entries)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             start("diloco:interval=4", net).train(5)

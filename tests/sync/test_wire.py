@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import thinwire
+from support.buffers import with_changing_buffer
 from support.models import SMALL_BUCKETS, Probe, Run, assert_same_bits, flat, loss_of, mlp, noise
 from support.ranks import on_ranks
 from thinwire.comm import channel
@@ -54,15 +55,17 @@ def test_each_bucket_takes_one_collective_launched_during_backward():
 
 @on_ranks(2)
 def test_buffer_broadcasts_are_counted_and_reported():
-    net = mlp()
-    net.register_buffer("mask", torch.ones(64, 64))
+    net = with_changing_buffer(mlp(), 4096)
     run = Run(net, "sign")
-    with pytest.warns(thinwire.ThinwireWarning, match="16,384 bytes of buffers") as caught:
-        run.train(3)
+    with pytest.warns(thinwire.ThinwireWarning, match=r"16,\d{3} bytes of buffers") as caught:
+        run.train(4)
     assert len(caught) == 1
-    quiet = Run(copy.deepcopy(net), "sign", **{BUFFER_SYNC_ARGUMENT: False}).train(3).wire.stats()
-    assert (quiet.buffer_bytes, run.wire.stats().buffer_bytes) == (0, 3 * 16_384)
-    assert run.wire.stats().bytes_sent == quiet.bytes_sent + 3 * 16_384
+    quiet = Run(copy.deepcopy(net), "sign", **{BUFFER_SYNC_ARGUMENT: False}).train(4).wire.stats()
+    # The first pass finds the ranks alike, and two more compare before they send.
+    sent = 3 * 16_384 + 3 * 32 + 2 * 32
+    assert (quiet.buffer_bytes, run.wire.stats().buffer_bytes) == (0, sent)
+    assert run.wire.stats().bytes_sent == quiet.bytes_sent + sent
+    assert run.wire.stats().dense_bytes == quiet.dense_bytes + 4 * 16_384
 
 
 @on_ranks(2)

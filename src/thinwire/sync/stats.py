@@ -25,7 +25,7 @@ class Stats:
     bytes_sent: int = 0
     """Payloads and buffer broadcasts. A lone rank counts as if it had one peer."""
     buffer_bytes: int = 0
-    """The part of `bytes_sent` that is DDP's broadcast of buffers, which is not compressed."""
+    """The part of `bytes_sent` that keeps buffers equal: digests, and the buffers that differ."""
     dense_bytes: int = 0
     """What stock DDP would have sent, buffers included."""
 

@@ -57,6 +57,7 @@ class Wire:
         )
         self._has_stepped = self._may_hold_scaled_state = False
         self._warn_of_buffers, self._warn_of_thawed = WarnOnce(), WarnOnce()
+        self._latest_buffers = 0
 
     def stats(self) -> Stats:
         """What this rank has sent so far."""
@@ -186,7 +187,8 @@ class Wire:
 
     def _end_step(self) -> None:
         stats, frontend = self._stats, self.frontend
-        payload, buffers = self.engine.context.channel.take_count(), frontend.buffer_bytes()
+        payload = self.engine.context.channel.take_count()
+        buffers, dense_buffers = frontend.take_buffer_counts()
         dense = int(average_cost(frontend.gradient_bytes, frontend.members.size))
         self._stats = dataclasses.replace(
             stats,
@@ -195,17 +197,19 @@ class Wire:
             all_reduce_steps=stats.all_reduce_steps + (self._collective == "all-reduce"),
             bytes_sent=stats.bytes_sent + payload + buffers,
             buffer_bytes=stats.buffer_bytes + buffers,
-            dense_bytes=stats.dense_bytes + dense + buffers,
+            dense_bytes=stats.dense_bytes + dense + dense_buffers,
         )
         self._announce_exchange()
+        # A buffer that has changed once is no cause for a warning.
+        buffers, self._latest_buffers = min(buffers, self._latest_buffers), buffers
         if buffers and self.traits.keeps_gradients_local:
             traffic = self.engine.strategy.traffic()
             payload = int(traffic.payload) if traffic else payload
         if 2 * buffers > payload:
             self._warn_of_buffers(
                 f"DDP broadcasts {buffers:,} bytes of buffers every step, uncompressed, beside "
-                f"{payload:,} bytes of payloads. If they are constants or batch-norm statistics, "
-                f"wrap the model with {BUFFER_SYNC_ARGUMENT}=False."
+                f"{payload:,} bytes of payloads. If they are batch-norm statistics, or ranks need "
+                f"not share them, wrap the model with {BUFFER_SYNC_ARGUMENT}=False."
             )
         if thawed := [name for name, tensor in frontend.frozen.items() if tensor.requires_grad]:
             self._warn_of_thawed(

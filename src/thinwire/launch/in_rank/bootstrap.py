@@ -53,6 +53,7 @@ def prepare() -> None:
     after_torch.calls.append(lambda: crash_reports.watch_loader_workers(folder))
     if is_a_rank:
         after_torch.calls.append(_report_to_agent(folder))
+    after_torch.calls.append(_shorten_start_up)
     if os.environ.get(_COMPAT_VARIABLE):
         from thinwire.launch.in_rank.compat import Aliases
 
@@ -82,9 +83,18 @@ def _report_to_agent(folder: RankFolder) -> Callable[[], None]:
     return follow_steps
 
 
+def _shorten_start_up() -> None:
+    with contextlib.suppress(ImportError, AttributeError):  # The script may have an old torch.
+        from thinwire.sync.first_broadcast import compare_before_broadcasting
+
+        compare_before_broadcasting()
+
+
 def _impose_compression(spec: str, started_in: Path) -> None:
     from thinwire.launch.in_rank.discovery import Discovery
+    from thinwire.sync.frontends.buffers import compare_for_every_model
 
+    compare_for_every_model()
     Discovery(spec).install(started_in)
 
 

@@ -49,6 +49,6 @@ class Frontend:
     def check_step(self) -> None:
         """Raise if the step that is starting cannot be exchanged."""
 
-    def buffer_bytes(self) -> int:
-        """What the front end itself sends for each step, beside the gradients."""
-        return 0
+    def take_buffer_counts(self) -> tuple[int, int]:
+        """The bytes sent for buffers since the last call, and what stock DDP would have sent."""
+        return 0, 0

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire.errors import UsageError
 from thinwire.sync import torch_internals
 from thinwire.sync.engine import Engine
-from thinwire.sync.frontends import limits
+from thinwire.sync.first_broadcast import compare_before_broadcasting
+from thinwire.sync.frontends import buffers, limits
 from thinwire.sync.frontends.base import Frontend
 from thinwire.sync.frontends.bypass import Bypass
 from thinwire.sync.params import ParamState, plain_arithmetic, split_among
@@ -29,6 +30,7 @@ class DdpFrontend(Frontend):
     def __init__(self, ddp: DistributedDataParallel) -> None:
         # DDP's reducer owns the hook from C++, where the collector could not see a cycle.
         self.ddp = weakref.proxy(ddp)
+        self._buffers = buffers.sync_of(ddp)
         reduced = torch_internals.reduced_parameters(ddp)
         named = dict(ddp.module.named_parameters())
         self._params = {
@@ -52,18 +54,19 @@ class DdpFrontend(Frontend):
             ddp.register_forward_pre_hook(limits.refuse_early_no_sync)
         torch_internals.register_hook(ddp, self.compress_bucket)
         self._offer_bypass()
+        self._buffers.is_on = True
+        compare_before_broadcasting()  # For a model that is wrapped again.
 
     def follow_members(self) -> None:
         self._kept_alive = self.members.group
         torch_internals.replace_process_group(self.ddp, self.members.group)
+        self._buffers.forget()
 
     def check_step(self) -> None:
         limits.refuse_shrinking_join(self.ddp)
 
-    def buffer_bytes(self) -> int:
-        # DDP broadcasts in the forward pass that follows each synchronised one.
-        broadcasts = self.ddp.will_sync_module_buffers()
-        return sum(buffer.nbytes for buffer in self.ddp.modules_buffers) if broadcasts else 0
+    def take_buffer_counts(self) -> tuple[int, int]:
+        return self._buffers.take_counts()
 
     # DDP checks the name `bucket` and both annotations, and rejects them as strings.
     def compress_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
