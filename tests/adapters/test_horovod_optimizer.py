@@ -30,7 +30,7 @@ from support.models import (
 )
 from support.network import Network
 from thinwire import ThinwireWarning, UsageError
-from thinwire.adapters.horovod import buckets
+from thinwire.sync.frontends import buckets
 from thinwire.sync.methods.options import Method
 from thinwire.sync.reducers.dense import DenseReducer
 from thinwire.sync.strategy import Strategy

@@ -1,18 +1,14 @@
-"""Name an optimizer's parameters, and pack them into buckets that all ranks agree on."""
+"""Name an optimizer's parameters, so that all ranks agree on what their buckets hold."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinwire.errors import UsageError
 from thinwire.sync.frontends.limits import require_supported_tensors
-from thinwire.sync.params import ParamState, Tensors, split_among
-
-FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
-"""As in DDP: a small one to start the link early, then large ones to use it well."""
+from thinwire.sync.params import ParamState
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -49,22 +45,3 @@ def params_for(named: dict[str, Tensor]) -> list[ParamState]:
         raise UsageError(f"{lazy[0]} has no shape yet; run the model once before wrapping")
     require_supported_tensors(named)
     return [ParamState(name, p) for name, p in named.items() if p.requires_grad and p.numel()]
-
-
-def make_buckets(params: list[ParamState]) -> list[Tensors]:
-    """In the order of launch: the last parameters first, as a backward pass tends to reach them."""
-    full: list[list[ParamState]] = []
-    filling: dict[torch.dtype, list[ParamState]] = {}
-    sizes: Counter[torch.dtype] = Counter()
-    for param in reversed(params):
-        dtype = param.tensor.dtype
-        filling.setdefault(dtype, []).append(param)
-        sizes[dtype] += param.tensor.nbytes
-        if sizes[dtype] >= (BUCKET_BYTES if full else FIRST_BUCKET_BYTES):
-            full.append(filling.pop(dtype))
-            del sizes[dtype]
-    return [_bucket_of(members) for members in (*full, *filling.values())]
-
-
-def _bucket_of(members: list[ParamState]) -> Tensors:
-    return split_among(members[0].tensor.new_zeros(sum(each.numel for each in members)), members)

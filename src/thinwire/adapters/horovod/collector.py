@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from thinwire.adapters.horovod.buckets import make_buckets
 from thinwire.adapters.horovod.coordinator import Coordinator
 from thinwire.adapters.horovod.exchange_thread import ExchangeThread
 from thinwire.adapters.horovod.matching import Request
 from thinwire.adapters.horovod.transfers import Outcome
 from thinwire.errors import UsageError, WarnOnce
 from thinwire.kernels.interface import Factor
+from thinwire.sync.frontends.buckets import make_buckets
 from thinwire.sync.frontends.scalers import scaler_in_use
 from thinwire.sync.params import ParamState
 from thinwire.sync.torch_internals import before_accumulation, times_modified
