@@ -81,8 +81,10 @@ def test_objects_and_specs_are_the_same_thing():
         thinwire.methods.TopK(ratio=0.1)
 
 
-def test_a_model_outside_ddp():
-    with pytest.raises(thinwire.UsageError, match="wrapped in DistributedDataParallel, not a Seq"):
+def test_no_module_or_no_process_group():
+    with pytest.raises(thinwire.UsageError, match=r"takes a torch\.nn\.Module, not a generator"):
+        thinwire.compress(mlp().parameters(), "int8")
+    with pytest.raises(thinwire.UsageError, match=r"needs a process group. Call `thinwire.init"):
         thinwire.compress(mlp(), "int8")
 
 

@@ -1,7 +1,9 @@
 """`compress()`: check the call on every rank, then install the hook."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -11,15 +13,22 @@ from torch.optim import Optimizer
 
 from thinwire.comm import membership
 from thinwire.comm.agreement import require_agreement
+from thinwire.comm.equalising import equalise
 from thinwire.comm.hierarchical import channel_for
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync import torch_internals
+from thinwire.sync.by_hand.watch import watch
 from thinwire.sync.context import Training
 from thinwire.sync.frontends.ddp import DdpFrontend
-from thinwire.sync.frontends.limits import require_supported, require_supported_training
+from thinwire.sync.frontends.limits import (
+    require_supported,
+    require_supported_module,
+    require_supported_training,
+)
+from thinwire.sync.frontends.module import ModuleFrontend
 from thinwire.sync.methods.options import Method
 from thinwire.sync.methods.spec import Spec, parse_method
-from thinwire.sync.wire import Wire
+from thinwire.sync.wire import Wire, wires_of
 
 
 def compress(
@@ -35,8 +44,9 @@ def compress(
     long as the process group's own timeout.
 
     Args:
-        model: A `DistributedDataParallel` model, or one under `fully_shard` on a mesh of replicas
-            by shards (HSDP). It may be compiled.
+        model: A `DistributedDataParallel` model, one under `fully_shard` on a mesh of replicas
+            by shards (HSDP), or a plain module. A plain module gets rank 0's weights and buffers,
+            and each backward pass then averages its gradients over all ranks. Any may be compiled.
         method: A spec such as "dgc:density=0.001", an object from `thinwire.methods`, a
             `thinwire.Codec`, or a dict of those by patterns of parameter names. "auto" measures
             the job and the link, and chooses.
@@ -56,14 +66,11 @@ def compress(
     training = Training([each for each in optimizers if each is not None], scaler)
     if isinstance(inner, DistributedDataParallel):
         return _attach_to_ddp(inner, method, training)
-    if isinstance(inner, nn.Module) and _uses_fsdp(inner):
+    if not isinstance(inner, nn.Module):
+        raise UsageError(f"compress() takes a torch.nn.Module, not a {type(inner).__name__}")
+    if _uses_fsdp(inner):
         return _attach_to_shards(inner, method, training)
-    raise UsageError(
-        f"compress() needs a model wrapped in DistributedDataParallel, not a "
-        f"{type(inner).__name__}. After `job = thinwire.init()`, write "
-        "`model = torch.nn.parallel.DistributedDataParallel(model.to(job.device))`. "
-        "A model under fully_shard() with replicas (HSDP) works too; DataParallel does not"
-    )
+    return _attach_to_module(inner, method, training)
 
 
 def attach_alone(ddp: DistributedDataParallel, spec: str, training: Training) -> Wire:
@@ -82,6 +89,60 @@ def _attach_to_ddp(ddp: DistributedDataParallel, spec: object, training: Trainin
     # This may ask all ranks, so it goes before one can have failed.
     channel_for(membership.of(ddp.process_group))
     return _attach_together([ddp.process_group], spec, build)
+
+
+def _attach_to_module(module: nn.Module, spec: object, training: Training) -> Wire:
+    if not dist.is_initialized():
+        raise UsageError(
+            "compress() needs a process group. Call `thinwire.init()` first, which also works in "
+            "a single process, or torch.distributed.init_process_group()"
+        )
+    group = membership.current().group
+    channel_for(membership.of(group))
+    with _failing_together([group]):
+        method = parse_method(spec)
+        require_supported_training(training)
+        require_supported_module(module)
+        outgrown = _outgrown_wires(module)
+    _agree([group], f"{method}, for {_trainable_part(module)}")
+    # Before the method is built, since it may keep a copy of the weights.
+    equalise([*module.parameters(), *module.buffers()], group)
+    wire = _attach_together(
+        [group], spec, lambda method: Wire(ModuleFrontend(module, group), method, training)
+    )
+    for earlier in outgrown:
+        earlier.engine.strategy.retire()
+        earlier.close()
+    watch.start(wire)
+    return wire
+
+
+def _outgrown_wires(module: nn.Module) -> list[Wire]:
+    """A second call is right only if it covers more, as after unfreezing layers."""
+    wires, params = wires_of(module), set(module.parameters())
+    trainable = {param for param in params if param.requires_grad and param.numel()}
+    for wire in wires:
+        covered = {param.tensor for param in wire.params}
+        if not isinstance(wire.frontend, ModuleFrontend):
+            raise UsageError(
+                f"this {type(module).__name__} has been compressed since {wire.frontend.wrapping}; "
+                "call compress() only once"
+            )
+        # Parameters that its module has dropped, as with an old head, need no wire.
+        is_part = not covered.intersection(wire.frontend.ddp.module.parameters()) <= params
+        if is_part or trainable <= covered:
+            raise UsageError(
+                f"this {type(module).__name__} is compressed already; call compress() only once, "
+                "and again only on the whole model, after unfreezing or adding parameters"
+            )
+    return wires
+
+
+def _trainable_part(module: nn.Module) -> str:
+    trainable = [(name, p.shape) for name, p in module.named_parameters() if p.requires_grad]
+    layout = torch_internals.uncompiled_name(repr(trainable))
+    entries = sum(shape.numel() for _, shape in trainable)
+    return f"{entries:,} trainable entries (layout {zlib.crc32(layout.encode()):08x})"
 
 
 def _uses_fsdp(model: nn.Module) -> bool:
@@ -111,12 +172,9 @@ def _attach_to_shards(model: nn.Module, spec: object, training: Training) -> Wir
 def _attach_together(
     groups: Sequence[dist.ProcessGroup], spec: object, build: Callable[[Method], Wire]
 ) -> Wire:
-    try:
+    with _failing_together(groups):
         method = parse_method(spec)
         wire = build(method)
-    except ThinwireError as error:
-        _agree(groups, f"failed: {error}")  # The others would wait for this rank otherwise.
-        raise
     try:
         _agree(groups, str(method))
     except ThinwireError:
@@ -124,6 +182,16 @@ def _attach_together(
         raise
     wire.attach()
     return wire
+
+
+@contextmanager
+def _failing_together(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
+    """For checks that `_agree` follows, where the others would wait for a rank that has failed."""
+    try:
+        yield
+    except ThinwireError as error:
+        _agree(groups, f"failed: {error}")
+        raise
 
 
 def _agree(groups: Sequence[dist.ProcessGroup], value: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -42,8 +42,8 @@ def wires_of(model: nn.Module) -> list["Wire"]:
 class Wire:
     """The compressed exchange of one model, as returned by `thinwire.compress()`.
 
-    Scripts use `stats`, `state_dict`, `load_state_dict`, `synced` and `flush`. Its other members
-    are for thinwire's own adapters, and may change.
+    Scripts use `stats`, `state_dict`, `load_state_dict`, `synced`, `flush` and `no_sync`. Its other
+    members are for thinwire's own adapters, and may change.
     """
 
     def __init__(self, frontend: Frontend, method: Method, training: Training) -> None:
@@ -105,6 +105,18 @@ class Wire:
         for rule in self.engine.strategy.rules:
             rule.flush()
         self._announce_exchange()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Within it, backward passes only add to `.grad`. The next one outside exchanges the sum.
+
+        Under DDP it is the model's own `no_sync()`, so the forward pass must be within it too.
+        """
+        if self.frontend.ddp is None:
+            raise UsageError(
+                "no_sync() is for DDP and plain modules. Under fully_shard, call "
+                "model.set_requires_gradient_sync(); under Horovod, set backward_passes_per_step"
+            )
+        return self.frontend.ddp.no_sync()
 
     @property
     def params(self) -> list[ParamState]:

@@ -17,12 +17,16 @@ from thinwire.adapters import launcher_compression
 from thinwire.basics.factories import also_import_from
 from thinwire.errors import ThinwireError, UsageError
 from thinwire.sync import torch_internals
+from thinwire.sync.by_hand import advice
+from thinwire.sync.by_hand.script import Call, held_by
+from thinwire.sync.by_hand.watch import watch
 from thinwire.sync.compress import attach_alone
 from thinwire.sync.context import Training
 from thinwire.sync.events import Arguments, Listener
+from thinwire.sync.frontends.module import ModuleFrontend
 from thinwire.sync.frontends.scalers import follow_scalers
 from thinwire.sync.methods import METHODS
-from thinwire.sync.methods.spec import families
+from thinwire.sync.methods.spec import families, parse_method
 from thinwire.sync.optimizers import run_closure
 from thinwire.sync.stats import Stats
 from thinwire.sync.updates.dgc import is_sgd
@@ -58,6 +62,8 @@ class Discovery(Listener):
         follow_scalers()
         # A rank with no batches joins the others' exchanges without ever running forward.
         _call_after(DistributedDataParallel, "join_hook", lambda ddp, _: self._compress(ddp))
+        watch.optimizers, watch.on_uncompressed = self._optimizers, self._advise
+        watch.start()  # First, so that it speaks before `step_ended`.
         self.listen()
         self._refuse_later_hooks()
         launcher_compression.compression = launcher_compression.Compression(
@@ -88,6 +94,7 @@ class Discovery(Listener):
         self._acknowledge()
         name, leads = type(ddp.module).__name__, ddp.process_group.rank() == 0
         if hook := torch_internals.existing_hook(ddp):
+            watch.overlook(ddp.parameters())  # That hook may well all-reduce.
             say(
                 f"--compress has NO EFFECT on {name}: it already has a communication hook "
                 f"({hook}), and DDP allows only one. Remove that hook, or the flag.",
@@ -109,17 +116,34 @@ class Discovery(Listener):
             _announce(name, wire, keep=keep)
             self._add_total(name, wire)
 
+    def after_attach(self, wire: Wire) -> None:
+        """A script that compresses a plain module itself needs no flag."""
+        if isinstance(wire.frontend, ModuleFrontend):
+            self._acknowledge()
+            if wire.frontend.members.rank == 0:
+                name = type(wire.frontend.ddp.module).__name__
+                if wire.stats().spec != str(parse_method(self._spec)):
+                    self._give_way(name, wire)
+                self._add_total(name, wire)
+
+    def _advise(self, calls: list[Call], reduced: set[torch.Tensor]) -> None:
+        self._acknowledge()
+        say(advice.to_compress(calls, reduced, held_by(*self._optimizers), self._spec), "warning")
+
+    def _give_way(self, name: str, wire: Wire) -> None:
+        say(
+            f"the script chooses {wire.stats().spec} for {name}, and that wins over "
+            f"--compress {self._spec}",
+            "warning",
+        )
+
     def _note_optimizer(self, name: str, wire: Wire, is_scripts_choice: bool) -> None:
         """A front end has wrapped an optimizer."""
         self._acknowledge()
         if wire.frontend.members.rank:
             return
         if is_scripts_choice:
-            say(
-                f"the script chooses {wire.stats().spec} for {name}, and that wins over "
-                f"--compress {self._spec}",
-                "warning",
-            )
+            self._give_way(name, wire)
         else:
             _announce(name, wire, keep="save optimizer.wire.state_dict() on each rank")
         self._add_total(name, wire)
@@ -145,8 +169,9 @@ class Discovery(Listener):
         if not self._has_spoken and os.environ.get("LOCAL_RANK", "0") == "0":
             say(
                 "an optimizer is stepping, but no DistributedDataParallel model has run, so "
-                "--compress has NO EFFECT so far. It cannot compress manual all-reduces, and "
-                "for HSDP the script must call thinwire.compress().",
+                "--compress has NO EFFECT so far. For a plain module or HSDP, add "
+                f"`thinwire.compress(model, {self._spec!r}, optimizer=optimizer)` before the "
+                "training loop, in place of any averaging that the script does itself.",
                 "warning",
             )
         self._has_spoken = True

@@ -41,6 +41,28 @@ def require_supported(ddp: DistributedDataParallel, training: Training) -> None:
     require_supported_parameters(ddp.module)
 
 
+def require_supported_module(module: nn.Module) -> None:
+    """For one that nothing wraps, so that DDP has not checked it."""
+    if any(isinstance(part, nn.DataParallel) for part in module.modules()):
+        raise UsageError(
+            "DataParallel keeps its replicas in one process, where there is nothing to compress. "
+            "Remove it, and start a rank for each GPU with `thinwire run`"
+        )
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(f"{name} has no shape yet; run the model once before compress()")
+        if tensor.is_meta:
+            raise UsageError(f"{name} is on the meta device; load the model before compress()")
+        if hasattr(tensor, "device_mesh"):
+            raise UsageError(
+                f"{name} is a DTensor. Of models that are split among ranks, only those under "
+                "fully_shard() with replicas (HSDP) can be compressed"
+            )
+    if not any(param.requires_grad and param.numel() for param in module.parameters()):
+        raise UsageError(f"this {type(module).__name__} has no parameter that requires a gradient")
+    require_supported_parameters(module)
+
+
 def require_supported_parameters(model: nn.Module) -> None:
     for name, module in model.named_modules():
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)

@@ -17,7 +17,7 @@ from thinwire.sync.strategy import Step, Traits, UpdateRule
 def _obstacle(context: Context) -> str | None:
     """Why no method can act on this model's updates, if none can."""
     if context.ddp is None:
-        return "works only with DistributedDataParallel"
+        return "works only with DistributedDataParallel, or a plain module given to compress()"
     if torch_internals.has_joinable_ranks(context.ddp):
         return "cannot work with join(), since a rank that has joined takes no optimizer steps"
     for optimizer in list(context.training.optimizers):

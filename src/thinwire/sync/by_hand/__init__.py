@@ -1,0 +1,1 @@
+"""Notice a script that all-reduces its gradients itself, and tell it what to change."""
