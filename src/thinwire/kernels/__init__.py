@@ -7,9 +7,18 @@ import torch
 
 from thinwire.errors import ThinwireError, UsageError, warn
 from thinwire.kernels import reference, self_check
-from thinwire.kernels.interface import Drift, Factor, Feed, Kernels, Momentum
+from thinwire.kernels.interface import Drift, Factor, Feed, Kernels, Momentum, Normalised, Sampling
 
-__all__ = ["Drift", "Factor", "Feed", "Kernels", "Momentum", "kernels_for"]
+__all__ = [
+    "Drift",
+    "Factor",
+    "Feed",
+    "Kernels",
+    "Momentum",
+    "Normalised",
+    "Sampling",
+    "kernels_for",
+]
 
 _FASTEST = {"cpu": "numba", "cuda": "triton"}
 _REMEDIES = {

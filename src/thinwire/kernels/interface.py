@@ -72,6 +72,35 @@ class Drift(NamedTuple):
         return self.own - self.shared
 
 
+class Normalised(NamedTuple):
+    """A flat matrix of gradients, as a step of Adam's kind would have it.
+
+    Its entry is `gain * grad / (row's deviation * column's + eps)`, and at most `limit` either way.
+    """
+
+    grad: Tensor
+    deviations: Tensor
+    """Of each column, and then of each row."""
+    columns: int
+    gain: Factor
+    eps: float
+    limit: float
+
+
+class Sampling(NamedTuple):
+    """Which entries a message may name. `layout.sampled_size` has the format.
+
+    A block is `ways` groups. For each lane of it, the seed draws `choices` of those groups.
+    """
+
+    ways: int
+    choices: int
+    """One less than a power of two, and at most 63."""
+    seed: int = 0
+    start: int = 0
+    """Where in the matrix the first block begins, as a multiple of a block."""
+
+
 Hold = Callable[[AbstractContextManager[Any]], AbstractContextManager[Any]]
 """Wraps a context, so that it stays open until the kernels called within it have started."""
 
@@ -222,4 +251,41 @@ class Kernels(Marks, Codes, Protocol):
 
         `sent` is this rank's row, or no row if all of its drift was used. Of what that leaves
         unsent, the share `kept` stays in its own weights.
+        """
+
+    def measure(
+        self, grad: Tensor, columns: int, seed: int, squares: Tensor, sketch: Tensor
+    ) -> None:
+        """Of a flat matrix: sums of squares for each column and then each row, and a sketch.
+
+        Entry i joins place `i % layout.SKETCH` of the sketch, with a random sign. The order of
+        these sums is up to the back end.
+        """
+
+    def encode_sampled(
+        self,
+        residual: Tensor,
+        steps: Normalised,
+        boost: float,
+        received: Tensor,
+        sampling: Sampling,
+        payload: Tensor,
+    ) -> None:
+        """Each lane's largest choice in `residual + (boost * steps + the received rows)`.
+
+        It changes nothing else, and never names a zero. `residual` starts at `sampling.start`.
+        """
+
+    def add_sampled(
+        self,
+        target: Tensor,
+        kept: float,
+        steps: Normalised | None,
+        payloads: Tensor,
+        weight: Factor,
+        sampling: Sampling,
+    ) -> None:
+        """`target` becomes `kept * target + (steps + weight * each row)`.
+
+        A weight of zero leaves out even rows that hold a NaN.
         """

@@ -113,6 +113,23 @@ def picks_fields(payload: Tensor, numel: int, ways: int) -> tuple[Tensor, Tensor
     return payload[..., : 2 * blocks].view(torch.bfloat16), codes
 
 
+SKETCH = 2 * GROUP
+"""Entries in a gradient's sketch."""
+
+
+def sampled_bits(choices: int) -> int:
+    return choices.bit_length() + 1
+
+
+def sampled_size(numel: int, ways: int, choices: int) -> int:
+    """For each block of `ways` groups: a bfloat16 magnitude, and a packed group of codes.
+
+    A lane's code is 0 for no entry, or else twice its choice, counted from 1, plus 1 if it is
+    negative. The choices are consecutive groups from a random one, and wrap around.
+    """
+    return ceil_div(numel, ways * GROUP) * (2 + 8 * sampled_bits(choices))
+
+
 def level_bits(top: int) -> int:
     """The levels from -top to top are sent as the codes from 0 to 2 * top."""
     return (2 * top).bit_length()

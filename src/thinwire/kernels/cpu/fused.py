@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout
-from thinwire.kernels.cpu import picks, quantise, sparse
+from thinwire.kernels.cpu import picks, quantise, sampled, sparse
 from thinwire.kernels.cpu.floats import Array
-from thinwire.kernels.interface import Drift, Factor, Feed
+from thinwire.kernels.interface import Drift, Factor, Feed, Normalised, Sampling
+from thinwire.kernels.reference.bits import key_of
 
-_NO_VELOCITY = np.empty(0, np.float32)
+_EMPTY = np.empty(0, np.float32)
 
 
 def accumulate(feed: Feed) -> Tensor:
@@ -49,7 +50,7 @@ def decode_blocks(payloads: Tensor, out: Tensor, weight: Factor, bits: int) -> N
 
 def encode_sparse(feed: Feed, payload: Tensor, count: int) -> None:
     grad, residual, gain = _inputs(feed)
-    velocity, masking = _NO_VELOCITY, False
+    velocity, masking = _EMPTY, False
     rates: tuple[Factor, ...] = (0.0, 0.0, 1.0)
     if momentum := feed.momentum:
         velocity, masking = momentum.velocity.numpy(), momentum.masking
@@ -80,6 +81,46 @@ def settle_picks(
     rows = (_picks(each, len(drift.own), ways) for each in (sent, agreed))
     rates = _scalar(weight), _scalar(kept)
     picks.settle(*map(_array, drift), *rows, *rates, layout.pick_bits(ways))
+
+
+def measure(grad: Tensor, columns: int, seed: int, squares: Tensor, sketch: Tensor) -> None:
+    sampled.measure(grad.numpy(), columns, key_of(seed), squares.numpy(), sketch.numpy())
+
+
+def encode_sampled(
+    residual: Tensor,
+    steps: Normalised,
+    boost: float,
+    received: Tensor,
+    sampling: Sampling,
+    payload: Tensor,
+) -> None:
+    rows, terms = np.ascontiguousarray(received.numpy()), _terms(steps)
+    sampled.encode(residual.numpy(), terms, _scalar(boost), rows, _draw(sampling), payload.numpy())
+
+
+def add_sampled(
+    target: Tensor,
+    kept: float,
+    steps: Normalised | None,
+    payloads: Tensor,
+    weight: Factor,
+    sampling: Sampling,
+) -> None:
+    rows, terms = np.ascontiguousarray(payloads.numpy()), _terms(steps)
+    sampled.add(target.numpy(), _scalar(kept), terms, rows, _scalar(weight), _draw(sampling))
+
+
+def _terms(steps: Normalised | None) -> sampled.Terms:
+    if steps is None:
+        return _EMPTY, _EMPTY, 0, _scalar(0), _scalar(0), _scalar(0)
+    scalars = _scalar(steps.gain), _scalar(steps.eps), _scalar(steps.limit)
+    return steps.grad.numpy(), steps.deviations.numpy(), steps.columns, *scalars
+
+
+def _draw(sampling: Sampling) -> sampled.Draw:
+    ways, choices, seed, start = sampling
+    return ways, choices, layout.sampled_bits(choices), key_of(seed), start
 
 
 def _picks(payloads: Tensor, numel: int, ways: int) -> tuple[Array, ...]:

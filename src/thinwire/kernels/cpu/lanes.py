@@ -154,6 +154,7 @@ def _comparison(relation: str) -> Any:
 _define(operator.add, _arithmetic("add", "fadd"))
 _define(operator.sub, _arithmetic("sub", "fsub"))
 _define(operator.mul, _arithmetic("mul", "fmul"))
+_define(operator.truediv, _arithmetic("sdiv", "fdiv"))
 _define(operator.and_, _arithmetic("and_"))
 _define(operator.or_, _arithmetic("or_"))
 _define(operator.xor, _arithmetic("xor"))

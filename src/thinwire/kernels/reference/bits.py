@@ -14,9 +14,10 @@ def key_of(seed: int) -> int:
     return (seed & 0xFFFFFFFF) - 2**31
 
 
-def random_bits(count: int, seed: int, bits: int, device: torch.device) -> Tensor:
+def random_bits(count: int, seed: int, bits: int, device: torch.device, start: int = 0) -> Tensor:
     """A hash of each position. With no generator to advance, there is none to save."""
-    hashes = torch.arange(count, dtype=torch.int32, device=device) * MULTIPLIERS[0] + key_of(seed)
+    positions = torch.arange(start, start + count, dtype=torch.int32, device=device)
+    hashes = positions * MULTIPLIERS[0] + key_of(seed)
     hashes = (hashes ^ ((hashes >> 16) & 0xFFFF)) * MULTIPLIERS[1]
     hashes = (hashes ^ ((hashes >> 13) & 0x7FFFF)) * MULTIPLIERS[2]
     return (hashes >> (32 - bits)) & ((1 << bits) - 1)
