@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS := tests/launch tests/bench
 RECIPES := tests/recipes tests/translate tests/caption tests/robot
-TRITON := tests/kernels/test_codec_contract.py tests/kernels/test_picks.py tests/gpu
+TRITON := $(addprefix tests/kernels/,test_codec_contract.py test_picks.py test_sampled.py) tests/gpu
 
 .PHONY: setup check demo test test-triton test-gpu jobs recipes examples soak quality lint docs
 

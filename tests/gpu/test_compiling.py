@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from support.commands import ROOT, run
-from thinwire.kernels.gpu import blocks, halves, picks, sparse
+from thinwire.kernels.gpu import blocks, halves, measures, picks, sampled, sparse
 from thinwire.kernels.gpu.launching import Kernel
 
 KERNELS = {
     f"{module.__name__.rpartition('.')[2]}.{name}"
-    for module in (blocks, halves, picks, sparse)
+    for module in (blocks, halves, measures, picks, sampled, sparse)
     for name, value in vars(module).items()
     if isinstance(value, Kernel)
 }

@@ -10,7 +10,7 @@ from support.back_ends import DEVICE
 from support.commands import run
 from thinwire import kernels
 from thinwire.kernels import gpu, kernels_for
-from thinwire.kernels.gpu import blocks, halves, picks, sparse
+from thinwire.kernels.gpu import blocks, halves, measures, picks, sampled, sparse
 from thinwire.kernels.gpu.launching import Kernel
 
 HERE = torch.device(DEVICE)
@@ -45,6 +45,10 @@ def test_sound_kernels_are_used_and_their_trial_leaves_no_trace(unforced):
         (picks, "encode", "thin"),
         (picks, "add", "thin"),
         (picks, "settle", "thin"),
+        (measures, "_sum_tiles", "measuring"),
+        (measures, "_add_shares", "measuring"),
+        (sampled, "encode", "lockstep"),
+        (sampled, "add", "lockstep"),
     ],
     ids=lambda each: getattr(each, "__name__", each).rpartition(".")[2],
 )

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from support.back_ends import fused
+from support.back_ends import IS_GPU, IS_TRITON, fused
 from thinwire.kernels import Normalised, Sampling, layout, reference
 
 each_back_end = pytest.mark.parametrize("kernels", [fused, reference], ids=lambda each: each.NAME)
 SHAPES = [(1, 1), (1, 130), (37, 5), (40, 64), (23, 201)]
+CODES = [(3, 3), (7, 1), (16, 3), (21, 7), (70, 63)]
 FILLS = [torch.clone, torch.zeros_like, torch.sign, lambda x: x * (x > 2), lambda x: x * 1e-30]
 
 
@@ -102,14 +103,17 @@ def test_an_overflow_shows_unless_its_weight_is_zero(kernels, bad):
         assert bool(out.isnan().any()) == bool(weight)
 
 
-@pytest.mark.parametrize("code", [(3, 3), (7, 1), (16, 3), (21, 7), (70, 63)])
+@pytest.mark.parametrize("code", CODES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_back_ends_agree_on_a_whole_tensor_and_on_its_pieces(code, shape):
     numel, block = math.prod(shape), code[0] * layout.GROUP
-    for fill in FILLS:
+    widths = {numel, min(8 * block, numel)}
+    # Triton's interpreter is slow, so there each code and each shape meets each fill once.
+    turn = (CODES.index(code) + SHAPES.index(shape)) % len(FILLS)
+    for fill in FILLS[turn : turn + 1] if IS_TRITON and not IS_GPU else FILLS:
         steps = steps_of(fill(noise(*shape)), 0.7, 3.0, noise(sum(shape), seed=1).abs())
         results = []
-        for kernels, width in ((reference, numel), (fused, numel), (fused, 8 * block)):
+        for kernels, width in ((reference, numel), *((fused, each) for each in widths)):
             residual, payloads = fill(noise(numel, seed=2)), []
             for start in range(0, numel, width):
                 piece, sampling = residual[start : start + width], Sampling(*code, 2**31 + 5, start)

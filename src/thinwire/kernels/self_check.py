@@ -4,6 +4,7 @@ A compiler, a driver and a device that we have never met could give wrong bits s
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout, reference
-from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum
+from thinwire.kernels.interface import Drift, Feed, Kernels, Momentum, Normalised, Sampling
 
 _CPU = torch.device("cpu")
 _SHAPES = ((4200, torch.float32), (4100, torch.bfloat16), (77, torch.float16))
 _TWO_SEGMENTS = ((66_000, torch.float32), *_SHAPES[1:])
+_MATRICES = ((129, 130), (2, 2100), (9, 20), (15, 5))
+"""One for each shape of tile."""
 
 
 class _Inputs:
@@ -106,6 +109,30 @@ def _picking(inputs: _Inputs) -> _Results:
         yield from ((drift.shared, torch.float32), (total, torch.float32))
 
 
+def _measuring(inputs: _Inputs) -> _Results:
+    """Small whole numbers add up the same in any order."""
+    for (rows, columns), (_, dtype) in zip(_MATRICES, itertools.cycle(_SHAPES)):
+        grad = inputs.noise(rows * columns, dtype).mul_(4).round_()
+        squares, sketch = inputs.noise(rows + columns), inputs.noise(layout.SKETCH)
+        inputs.kernels.measure(grad, columns, rows, squares, sketch)
+        yield from ((squares, torch.float32), (sketch, torch.float32))
+
+
+def _sampling(inputs: _Inputs) -> _Results:
+    samplings = Sampling(9, 7, 2**31 + 5), Sampling(3, 3, 0, 192), Sampling(5, 1, 7, 320)
+    for (_, dtype), sampling in zip(_SHAPES, samplings, strict=True):
+        numel, gain = 30 * 35 - sampling.start, inputs.noise(1)[0]
+        grad, deviations = inputs.noise(30 * 35, dtype), inputs.noise(30 + 35).abs_()
+        steps = Normalised(grad, deviations, 35, gain, 1e-8, 3.0)
+        residual, weights = inputs.noise(numel), inputs.noise(numel, dtype)
+        rows = inputs.rows(layout.sampled_size(numel, *sampling[:2]))
+        inputs.kernels.encode_sampled(residual, steps, 3.0, rows[:0], sampling, rows[0])
+        inputs.kernels.encode_sampled(residual, steps, 0.7, rows[:1], sampling, rows[1])
+        inputs.kernels.add_sampled(residual, 0.9, steps, rows[1:], -1.0, sampling)
+        inputs.kernels.add_sampled(weights, 0.99, None, rows, gain, sampling)
+        yield from ((rows, rows.dtype), (residual, torch.float32), (weights, dtype))
+
+
 _TRIALS: dict[str, Callable[[_Inputs], _Results]] = {
     "fp16": functools.partial(_round_trip, "halves", torch.float16),
     "bf16": functools.partial(_round_trip, "halves", torch.bfloat16),
@@ -115,4 +142,6 @@ _TRIALS: dict[str, Callable[[_Inputs], _Results]] = {
     "top-k": functools.partial(_round_trip, "sparse", 40),
     "feedback": _absorbing,
     "thin": _picking,
+    "measuring": _measuring,
+    "lockstep": _sampling,
 }

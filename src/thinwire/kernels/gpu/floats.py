@@ -5,10 +5,13 @@ import triton
 import triton.language as tl
 
 from thinwire.kernels.interface import OVERFLOW
+from thinwire.kernels.reference.bits import MULTIPLIERS
 
 OVERFLOW_BITS = tl.constexpr(int(np.float32(OVERFLOW).view(np.int32)))
 NAN_BITS = tl.constexpr(0x7FC0)
 """In bfloat16."""
+
+_SPREAD, _MIX, _REMIX = map(tl.constexpr, MULTIPLIERS)
 
 
 @triton.jit
@@ -49,3 +52,12 @@ def pack_bits(flags: tl.tensor) -> tl.tensor:
     """Each row's zeros and ones, eight to a byte from the lowest bit."""
     octets = tl.reshape(flags, (flags.shape[0], flags.shape[1] // 8, 8))
     return tl.sum(octets << tl.arange(0, 8)[None, None, :], 2).to(tl.int8)
+
+
+@triton.jit
+def random_bits(positions: tl.tensor, key: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """As `reference.bits.random_bits`, of int32 positions."""
+    hashes = positions * _SPREAD + key
+    hashes = (hashes ^ ((hashes >> 16) & 0xFFFF)) * _MIX
+    hashes = (hashes ^ ((hashes >> 13) & 0x7FFFF)) * _REMIX
+    return (hashes >> (32 - bits)) & ((1 << bits) - 1)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from thinwire.kernels import layout
-from thinwire.kernels.gpu import blocks, halves, picks, sparse
+from thinwire.kernels.gpu import blocks, halves, measures, picks, sampled, sparse
 from thinwire.kernels.gpu.launching import submit
 from thinwire.kernels.gpu.table import FLOATS, Job
 from thinwire.kernels.gpu.tiles import TILE
-from thinwire.kernels.interface import Drift, Factor, Feed
+from thinwire.kernels.interface import Drift, Factor, Feed, Normalised, Sampling
+from thinwire.kernels.reference.bits import key_of
 
 
 def absorb(received: Tensor, feed: Feed) -> None:
@@ -67,6 +68,62 @@ def settle_picks(
 ) -> None:
     bits, own_row = layout.pick_bits(ways), sent if sent.numel() else None
     submit(picks.settle, _job(*drift, agreed, bits, weight, sent=own_row, kept=float(kept)))
+
+
+def measure(grad: Tensor, columns: int, seed: int, squares: Tensor, sketch: Tensor) -> None:
+    width, tiles, spans = measures.tiling(grad.numel() // columns, columns)
+    job = _job(grad, squares, sketch, width, columns=columns, key=key_of(seed), spans=spans)
+    submit(measures.measure, job._replace(tiles=tiles))
+
+
+def encode_sampled(
+    residual: Tensor,
+    steps: Normalised,
+    boost: float,
+    received: Tensor,
+    sampling: Sampling,
+    payload: Tensor,
+) -> None:
+    more = _drawn(sampling) | _terms(steps)
+    job = _job(residual, None, received, sampling.ways, boost=float(boost), sent=payload, **more)
+    submit(sampled.encode, job)
+
+
+def add_sampled(
+    target: Tensor,
+    kept: float,
+    steps: Normalised | None,
+    payloads: Tensor,
+    weight: Factor,
+    sampling: Sampling,
+) -> None:
+    more = _drawn(sampling) | (_terms(steps) if steps else {})
+    submit(
+        sampled.add, _job(target, None, payloads, sampling.ways, weight, kept=float(kept), **more)
+    )
+
+
+def _drawn(sampling: Sampling) -> dict[str, Any]:
+    return {
+        "tile": sampled.BLOCKS.value * sampling.ways * layout.GROUP,
+        "bits": layout.sampled_bits(sampling.choices),
+        "key": key_of(sampling.seed),
+        "start": sampling.start,
+    }
+
+
+def _terms(steps: Normalised) -> dict[str, Any]:
+    grad = steps.grad
+    assert grad.is_contiguous(), "the kernels see only its address"
+    return {
+        "grad": grad,
+        "grad_dtype": FLOATS.index(grad.dtype),
+        "deviations": steps.deviations,
+        "columns": steps.columns,
+        "gain": _factor(steps.gain, grad),
+        "eps": float(steps.eps),
+        "limit": float(steps.limit),
+    }
 
 
 def _job(

@@ -29,13 +29,13 @@ class Job(NamedTuple):
     numel: int
     dtype: int
     state: Tensor | None
-    """Float32, as long as the values."""
+    """Float32: as long as the values, or their sums of squares."""
     payloads: Tensor
     ranks: int
     stride: int
     """Bytes from one rank's payload to the next."""
     setting: int
-    """The bits, the count or the ways."""
+    """The bits, the count, the ways or the width of a tile."""
     factor: Factor
     """The gain, or the weight."""
     velocity: Tensor | None = None
@@ -44,9 +44,21 @@ class Job(NamedTuple):
     boost: float = 1.0
     masking: bool = False
     spans: int = 0
-    """Programs that share a selection."""
+    """Programs that share a selection, or that add up the tiles' sums."""
     sent: Tensor | None = None
     kept: float = 0.0
+    bits: int = 0
+    """Of a sampled code."""
+    key: int = 0
+    start: int = 0
+    grad: Tensor | None = None
+    """From here on, a `Normalised`."""
+    grad_dtype: int = 0
+    deviations: Tensor | None = None
+    columns: int = 0
+    gain: Factor = 1.0
+    eps: float = 0.0
+    limit: float = 0.0
 
 
 _COLUMNS = ("first_tile", "first_span", *Job._fields)

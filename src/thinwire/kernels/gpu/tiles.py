@@ -64,13 +64,20 @@ def entries(cell: tl.tensor, dtype: tl.constexpr, start: tl.tensor, at: tl.tenso
 
 
 @triton.jit
-def load_values(job: tl.tensor, start: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_values(
+    job: tl.tensor,
+    start: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    column: tl.constexpr = VALUES,
+    dtype_column: tl.constexpr = DTYPE,
+) -> tl.tensor:
     """In float32, and zero outside the mask."""
-    dtype = tl.load(job + DTYPE)
+    dtype = tl.load(job + dtype_column)
     if dtype == FLOAT32:
-        values = tl.load(entries(job + VALUES, tl.float32, start, at), mask, other=0.0)
+        values = tl.load(entries(job + column, tl.float32, start, at), mask, other=0.0)
     else:
-        values = widen(tl.load(entries(job + VALUES, tl.int16, start, at), mask, other=0), dtype)
+        values = widen(tl.load(entries(job + column, tl.int16, start, at), mask, other=0), dtype)
     return values
 
 
