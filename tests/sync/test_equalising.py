@@ -17,6 +17,7 @@ from thinwire.basics import transfer_progress
 from thinwire.comm.digests import PIECE_BYTES, as_bytes, digest_of, pieces_of
 from thinwire.comm.equalising import UnlikeTensors, equalise
 from thinwire.sync import first_broadcast
+from thinwire.sync.frontends import buffers
 
 
 def bits(tensors):
@@ -170,6 +171,24 @@ def test_frozen_tensors_of_unlike_shapes_are_left_to_ddp():
     net.register_buffer("table", noise((2, 3) if dist.get_rank() else (3, 2)))
     DistributedDataParallel(net)
     assert torch.equal(net.table.flatten(), noise((3, 2), rank=0).flatten())
+
+
+@on_ranks(2)
+def test_a_group_that_was_built_by_hand_is_left_to_ddp():
+    first_broadcast.compare_before_broadcasting()
+    store = dist.PrefixStore("by hand", dist.group.WORLD.get_group_store())
+    place, gloo = (store, dist.get_rank(), 2), dist.ProcessGroup.BackendType.GLOO
+    group = dist.ProcessGroup(*place)
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(*place))
+    net = mlp()
+    net.register_buffer("table", noise(1000))
+    model = DistributedDataParallel(net, process_group=group)
+    assert torch.equal(net.table, noise(1000, rank=0))
+    buffers.sync_of(model).is_on = True
+    net.table += dist.get_rank()
+    model(noise(48))
+    assert torch.equal(net.table, noise(1000, rank=0))
 
 
 class Tagged(torch.Tensor):

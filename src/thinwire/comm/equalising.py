@@ -22,6 +22,7 @@ from thinwire.comm.torch_internals import all_gather_single, broadcast_coalesced
 from thinwire.diagnose.finding import name_ranks
 from thinwire.errors import UsageError
 
+_BACKENDS = ("gloo", "nccl")
 _LARGEST_BATCH = 32 * PIECE_BYTES
 _BATCHES = 64
 """A transfer has about as many, for its progress to show."""
@@ -34,6 +35,14 @@ _LAYOUT, _CONTENT, _SEED = slice(0, 8), slice(8, 24), slice(24, 32)
 
 class UnlikeTensors(UsageError):
     """Ranks' tensors differ in number, shape or dtype."""
+
+
+def can_compare_in(group: dist.ProcessGroup) -> bool:
+    try:
+        backends = dist.get_backend_config(group)
+    except (TypeError, ValueError):  # A group that was built by hand is not in torch's tables.
+        return False
+    return any(name in backends for name in _BACKENDS)
 
 
 def equalise(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int = 0) -> int:

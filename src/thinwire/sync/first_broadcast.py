@@ -12,10 +12,8 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from thinwire.comm.equalising import UnlikeTensors, equalise
+from thinwire.comm.equalising import UnlikeTensors, can_compare_in, equalise
 from thinwire.sync import torch_internals
-
-_BACKENDS = ("gloo", "nccl")
 
 _all_compare: WeakKeyDictionary[dist.ProcessGroup, bool | None] = WeakKeyDictionary()
 """For the groups in which this rank has left its mark. None until it has read the others'."""
@@ -29,10 +27,8 @@ def compare_before_broadcasting() -> None:
 
 
 def _leave_mark(group: dist.ProcessGroup) -> None:
-    # An old torch does not give out the store, and a group that torch did not make has no backend.
-    with contextlib.suppress(AttributeError, ValueError):
-        is_known = any(name in dist.get_backend_config(group) for name in _BACKENDS)
-        if is_known and group.size() > 1 and group not in _all_compare:
+    with contextlib.suppress(AttributeError):  # An old torch does not give out the store.
+        if can_compare_in(group) and group.size() > 1 and group not in _all_compare:
             group.get_group_store().add(_mark(group.rank()), 1)  # `set` would not wait.
             _all_compare[group] = None
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire.comm.equalising import Comparison, UnlikeTensors
+from thinwire.comm.equalising import Comparison, UnlikeTensors, can_compare_in
 from thinwire.comm.torch_internals import broadcast_coalesced
 from thinwire.sync import torch_internals
 
@@ -54,7 +54,8 @@ class BufferSync:
         places = [place for place in range(len(buffers)) if place not in busy]
         compared = [buffers[place] for place in places]
         uncompared = [buffer for place, buffer in enumerate(buffers) if place in busy]
-        if _bytes_in(compared) <= max(_NEGLIGIBLE_BYTES, _NEGLIGIBLE_SHARE * _bytes_in(uncompared)):
+        negligible = max(_NEGLIGIBLE_BYTES, _NEGLIGIBLE_SHARE * _bytes_in(uncompared))
+        if _bytes_in(compared) <= negligible or not can_compare_in(group):
             self._broadcast(buffers, group, source)
             return
         comparison = Comparison(compared, group)
