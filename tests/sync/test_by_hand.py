@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import thinwire
-from support.models import Run, flat, mlp
+from support.models import Run, flat, loss_of, mlp, noise
 from support.ranks import on_ranks
 from thinwire.sync.by_hand.copies import gradients_in
 from thinwire.sync.by_hand.watch import watch
@@ -120,6 +120,46 @@ def test_a_script_without_an_optimizer_is_told_too(tmp_path):
 def test_the_exchange_of_a_wire_is_not_taken_for_the_scripts():
     watch.start()
     Run(mlp(), "dense").train(8)  # A warning would be an error.
+
+
+def step_with(after_backward, **ddp):
+    """A warning of thinwire's would be an error."""
+    watch.stop()
+    run = Run(mlp(), "dense", **ddp)
+    watch.start(run.wire)
+    loss_of(run.model, 0).backward()
+    after_backward(run.net[0].weight.grad)
+    run.optimizer.step()
+    watch.stop()
+
+
+@pytest.mark.parametrize("replicas_span_job", [False, True])
+@on_ranks(2)
+def test_a_sum_among_other_ranks_than_the_replicas_is_let_be(replicas_span_job):
+    alone, _ = dist.new_subgroups(1)
+    replicas, others = (None, alone) if replicas_span_job else (alone, None)
+    step_with(lambda grad: dist.all_reduce(grad, group=others), process_group=replicas)
+
+
+@on_ranks(2)
+def test_a_buffer_may_be_freed_before_the_step():
+    def reduce_and_free(_):
+        dist.all_reduce(buffer := noise(4096))
+        buffer.untyped_storage().resize_(0)
+
+    step_with(reduce_and_free)
+
+
+@on_ranks(2)
+def test_the_compiler_does_not_trace_the_watch():
+    @torch.compile(backend="eager")
+    def reduce(_):
+        dist.all_reduce(torch.ones(20), async_op=True).wait()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step_with(reduce)
+    assert not [each for each in caught if "Dynamo" in str(each.message)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -24,6 +24,8 @@ def gradients_in(tensor: Tensor, params: list[Tensor]) -> list[Tensor]:
     A gradient's largest entry is mostly the largest of its piece of the tensor, too. That gives a
     few places at which to compare.
     """
+    if not tensor.untyped_storage().nbytes():  # Sharding libraries free a buffer in place.
+        return []
     flat = tensor.flatten()
     pieces = flat.chunk(_PIECES)
     peaks = torch.stack([n * len(pieces[0]) + each.abs().argmax() for n, each in enumerate(pieces)])

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinwire.comm import membership
 from thinwire.errors import warn
 from thinwire.sync.by_hand import advice, script
 from thinwire.sync.by_hand.copies import could_be_gradient, gradients_in
@@ -76,17 +77,18 @@ class Watch(Listener):
             self.stop()
 
     def _noting(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        @uncompiled
         @functools.wraps(collective)
         def noted(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get("tensors", kwargs.get("tensor", ()))
             tensors = [given] if isinstance(given, Tensor) else given
-            if suspects := [*filter(could_be_gradient, tensors)]:
+            suspects = [*filter(could_be_gradient, tensors)]
+            if suspects and _spans_job(group.size()):
                 self._note(max(suspects, key=Tensor.numel).detach())
             return collective(group, *args, **kwargs)
 
         return noted
 
-    @uncompiled
     def _note(self, tensor: Tensor) -> None:
         if call := script.call_in(sys._getframe()):
             if tensor.numel() >= self._reduced.get(call, tensor).numel():
@@ -112,10 +114,17 @@ class Watch(Listener):
         matched = {param for matches in found.values() for param in matches}
         if wires := wires_of(nn.ParameterList(matched)):
             self.overlook(param.tensor for wire in wires for param in wire.params)
-            warn(advice.to_remove(calls, is_exchanging=any(wire.stats().steps for wire in wires)))
+            if all(_spans_job(wire.frontend.members.size) for wire in wires):
+                is_exchanging = any(wire.stats().steps for wire in wires)
+                warn(advice.to_remove(calls, is_exchanging=is_exchanging))
         elif self.on_uncompressed:
             self.overlook(params)
             self.on_uncompressed(calls, matched)
+
+
+def _spans_job(ranks: int) -> bool:
+    """A model that is split among ranks needs sums beside its replicas' mean, in other groups."""
+    return ranks == membership.current().size
 
 
 watch = Watch()
