@@ -11,6 +11,7 @@ from torch.optim import SGD, Adagrad, AdamW, Muon, Optimizer, RMSprop
 
 from quality import data, models
 from quality.training import CONTROL, Adversarial, Optimizers, Run, Supervised
+from thinwire.recipes.text.model import ByteTransformer, Shape
 
 
 class Job(NamedTuple):
@@ -62,6 +63,9 @@ def _lora() -> nn.Module:
     return models.with_adapters(copy.deepcopy(_pretrained()))
 
 
+_LARGE = functools.partial(ByteTransformer, Shape(layers=3, width=160, context=data.CONTEXT))
+"""It has 1M parameters, from where a step's fixed costs hardly count among its bytes."""
+_LLM_ADAM = _one(AdamW, 2e-3, betas=(0.9, 0.95), fused=True)
 _GAN_ADAM = _one(AdamW, 1e-3, betas=(0.5, 0.999))
 _GAN_SGD = _one(SGD, 0.05, momentum=0.5)
 _SHALLOW = functools.partial(models.Transformer, blocks=1)
@@ -70,6 +74,7 @@ _SHALLOW = functools.partial(models.Transformer, blocks=1)
 JOBS = {
     "text-adamw-timid": Job("adam", _text(optimizers=_one(AdamW, 5e-4))),
     "text-adamw-brisk-clipped": Job("adam", _text(optimizers=_one(AdamW, 5e-3), clip=1)),
+    "text-large-adamw": Job("adam", _text(optimizers=_LLM_ADAM, model=_LARGE, steps=500, clip=1)),
     "text-lora-adamw": Job(
         "adam", _text(optimizers=_one(AdamW, 1e-2), data=data.prose, model=_lora)
     ),

@@ -17,6 +17,7 @@ from thinwire.sync.methods.baselines import (
     U8bit,
 )
 from thinwire.sync.methods.custom import Custom
+from thinwire.sync.methods.lockstep import Lockstep
 from thinwire.sync.methods.options import Method
 from thinwire.sync.methods.recommended import (
     BF16,
@@ -47,6 +48,7 @@ __all__ = [
     "EFSignSGD",
     "Int4",
     "Int8",
+    "Lockstep",
     "Method",
     "Natural",
     "OneBit",

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from thinwire.comm import membership
 from thinwire.errors import UsageError, WarnOnce
 from thinwire.sync.compress import compress
+from thinwire.sync.first_broadcast import compare_before_broadcasting
 from thinwire.sync.methods.spec import Spec, families, parse_method
 from thinwire.sync.torch_internals import without_compile_wrapper
 from thinwire.sync.wire import Wire
@@ -31,6 +32,7 @@ class Attachment:
         self._ddp: weakref.ref[nn.Module] | None = None
         self._module: weakref.ref[nn.Module] | None = None
         self.wire: Wire | None = None
+        compare_before_broadcasting()  # The library has yet to build DDP.
 
     def attach(
         self, model: nn.Module, optimizers: Iterable[Any], scaler: Any, *, inherit: bool = True

@@ -32,10 +32,14 @@ class Pipeline:
         self._paused: dict[Stages, Until] = {}
 
     def start(self, stages: Stages) -> None:
+        self.wait_for_stages()
+        self.advance(stages)
+
+    def wait_for_stages(self) -> None:
+        """Take each exchange that has more to launch one stage further."""
         for earlier, until in list(self._paused.items()):
             if until is Until.NEXT_BUCKET:
                 self.advance(earlier)
-        self.advance(stages)
 
     @staticmethod
     def finish(stages: Generator[Until, None, T]) -> T:

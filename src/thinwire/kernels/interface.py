@@ -98,7 +98,10 @@ class Sampling(NamedTuple):
     """One less than a power of two, and at most 63."""
     seed: int = 0
     start: int = 0
-    """Where in the matrix the first block begins, as a multiple of a block."""
+    """Where in the matrix the first block begins, as a multiple of a block.
+
+    The entries from there end with a block, or with the matrix.
+    """
 
 
 Hold = Callable[[AbstractContextManager[Any]], AbstractContextManager[Any]]

@@ -38,7 +38,7 @@ class Context:
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the model is collected, or the method replaced."""
     ddp: DistributedDataParallel | None = None
-    """A weak proxy of the wrapper. Other front ends have none."""
+    """A weak proxy of the wrapper, or its stand-in around a plain module. Others have none."""
     shard_group: dist.ProcessGroup | None = None
     """The ranks that hold the other shards of the model."""
 

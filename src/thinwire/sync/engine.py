@@ -75,6 +75,8 @@ class Engine:
         """Call it before a backward pass adds to any gradient. Further calls do nothing."""
         self.rollback.look_back()
         self._accumulation.look_back()
+        for rule in self.strategy.rules:
+            rule.look_back()
 
     def begin(self, loss_scale: Factor) -> None:
         self._pipeline, self._buckets = Pipeline(), []
@@ -97,12 +99,22 @@ class Engine:
         traits = self.strategy.traits
         self._laps.note_bucket(sum(param.numel for param in bucket))
         self._buckets.append(bucket)
-        self._accumulation.take_out(bucket)
+        self._accumulation.take_out(bucket, is_exchanged=not traits.keeps_gradients_local)
         if traits.feeds_back:
             self.rollback.remember(bucket)
         self._pool(bucket, weighted=not traits.keeps_gradients_local)
         if not traits.clip:
             self._start(bucket)
+
+    def finish_in_place(self) -> None:
+        """In place of `add`, `drain` and `deliver`, for a method that skips the buckets."""
+        self._step, grads = dataclasses.replace(self._step, in_place=True), {}
+        for param in self.context.params:
+            grad = param.flat_grad()
+            grads[param] = param.tensor.new_zeros(1) if grad is None else grad
+        self.add(grads)
+        self.drain()
+        self.deliver()
 
     def drain(self) -> None:
         """Wait for every collective of the step."""

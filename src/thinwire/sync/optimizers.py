@@ -1,5 +1,6 @@
 """What methods need to act around an optimizer's step."""
 
+import gc
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thinwire.sync.context import Group
+from thinwire.sync.context import Group, Training
 from thinwire.sync.events import Arguments
 from thinwire.sync.params import ParamState
 
@@ -19,6 +20,12 @@ def groups_in(optimizer: Optimizer, params: Iterable[ParamState]) -> dict[ParamS
     # One that is found by a search may have failed in its constructor.
     groups = {p: group for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
     return {param: groups[param.trained] for param in params if param.trained in groups}
+
+
+def all_optimizers(training: Training) -> list[Optimizer]:
+    """One that was not passed to `compress()` would show itself only when it steps."""
+    given = list(training.optimizers)
+    return given or [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:

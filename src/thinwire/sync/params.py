@@ -49,6 +49,15 @@ class Key(StrEnum):
     """An outer optimizer's momentum."""
     DIRECTIONS = "q", Kind.REPLICATED
     """PowerSGD's."""
+    SQUARES = "squares", Kind.LOCAL
+    """Running means of this rank's squared gradients, for each column and then each row."""
+    SQUARES_AT_SHARING = "squares_at_sharing", Kind.LOCAL
+    SHARED_SQUARES = "shared_squares", Kind.REPLICATED
+    """Their mean over ranks at that time."""
+    AGREEMENT = "agreement", Kind.REPLICATED
+    """A decaying sum of how alike ranks' gradients were, and the sum of its weights."""
+    EDITS = "edits", Kind.LOCAL
+    """What the script last multiplied the gradient by, and 1 if it did more than that."""
 
     def __new__(cls, text: str, kind: Kind) -> Self:
         key = str.__new__(cls, text)

@@ -26,6 +26,8 @@ class Step:
     """Gradients arrive and leave multiplied by this, while state and payloads are unscaled."""
     shrink: Factor = 1.0
     """The factor that local clipping applies."""
+    in_place: bool = False
+    """Whether the gradients are `.grad` itself, with a single zero for each that is missing."""
 
     @functools.cached_property
     def gain(self) -> Factor:
@@ -99,6 +101,9 @@ class UpdateRule(Listener):
     def __init__(self, context: Context) -> None:
         self.context = context
 
+    def look_back(self) -> None:
+        """A backward pass, synchronised or not, is about to add to a gradient."""
+
     def begin(self, step: Step) -> None:
         """A backward pass has made its first gradients."""
 
@@ -110,6 +115,10 @@ class UpdateRule(Listener):
         """See the gradients as they go back to the script."""
 
     def traffic(self) -> Traffic | None:
+        return None
+
+    def objection(self) -> str | None:
+        """What it has found in the script that it does not suit. All ranks find the same."""
         return None
 
     def synced(self) -> AbstractContextManager[None]:

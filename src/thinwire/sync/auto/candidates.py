@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from thinwire.comm.costs import Traffic
 from thinwire.sync.context import Context, Training
+from thinwire.sync.methods.lockstep import Lockstep
 from thinwire.sync.methods.options import Method
 from thinwire.sync.methods.recommended import BF16, DGC, Dense, Int4, Int8, TopK
 from thinwire.sync.methods.updates import Thin
@@ -31,7 +32,8 @@ class Candidate:
 DENSE = Candidate(Dense())
 _BF16 = Candidate(BF16(memory="none"), 3)
 _INT8, _INT4 = Candidate(Int8(), 3.2, 8), Candidate(Int4(), 3.2, 8)
-COMPRESSING = (_BF16, _INT8, _INT4)
+LOCKSTEP = Candidate(Lockstep(), 5, 4)
+COMPRESSING = (_BF16, _INT8, _INT4, LOCKSTEP)
 CANDIDATES = (DENSE, *COMPRESSING)
 
 _ONLY_IN_CHECKPOINTS = (
@@ -45,7 +47,7 @@ BY_SPEC = {each.spec: each for each in (*CANDIDATES, *map(Candidate, _ONLY_IN_CH
 _FAMILIES = {"muon": "muon", "adam": "adam|adafactor|adagrad|lamb|rmsprop", "sgd": "sgd"}
 """Patterns for the names of optimizers' classes."""
 
-_PASSING = {"muon": (_BF16, _INT8), "adam": (_BF16, _INT8, _INT4), "sgd": (_INT8, _INT4)}
+_PASSING = {"muon": (_BF16, _INT8), "adam": COMPRESSING, "sgd": (_INT8, _INT4)}
 """What passes every job of each family in `make quality`, with the same weights on all ranks.
 
 Under Muon, int4 is within the spread between seeds, but on one job it is worse on every seed by 3%.

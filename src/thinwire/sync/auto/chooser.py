@@ -9,14 +9,15 @@ from thinwire.comm.channel import Channel
 from thinwire.comm.costs import Traffic
 from thinwire.comm.timing import HostCopy, Lap
 from thinwire.sync.auto import candidates, forecast
-from thinwire.sync.auto.candidates import CANDIDATES, DENSE, Candidate
+from thinwire.sync.auto.candidates import CANDIDATES, DENSE, LOCKSTEP, Candidate
 from thinwire.sync.auto.forecast import Job
 from thinwire.sync.auto.link import Link, highest, in_ms, probe
 from thinwire.sync.auto.pace import copy_seconds, free_memory, typical_seconds
+from thinwire.sync.auto.suitability import Suitability
 from thinwire.sync.context import Context
 from thinwire.sync.events import Listener
-from thinwire.sync.optimizers import groups_in
-from thinwire.sync.torch_internals import exchanges_weights, has_joinable_ranks
+from thinwire.sync.optimizers import all_optimizers
+from thinwire.sync.torch_internals import has_joinable_ranks
 
 _FIRST_REVIEW = 3
 """DDP regroups its buckets in the second step, and the first pays for every start-up."""
@@ -27,6 +28,14 @@ _LAG = {"cuda": 4}
 
 _PATIENCE = 100
 """Reviews and routine probes each wait for so many times what they cost."""
+
+_BYTES_A_PROBED_BYTE = 50
+"""Nor may routine probes undo what compression saves."""
+
+_SLOW_RATE, _SLOW_EXCHANGE = 2e9 / 8, 0.25
+"""In bytes a second, and in seconds. On such a link even the first steps are worth compressing."""
+
+_ON_ANOTHER_RANK = "it does not suit what another rank does"
 
 _SLOWER_WITHOUT_FUSION = 10
 _SECONDS_A_TENSOR = 50e-6
@@ -42,9 +51,9 @@ class Chooser(Listener):
         self._copy = 0.0
         self._is_alone = not context.params or context.channel.size == 1
         self._laps: list[Lap] = []
-        self._last_bucket = self._numel
-        self._families: set[str] = set()
-        """Of the optimizers that have stepped the model."""
+        self._skips_buckets = False
+        self._last_bucket = self._numel / context.buckets
+        self.suitability = Suitability(context)
         self.start_over(has_chosen=False)
         self.listen()
 
@@ -52,12 +61,14 @@ class Chooser(Listener):
         """As after a resume, which may be on another network."""
         self.has_chosen = has_chosen
         self._link: Link | None = None
-        self._steps, self._next_review, self._next_probe = 0, _FIRST_REVIEW, 0
+        self._steps, self._next_review = 0, _FIRST_REVIEW
+        self._probed_at, self._probe_seconds = 0, 0.0
         self._usual_wait: float | None = None
         self._figures: HostCopy | None = None
 
     def step(self, current: Candidate) -> tuple[Candidate, str] | None:
         """Call as each step begins. Returns any new choice, with a sentence on why."""
+        self._skips_buckets = current is LOCKSTEP
         if self._is_alone:
             return None if current is DENSE else (DENSE, "there is nothing to exchange.")
         if current not in CANDIDATES:
@@ -67,31 +78,53 @@ class Chooser(Listener):
         # A resumed job has yet to see its optimizer. A rank that has joined never will, and so
         # must wait for the next review to agree.
         may_disagree = self._context.ddp is not None and has_joinable_ranks(self._context.ddp)
-        if self._families and not self._is_safe(current) and not may_disagree:
-            return DENSE, f"{self._unproven(current)}."
-        # The first review probes the link, which waits for the device anyway.
-        lag = _LAG.get(self._device.type, 0) if self._link else 0
+        is_known = self.suitability.knows_optimizers and (current is LOCKSTEP or not may_disagree)
+        if is_known and (reason := self.suitability.reason_to_stop(current)):
+            safe = [each for each in CANDIDATES if not self.suitability.reason_to_stop(each)]
+            return safe[-1] if current is LOCKSTEP else DENSE, f"{reason}."
+        # The first review waits for the device.
+        lag = _LAG.get(self._device.type, 0) if self._steps > _FIRST_REVIEW else 0
         if self._steps == self._next_review - lag:
             self._figures = self._ask_for_figures()
         news = self._review(current) if self._steps == self._next_review else None
+        if self._steps == 0 and not self.has_chosen:
+            news = self._first_guess()
         self._steps += 1
         return news
 
     def after_lap(self, channel: Channel, lap: Lap) -> None:
         if channel is self._context.channel and not self._is_alone:
             self._laps.append(lap)
-            self._last_bucket = lap.last_bucket_numel
+            if not self._skips_buckets:
+                self._last_bucket = lap.last_bucket_numel
 
     def after_step(self, optimizer: Optimizer) -> None:
-        # One that exchanges weights wraps another, which steps too.
-        if groups_in(optimizer, self._context.params) and not exchanges_weights(optimizer):
-            self._families.add(candidates.family_of(optimizer))
+        self.suitability.note(optimizer)
+
+    def _first_guess(self) -> tuple[Candidate, str] | None:
+        """Nothing has been timed yet, so go by the link and by the optimizers that exist."""
+        link, seconds = probe(self._context)
+        dense = link.seconds_for(self._traffic_of(DENSE))
+        if link.rate > _SLOW_RATE or dense < _SLOW_EXCHANGE:
+            return None
+        self._link, self._probe_seconds = link, seconds
+        guess = Suitability(self._context, all_optimizers(self._context.training))
+        free = free_memory(self._device)
+        own = [
+            not guess.knows_optimizers
+            or bool(guess.reason_not_to_start(each) or self._lack_of_memory(each, DENSE, free))
+            for each in CANDIDATES
+        ]
+        is_safe = highest(self._context, own).wait() == 0
+        choice = [DENSE, *itertools.compress(CANDIDATES, is_safe.tolist())][-1]
+        reason = f"at {link}, a dense exchange would take {in_ms(dense)}."
+        return None if choice is DENSE else (choice, reason)
 
     def _ask_for_figures(self) -> HostCopy:
-        work, window, waited = typical_seconds(self._laps, waiting=not self._link)
+        work, window, waited = typical_seconds(self._laps, waiting=self._steps <= _FIRST_REVIEW)
         self._copy = self._copy or copy_seconds(self._numel, self._device)
         kernels = [self._kernel_seconds(candidate) for candidate in CANDIDATES]
-        unsafe = [not self._is_safe(candidate) for candidate in CANDIDATES]
+        unsafe = [bool(self.suitability.reason_not_to_start(each)) for each in CANDIDATES]
         # The rank that waits least is the slowest, and so waits only for the link.
         own = [work, window, -waited, -free_memory(self._device), *kernels, *unsafe]
         return highest(self._context, own)
@@ -112,7 +145,9 @@ class Chooser(Listener):
 
         steps = {c: job.compute + costs[c] + self._waiting(c, job, link) for c in CANDIDATES}
         obstacles = {c: why for c in CANDIDATES if (why := self._lack_of_memory(c, current, -free))}
-        obstacles |= {c: self._unproven(c) for c in unsafe}
+        obstacles |= {
+            c: self.suitability.reason_not_to_start(c) or _ON_ANOTHER_RANK for c in unsafe
+        }
         allowed = {c: seconds for c, seconds in steps.items() if c not in obstacles}
         choice = forecast.choose(allowed, current if self.has_chosen else None)
         if self.has_chosen and choice is current:
@@ -139,31 +174,30 @@ class Chooser(Listener):
             usual = self._usual_wait = min(waited, 2 * self._waiting(current, job, self._link))
         margin = job.compute / 20
         is_slower = usual is not None and waited > 1.5 * usual + margin
-        may_be_faster = self._steps >= self._next_probe or waited < (usual or 0) / 2 - margin
+        may_be_faster = self._is_probe_due(current, job) or waited < (usual or 0) / 2 - margin
         if not self._link or is_slower or (may_be_faster and current is not DENSE):
-            self._link, spent = probe(self._context)
-            self._next_probe = self._steps + math.ceil(_PATIENCE * spent / job.compute)
-            self._usual_wait = waited
+            self._link, self._probe_seconds = probe(self._context)
+            self._probed_at, self._usual_wait = self._steps, waited
         return self._link
 
+    def _is_probe_due(self, current: Candidate, job: Job) -> bool:
+        steps, seconds = self._steps - self._probed_at, self._probe_seconds
+        probed = seconds * self._link.rate if self._link else 0
+        is_cheap = steps * self._traffic_of(current).bytes >= _BYTES_A_PROBED_BYTE * probed
+        return is_cheap and steps * job.compute >= _PATIENCE * seconds
+
     def _waiting(self, candidate: Candidate, job: Job, link: Link) -> float:
+        return forecast.waiting(job, link, self._traffic_of(candidate))
+
+    def _traffic_of(self, candidate: Candidate) -> Traffic:
         if candidate not in self._traffic:
             self._traffic[candidate] = candidates.planned_traffic(candidate.method, self._context)
-        return forecast.waiting(job, link, self._traffic[candidate])
+        return self._traffic[candidate]
 
     def _kernel_seconds(self, candidate: Candidate) -> float:
         slowness = _SLOWER_WITHOUT_FUSION if self._context.kernels.NAME == "reference" else 1
         tensors = len(self._context.params) * bool(candidate.copies)
         return slowness * (candidate.copies * self._copy + tensors * _SECONDS_A_TENSOR)
-
-    def _is_safe(self, candidate: Candidate) -> bool:
-        return candidate is DENSE or candidate in candidates.for_families(self._families)
-
-    def _unproven(self, candidate: Candidate) -> str:
-        doubtful = [f for f in self._families if candidate not in candidates.for_families({f})]
-        name = min(doubtful, default="this optimizer")
-        problem = f"{candidate.spec} is not known to be safe with {name}"
-        return f"{problem}, so it is used only if you name it"
 
     def _lack_of_memory(self, candidate: Candidate, current: Candidate, free: float) -> str | None:
         needed = candidate.memory * self._numel

@@ -14,7 +14,7 @@ from thinwire.sync.context import Context
 
 _SMALLEST, _LARGEST = 2**16, 2**25
 _GROWTH = 4
-_LONG_ENOUGH = 0.03
+_LONG_ENOUGH = 0.015
 """Seconds of transfer, against which the scheduler's noise is small."""
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from thinwire.comm.channel import Channel
 from thinwire.comm.pipeline import Pipeline, Stages
 from thinwire.errors import UsageError
-from thinwire.sync.auto.candidates import BY_SPEC, CANDIDATES, DENSE, Candidate
+from thinwire.sync.auto.candidates import BY_SPEC, CANDIDATES, DENSE, LOCKSTEP, Candidate
 from thinwire.sync.auto.chooser import Chooser
 from thinwire.sync.context import Context
 from thinwire.sync.params import Key, Tensors
@@ -29,6 +29,8 @@ class AutoStrategy(Strategy):
         self._backlog_steps = 0
         self._next: Candidate | None = None
         """What follows a checkpoint's `thin`, once this pass is done with its own weights."""
+        self._from_next_pass: Candidate | None = None
+        """What follows a method that has already led this pass around the buckets."""
         self._install(DENSE, self._build(DENSE))
 
     def begin(self, step: Step) -> None:
@@ -38,7 +40,13 @@ class AutoStrategy(Strategy):
             for tensor in (each for param in context.params for each in param.state.values()):
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
         self._is_restored = False
-        if news := self._chooser.step(self._candidate):
+        suitability = self._chooser.suitability
+        for rule in self.rules:
+            suitability.objection = suitability.objection or rule.objection()
+        if due := self._from_next_pass:
+            self._from_next_pass = None
+            self._switch(due)
+        elif news := self._chooser.step(self._candidate):
             choice, reason = news
             shard_rank = context.shard_group.rank() if context.shard_group else 0
             if context.channel.members.rank == shard_rank == 0:
@@ -48,7 +56,10 @@ class AutoStrategy(Strategy):
                 if self.traits.keeps_weights_apart:
                     self._next = choice
                     return
-                self._switch(choice)
+                if self.traits.skips_buckets:
+                    self._from_next_pass = choice
+                else:
+                    self._switch(choice)
         super().begin(step)
 
     def reduce(self, grads: Tensors, step: Step) -> Stages:
@@ -101,19 +112,21 @@ class AutoStrategy(Strategy):
         self._install(candidate, strategy)
 
     def resume(self, progress: Mapping[str, Any]) -> None:
-        self._backlog_steps, self._next = progress["backlog_steps"], None
+        self._backlog_steps = progress["backlog_steps"]
+        self._next = self._from_next_pass = None
         super().resume(progress["inner"])
         self._is_restored = True
         self._chooser.start_over(has_chosen=progress["settled"])
 
     def _current_traits(self) -> Traits:
         traits = super()._current_traits()
+        # A method must hand over in a pass whose gradients can be averaged.
+        is_staying = self._candidate in CANDIDATES and not self._from_next_pass
         return replace(
             traits,
             follows_steps=True,
             feeds_back=traits.feeds_back or self._has_backlog,
-            # A method that it only loads must hand over in a pass whose gradients can be averaged.
-            skips_buckets=traits.skips_buckets and self._candidate in CANDIDATES,
+            skips_buckets=traits.skips_buckets and is_staying,
         )
 
     def _build(self, candidate: Candidate) -> Strategy:
@@ -129,10 +142,11 @@ class AutoStrategy(Strategy):
         self._has_backlog = any(Key.BACKLOG in param.state for param in self._context.params)
 
     def _switch(self, candidate: Candidate) -> None:
-        owed = self.owed()
+        # What a quantiser still owes is lost in the error of a far coarser code.
+        owed, keys = ({}, ()) if candidate is LOCKSTEP else (self.owed(), (Key.BACKLOG,))
         self.retire()
         for param in self._context.params:
-            param.state = {key: kept for key, kept in param.state.items() if key == Key.BACKLOG}
+            param.state = {key: kept for key, kept in param.state.items() if key in keys}
             if param in owed:
                 param.keep(Key.BACKLOG)
                 param.flat(Key.BACKLOG).add_(owed.pop(param))

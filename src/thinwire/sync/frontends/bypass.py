@@ -54,11 +54,5 @@ class Bypass:
                 tensor.register_hook(self.begin)
 
     def _finish(self) -> None:
-        context, grads = self._engine.context, {}
-        with plain_arithmetic(context.device):
-            for param in context.params:
-                grad = param.flat_grad()
-                grads[param] = param.tensor.new_zeros(1) if grad is None else grad
-            self._engine.add(grads)
-            self._engine.drain()
-            self._engine.deliver()
+        with plain_arithmetic(self._engine.context.device):
+            self._engine.finish_in_place()

@@ -138,7 +138,7 @@ class ModuleFrontend(Frontend, Listener):
     def finish(self) -> None:
         with plain_arithmetic(self.device):
             if self._skips_buckets:
-                self._finish_in_place()
+                self._engine.finish_in_place()
             else:
                 self._finish_buckets()
         self._expected |= self._arrivals
@@ -203,20 +203,11 @@ class ModuleFrontend(Frontend, Listener):
         self._sent.update(bucket)
         self._engine.add(bucket)
 
-    def _finish_in_place(self) -> None:
-        grads = {}
-        for param in self.params:
-            grad = param.flat_grad()
-            grads[param] = param.tensor.new_zeros(1) if grad is None else grad
-        self._engine.add(grads)
-        self._engine.drain()
-        self._engine.deliver()
-
     def _finish_buckets(self) -> None:
         """A parameter that no rank used keeps its `.grad`, so that optimizers pass over it."""
         unused, census = {param for param in self.params if param.absent}, Pipeline()
         # Asking would make machines wait for each other, which such methods exist to avoid.
-        if not self._engine.strategy.traits.skips_buckets:
+        if not self._engine.strategy.traits.keeps_weights_apart:
             census.start(self._strike_used(unused))
         self._engine.drain()
         census.drain()

@@ -1,12 +1,13 @@
 """The named methods. Each is a short preset over a reducer, update rules, or both."""
 
-from thinwire.sync.methods import automatic, baselines, recommended, updates
+from thinwire.sync.methods import automatic, baselines, lockstep, recommended, updates
 from thinwire.sync.methods.options import Method
 
 METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
         automatic.Auto,
+        lockstep.Lockstep,
         *(recommended.Dense, recommended.FP16, recommended.BF16),
         *(recommended.Int8, recommended.Int4, recommended.Sign),
         *(recommended.TopK, recommended.DGC, recommended.PowerSGD),

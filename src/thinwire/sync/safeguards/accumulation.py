@@ -15,9 +15,11 @@ class Accumulation:
         self._params = context.params
         self._modified: list[int] | None = None
 
-    def take_out(self, bucket: Tensors) -> None:
+    def take_out(self, bucket: Tensors, *, is_exchanged: bool) -> None:
         for param, grad in bucket.items():
-            if param.carried is not None:
+            if not is_exchanged:
+                param.carried = None
+            elif param.carried is not None:
                 grad.sub_(param.carried)
 
     def put_back(self, bucket: Tensors) -> None:

@@ -4,17 +4,15 @@ Both end with cleared gradients and no step. A script may instead have updated t
 or have added the gradients to a sum of its own, which it later gives to the optimizer.
 """
 
-import gc
 from collections import deque
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from thinwire.comm.timing import HostCopy
 from thinwire.sync.context import Context
-from thinwire.sync.optimizers import groups_in
+from thinwire.sync.optimizers import all_optimizers, groups_in
 from thinwire.sync.params import ParamState
 from thinwire.sync.safeguards import fingerprints
 
@@ -99,8 +97,5 @@ class PassTracker:
         self._follows_unstepped &= not held
 
     def _find_holders(self, params: list[ParamState]) -> None:
-        """An optimizer that was not passed to `compress()` shows itself only when it steps."""
-        optimizers = list(self._context.training.optimizers) or [
-            each for each in gc.get_objects() if issubclass(type(each), Optimizer)
-        ]
+        optimizers = all_optimizers(self._context.training)
         self._held |= {param for optimizer in optimizers for param in groups_in(optimizer, params)}

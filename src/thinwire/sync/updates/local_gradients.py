@@ -14,7 +14,7 @@ from thinwire.sync.params import ParamState, Tensors
 from thinwire.sync.strategy import Step, Traits, UpdateRule
 
 
-def _obstacle(context: Context) -> str | None:
+def obstacle(context: Context) -> str | None:
     """Why no method can act on this model's updates, if none can."""
     if context.ddp is None:
         return "works only with DistributedDataParallel, or a plain module given to compress()"
@@ -26,6 +26,11 @@ def _obstacle(context: Context) -> str | None:
     return None
 
 
+def refuse_obstacles(context: Context, name: str) -> None:
+    if problem := obstacle(context):
+        raise UsageError(f"{name} {problem}; use a method for gradients, such as int4")
+
+
 class LocalGradientsRule(UpdateRule):
     traits = Traits(keeps_gradients_local=True, follows_steps=True)
 
@@ -35,7 +40,7 @@ class LocalGradientsRule(UpdateRule):
         self._is_scaled = False
         self._unstepped: set[ParamState] = set()
         """Parameters that no optimizer has stepped since the last synchronised backward pass."""
-        self._refuse_obstacles()
+        refuse_obstacles(context, name)
         held = {param for _, param in context.optimized()}
         strays = [param for param in context.params if param not in held]
         if strays and not context.training.discovered:
@@ -46,7 +51,7 @@ class LocalGradientsRule(UpdateRule):
             )
 
     def begin(self, step: Step) -> None:
-        self._refuse_obstacles()
+        refuse_obstacles(self.context, self.name)
         scaler = scaler_in_use()
         has_scaler = scaler is not None and scaler.is_enabled()
         self._is_scaled = has_scaler or isinstance(step.loss_scale, Tensor)
@@ -73,7 +78,3 @@ class LocalGradientsRule(UpdateRule):
     def _step_will_wait(self) -> bool:
         """Whether the coming step waits for other ranks, and so would hang if one skipped it."""
         return True
-
-    def _refuse_obstacles(self) -> None:
-        if problem := _obstacle(self.context):
-            raise UsageError(f"{self.name} {problem}; use a method for gradients, such as int4")

@@ -1,0 +1,59 @@
+"""Which candidates suit the script, from what it has been seen to do."""
+
+from collections.abc import Iterable
+
+from torch.optim import Optimizer
+
+from thinwire.sync.auto import candidates
+from thinwire.sync.auto.candidates import DENSE, LOCKSTEP, Candidate
+from thinwire.sync.context import Context
+from thinwire.sync.optimizers import groups_in
+from thinwire.sync.params import ParamState
+from thinwire.sync.torch_internals import exchanges_weights
+from thinwire.sync.updates.local_gradients import obstacle
+from thinwire.sync.updates.lockstep.adam_family import unsupported
+
+
+class Suitability:
+    def __init__(self, context: Context, optimizers: Iterable[Optimizer] = ()) -> None:
+        self._context = context
+        self._families: set[str] = set()
+        self._unsupported: set[str] = set()
+        self._held: set[ParamState] = set()
+        self.objection: str | None = None
+        """What `lockstep` has found in the script."""
+        for optimizer in optimizers:
+            self.note(optimizer)
+
+    @property
+    def knows_optimizers(self) -> bool:
+        return bool(self._families)
+
+    def note(self, optimizer: Optimizer) -> None:
+        if held := groups_in(optimizer, self._context.params):
+            self._held.update(held)
+            self._unsupported.update(filter(None, [unsupported(optimizer)]))
+            if not exchanges_weights(optimizer):  # That wraps another, which steps too.
+                self._families.add(candidates.family_of(optimizer))
+
+    def reason_to_stop(self, candidate: Candidate) -> str | None:
+        doubtful = [f for f in self._families if candidate not in candidates.for_families({f})]
+        is_safe = candidate is DENSE or candidate in candidates.for_families(self._families)
+        if not is_safe:
+            name = min(doubtful, default="this optimizer")
+            problem = f"{candidate.spec} is not known to be safe with {name}"
+            return f"{problem}, so it is used only if you name it"
+        if candidate is not LOCKSTEP:
+            return None
+        if problem := obstacle(self._context):
+            return f"lockstep {problem}"
+        if self._unsupported:
+            return f"lockstep cannot take the steps of {min(self._unsupported)}"
+        return self.objection and f"{self.objection}, which does not suit lockstep"
+
+    def reason_not_to_start(self, candidate: Candidate) -> str | None:
+        strays = (param for param in self._context.params if param not in self._held)
+        reason = self.reason_to_stop(candidate)
+        if not reason and candidate is LOCKSTEP and (stray := next(strays, None)):
+            return f"lockstep acts in an optimizer's step, and none holds {stray.name}"
+        return reason

@@ -1,0 +1,105 @@
+"""What Adam, AdamW, RMSprop and Adagrad do in a step, and how they store their moments."""
+
+import inspect
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Adagrad, Adam, Optimizer, RMSprop
+
+from thinwire.sync.context import Group
+
+State = dict[str, Any]
+"""An optimizer's, for one parameter."""
+
+_SQUARES = {Adam: "exp_avg_sq", RMSprop: "square_avg", Adagrad: "sum"}
+_LITTLE_MOMENTUM = 0.8
+_LEAST_EPS = 1e-30
+
+
+class Coefficients(NamedTuple):
+    """Of one parameter's step. They are plain values, so that they can be saved."""
+
+    steps: int
+    """Counting this one."""
+    rate: float
+    kept: float
+    """What decoupled weight decay leaves of a weight."""
+    l2: float
+    sign: float
+    eps: float
+    newest: float
+    """This gradient's share in the running mean of squares."""
+    scale: float
+    """The square of the step's divisor, over that mean."""
+    is_urgent: bool
+    """Whether the script asks for so little momentum that a step must not be held back."""
+
+
+def _kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
+    step = inspect.unwrap(type(optimizer).step)
+    return next((kind for kind in _SQUARES if inspect.unwrap(kind.step) is step), None)
+
+
+def unsupported(optimizer: Optimizer) -> str | None:
+    """What to call it, if its step is not one that `coefficients` describes."""
+    name = type(optimizer).__name__
+    for option in ("amsgrad", "centered", "differentiable"):
+        if any(group.get(option) for group in getattr(optimizer, "param_groups", ())):
+            return f"{name}({option}=True)"
+    return None if _kind_of(optimizer) else name
+
+
+def coefficients(optimizer: Optimizer, group: Group, steps: int) -> Coefficients:
+    kind, rate, decay = _kind_of(optimizer), float(group["lr"]), float(group["weight_decay"])
+    is_decoupled = group.get("decoupled_weight_decay", False)
+    scale = total = _summed_weights(optimizer, group, steps)
+    kept, eps = 1 - rate * decay * is_decoupled, max(float(group["eps"]), _LEAST_EPS)
+    if kind is Adam:
+        momentum, newest, scale = group["betas"][0], (1 - group["betas"][1]) / total, 1.0
+    elif kind is RMSprop:
+        momentum, newest = group["momentum"], (1 - group["alpha"]) / total
+        rate /= 1 - momentum
+    else:
+        momentum, newest = 0.0, 1 / total
+        rate /= 1 + (steps - 1) * group["lr_decay"]
+        eps += math.sqrt(group["initial_accumulator_value"])
+    l2, sign = decay * (not is_decoupled), -1.0 if group["maximize"] else 1.0
+    is_urgent = bool(momentum < _LITTLE_MOMENTUM)
+    return Coefficients(steps, rate, kept, l2, sign, eps, float(newest), scale, is_urgent)
+
+
+def read_state(optimizer: Optimizer, group: Group, state: State) -> tuple[Tensor, Tensor]:
+    """The running mean of squares, and the steps that the momentum has yet to take."""
+    kind, steps = _kind_of(optimizer), int(state["step"])
+    assert kind
+    squares = state[_SQUARES[kind]].float() - group.get("initial_accumulator_value", 0)
+    squares = squares.clamp_(min=0).div_(_summed_weights(optimizer, group, steps))
+    if kind is Adam:
+        momentum, eps = float(group["betas"][0]), max(group["eps"], _LEAST_EPS)
+        return squares, state["exp_avg"] * (momentum / (1 - momentum)) / squares.sqrt().add_(eps)
+    if "momentum_buffer" in state:
+        return squares, state["momentum_buffer"] * group["momentum"]
+    return squares, torch.zeros_like(squares)
+
+
+def make_state(
+    optimizer: Optimizer, group: Group, tensor: Tensor, steps: int, squares: Tensor
+) -> State:
+    """From a running mean of squares. Its momentum is zero, since each rank has only its own."""
+    kind = _kind_of(optimizer)
+    assert kind
+    summed = torch.empty_like(tensor).copy_(squares).mul_(_summed_weights(optimizer, group, steps))
+    device = tensor.device if group.get("fused") or group.get("capturable") else "cpu"
+    state = {"step": torch.tensor(steps, dtype=torch.float32, device=device)}
+    if kind is Adam or group.get("momentum"):
+        state["exp_avg" if kind is Adam else "momentum_buffer"] = torch.zeros_like(tensor)
+    return state | {_SQUARES[kind]: summed.add_(group.get("initial_accumulator_value", 0))}
+
+
+def _summed_weights(optimizer: Optimizer, group: Group, steps: int) -> float:
+    """The stored squares over their running mean."""
+    if _kind_of(optimizer) is Adagrad:
+        return float(steps)
+    return 1 - float(group["betas"][1] if "betas" in group else group["alpha"]) ** steps

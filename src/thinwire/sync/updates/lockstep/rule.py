@@ -1,0 +1,243 @@
+"""Take the optimizer's steps in its place, alike on every rank.
+
+Each rank divides its gradient as Adam would, and adds that to a residual. Ranks send a sample of
+their residuals, and all apply the mean. What waits in the residual plays the part of momentum.
+
+A script that has been regular sends during the backward pass, on the guess that it will clip as it
+did before. The residual gains the real gradient at the step, so a wrong guess is made good later.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from thinwire.codecs import Blocks
+from thinwire.comm.costs import Traffic
+from thinwire.comm.equalising import equalise
+from thinwire.comm.pipeline import Pipeline, Stages
+from thinwire.kernels import Factor
+from thinwire.sync.context import Context
+from thinwire.sync.events import Arguments
+from thinwire.sync.optimizers import HiddenGradients, groups_in, run_closure
+from thinwire.sync.params import Key, ParamState, Tensors, plain_arithmetic
+from thinwire.sync.reducers.codec import CodecReducer
+from thinwire.sync.reducers.feedback import NoFeedback
+from thinwire.sync.strategy import Step, Traits, UpdateRule
+from thinwire.sync.torch_internals import for_each
+from thinwire.sync.updates.lockstep import adam_family, moments
+from thinwire.sync.updates.lockstep.exchange import Parts
+from thinwire.sync.updates.lockstep.local_gradients import LocalGradients
+from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
+from thinwire.sync.updates.lockstep.optimizer_state import OptimizerState
+from thinwire.sync.updates.lockstep.overlap import Batch, Overlap
+from thinwire.sync.updates.lockstep.plan import Plan
+from thinwire.sync.updates.lockstep.stepper import Stepper
+
+_REGULAR_PASSES = 3
+"""Each followed by a step. By then all ranks have heard whether the script edits its gradients."""
+
+
+class LockstepRule(UpdateRule):
+    def __init__(self, context: Context, ratio: float) -> None:
+        super().__init__(context)
+        self._plan = Plan(context, ratio)
+        self.traits = Traits(
+            collective=self._plan.collective,
+            keeps_gradients_local=True,
+            follows_steps=True,
+            skips_buckets=True,
+        )
+        for param in context.params:
+            param.keep(Key.RESIDUAL)
+            moments.keep_for(param)
+        self._gradients, self._optimizers = LocalGradients(context), OptimizerState(context)
+        self._overlap, self._hidden = Overlap(context), HiddenGradients()
+        self._plain = CodecReducer(context, Blocks(8), feedback=NoFeedback())
+        """For the gradients of other optimizers."""
+        self._stepper = Stepper(context, self._plan, self._optimizers.latest)
+        self._step, self._regular_passes, self._has_drifted = Step(), 0, False
+        self._measured: dict[Batch, Measures] = {}
+        self._sent_early: Parts = {}
+        self._synced: set[ParamState] = set()
+        """Those whose gradients are from a pass that all ranks took together."""
+        self._local: set[ParamState] = set()
+        """Those of them that have not been averaged."""
+        self._unstepped: set[ParamState] = set()
+        context.cleanup.callback(self._give_back)
+
+    def traffic(self) -> Traffic:
+        return self._plan.traffic()
+
+    def objection(self) -> str | None:
+        if self._has_drifted or self._gradients.weights_differ:
+            return "the script's own changes have made the ranks' weights differ"
+        if self._gradients.are_edited:
+            return "the script does more to its gradients than scale or clip them by their norm"
+        return None
+
+    def look_back(self) -> None:
+        if self._synced:
+            self._synced = set()
+            self._gradients.unscale()
+
+    def begin(self, step: Step) -> None:
+        if self._gradients.weights_differ:
+            self._has_drifted = True
+            self._equalise()
+        self._regular_passes = self._regular_passes_after_this()
+        self._step, self._measured, self._sent_early = step, {}, {}
+        is_regular = self._regular_passes > _REGULAR_PASSES and not self._gradients.are_edited
+        # A machine's ranks average their gradients first.
+        is_early = is_regular and not self.context.channel.pools_ranks
+        known = self._optimizers.latest if is_early else {}
+        batches = self._plan.batches(param for param in self.context.params[::-1] if param in known)
+        self._overlap.begin(batches, self._send_early)
+
+    def end(self, grads: Tensors, step: Step) -> Stages:
+        if not grads:
+            return
+        early, local = self._overlap.launch_the_rest(), self._to_keep_local()
+        present = {param for param in grads if param.tensor.grad is not None}
+        grads = {p: grad if len(grad) == p.numel else _gradient(p) for p, grad in grads.items()}
+        known = {param for batch in self._measured for param in batch}
+        unread = local - known
+        for batch in self._plan.batches(param for param in self.context.params if param in unread):
+            self._measured[batch] = self._measure({param: grads[param] for param in batch})
+        early.wait_for_stages()
+        summary = yield from self._gradients.summarise(self._measured, present, step)
+        early.drain()
+        if step.in_place and len(present) < len(grads):  # Only then is a GPU waited for.
+            for param in itertools.compress(self.context.params, summary.is_present.tolist()):
+                if param not in present:
+                    grads[param] = param.tensor.new_zeros(param.numel)
+                    param.tensor.grad = param.shaped(grads[param])
+        self._gradients.scale({param: grad for param, grad in grads.items() if param in local})
+        self._synced, self._local, self._unstepped = set(grads), local, set(local)
+        yield from self._average({p: grads[p] for p in self.context.params if p not in local}, step)
+
+    def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
+        if not (groups := groups_in(optimizer, self.context.params)):
+            return arguments
+        if adam_family.unsupported(optimizer):
+            self._leave_to_optimizer([*groups])
+            return arguments
+        arguments = run_closure(*arguments)
+        self._hidden.forget()
+        # A GradScaler leaves it to a fused optimizer to skip a step, and to unscale.
+        if getattr(optimizer, "found_inf", False):
+            return arguments
+        self._unstepped -= groups.keys()
+        due = {p: g for p, g in groups.items() if p in self._synced and p.tensor.grad is not None}
+        grad_scale = getattr(optimizer, "grad_scale", None)
+        pipeline = Pipeline()
+        with plain_arithmetic(self.context.device):
+            for batch in self._plan.batches(due):
+                self._stepper.moments(batch).note_agreement(self._gradients.agreement(batch))
+                self._optimizers.begin_step(optimizer, {param: due[param] for param in batch})
+                pipeline.advance(self._take_step(batch, 1.0 if grad_scale is None else grad_scale))
+            pipeline.drain()
+            self._gradients.note_weights()
+        torch.autograd.graph.increment_version(param.tensor for param in due)
+        for param in due:
+            self._hidden.hide(param.tensor)
+        return arguments
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._hidden.restore()
+
+    def convert_owed(self, owed: dict[ParamState, Tensor]) -> None:
+        for param, latest in self._optimizers.latest.items():
+            deviations = param.flatten(moments.entrywise(param, param.state)).mul_(latest.scale)
+            owed[param] = deviations.sqrt_().mul_(param.flat(Key.RESIDUAL)).mul_(latest.sign)
+
+    def retire(self) -> None:
+        if self._has_drifted:
+            self._equalise()
+        self._give_back()
+
+    def progress(self) -> dict[str, Any]:
+        return self._gradients.progress() | {
+            "coefficients": self._optimizers.progress(),
+            "regular_passes": self._regular_passes_after_this() - 1,
+        }
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        self._gradients.resume(progress)
+        self._optimizers.resume(progress["coefficients"])
+        self._regular_passes, self._unstepped = progress["regular_passes"], set()
+        self._sent_early = {}
+
+    def _regular_passes_after_this(self) -> int:
+        return 1 if self._unstepped else min(self._regular_passes, _REGULAR_PASSES) + 1
+
+    def _to_keep_local(self) -> set[ParamState]:
+        """Until a parameter has had a step here, go by the newest optimizer that holds it.
+
+        If none is known, the first step will show.
+        """
+        local = set(self._optimizers.latest)
+        if len(local) < len(self.context.params):
+            owners = {param: optimizer for optimizer, param in self.context.optimized()}
+            others = set(filter(adam_family.unsupported, set(owners.values())))
+            local |= {param for param, owner in owners.items() if owner not in others}
+            if not owners and not local:
+                return set(self.context.params)
+        return local
+
+    def _average(self, grads: Tensors, step: Step) -> Stages:
+        if grads:
+            for_each("mul_", [*grads.values()], self.context.channel.weight)
+            yield from self._plain.reduce(grads, step)
+
+    def _leave_to_optimizer(self, params: list[ParamState]) -> None:
+        """Another kind has taken them over since the backward pass."""
+        if params := [param for param in params if param in self._local & self._synced]:
+            self._gradients.unscale()
+            grads = {param: _gradient(param) for param in params if param.tensor.grad is not None}
+            with plain_arithmetic(self.context.device):
+                Pipeline.finish(self._average(grads, self._step))
+            for param in params:
+                self._optimizers.give_back(param)
+            self._local -= set(params)
+
+    def _measure(self, grads: Tensors) -> Measures:
+        return measure(grads, self._step.index, self.context.kernels)
+
+    def _send_early(self, batch: Batch) -> Stages:
+        grads = {param: _gradient(param) for param in batch}
+        measures = self._measured[batch] = self._measure(grads)
+        gains = self._gradients.expected_gains(batch, self._step) * self.context.channel.weight
+        steps = yield from self._stepper.normalise(grads, measures, gains, is_final=False)
+        parts = yield from self._stepper.exchange(steps, self._step.index)
+        self._sent_early |= parts
+
+    def _take_step(self, batch: Batch, grad_scale: Factor) -> Stages:
+        grads = {param: _gradient(param) for param in batch}
+        measures = self._measure(grads)
+        gains = self._gradients.gains(batch, measures.sketches, grad_scale)
+        if (weight := self.context.channel.weight) != 1:  # An average has been weighted already.
+            gains *= on_device([weight if p in self._local else 1 for p in batch], gains.device)
+        steps = yield from self._stepper.normalise(grads, measures, gains, is_final=True)
+        early = {param: self._sent_early.pop(param) for param in batch if param in self._sent_early}
+        self._stepper.apply(steps, early, self._gradients.trust)
+        if late := {param: steps[param] for param in batch if param not in early}:
+            parts = yield from self._stepper.exchange(late, self._step.index)
+            self._stepper.apply(steps, parts, 1.0)
+
+    def _equalise(self) -> None:
+        weights = [param.tensor.data for param in self.context.params]
+        self.context.channel.bytes_sent += equalise(weights, self.context.channel.members.group)
+        self._gradients.note_weights()
+
+    def _give_back(self) -> None:
+        for param in self.context.params:
+            self._optimizers.give_back(param)
+
+
+def _gradient(param: ParamState) -> Tensor:
+    grad = param.flat_grad()
+    return param.tensor.new_zeros(param.numel) if grad is None else grad

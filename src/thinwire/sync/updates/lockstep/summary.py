@@ -1,0 +1,68 @@
+"""The small all-reduce that ends each backward pass, while gradients stay on their ranks."""
+
+from collections.abc import Generator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinwire.comm.channel import Channel
+from thinwire.comm.pipeline import Until
+from thinwire.kernels.layout import SKETCH
+
+_SHORT_SKETCH = 8
+_CHECK_BITS = 8
+_LEAST_AGREEMENT = 0.25
+"""As a share of what noise alone would give. It bounds a step that a poor sketch would lengthen."""
+
+
+class Own(NamedTuple):
+    """Of this rank's gradients, without the loss scale."""
+
+    sketches: Tensor
+    """A row for each parameter."""
+    square: Tensor
+    """Of their norm."""
+    is_present: Tensor
+    was_edited: Tensor
+    checksum: Tensor
+    """Of the weights."""
+
+
+class Summary(NamedTuple):
+    """The same on every rank."""
+
+    norm: Tensor
+    """Of the mean gradient, in float64. It is exact where ranks agree, and else within some %."""
+    agreement: Tensor
+    """For each parameter, the mean gradient's square over a rank's."""
+    is_present: Tensor
+    """For each parameter, whether any rank has a gradient."""
+    alarms: Tensor
+    """Whether any rank's gradients were edited, and whether ranks' weights differ."""
+
+
+def size(params: int) -> int:
+    return 2 * (SKETCH + 3 + 2 * _CHECK_BITS + (_SHORT_SKETCH + 2) * params)
+
+
+def summarise(own: Own, channel: Channel) -> Generator[Until, None, Summary]:
+    whole = own.sketches.sum(dim=0)
+    short = own.sketches.view(len(own.sketches), -1, _SHORT_SKETCH).sum(dim=1)
+    bits = own.checksum >> torch.arange(_CHECK_BITS, device=whole.device) & 1
+    sent = [whole, whole.square().sum(), own.square, short, short.square().sum(dim=1)]
+    sent += [own.is_present, own.was_edited, bits, 1 - bits]
+    means = torch.cat([each.flatten().bfloat16() for each in sent])
+    yield from channel.average(means)
+    # In float64 these sums are all but exact, so unlike processors come to the same result.
+    parts = means.double().split([each.numel() for each in sent])
+    whole, whole_square, square, short, short_squares, is_present, edited, ones, zeros = parts
+    # The sketches give only a ratio, in which most of their error cancels.
+    share = torch.where(whole_square == 0, 1, whole.square().sum() / whole_square)
+    agreement = short.view(-1, _SHORT_SKETCH).square().sum(dim=1) / short_squares
+    return Summary(
+        norm=(square * share).sqrt()[0],
+        agreement=agreement.float().clamp(_LEAST_AGREEMENT / channel.size, 1),
+        is_present=is_present > 0,
+        alarms=torch.stack([edited[0] > 0, (ones * zeros).sum() > 0]),
+    )
