@@ -17,7 +17,10 @@ BASELINES = [
 ]
 METHODS = [*CORE, *BASELINES]
 """Those that compress gradients."""
-NAMES = ["auto", *CORE, "thin", "diloco", "sparseloco", "demo", "onebit-adam", *BASELINES]
+NAMES = [
+    *("auto", "lockstep", *CORE),
+    *("thin", "diloco", "sparseloco", "demo", "onebit-adam", *BASELINES),
+]
 COMPOSED = [
     "topk:scope=global,density=0.05",
     "qsgd:exchange=alltoall,memory=residual",
@@ -36,7 +39,7 @@ APART = [
     "sparseloco:interval=4,density=0.1",
 ]
 """Those under which ranks' weights differ."""
-ON_UPDATES = [*APART, "demo", "onebit-adam:freeze_step=3"]
+ON_UPDATES = [*APART, "lockstep", "demo", "onebit-adam:freeze_step=3"]
 SMALL_BUCKETS = {"bucket_cap_mb": 0.002}
 
 

@@ -29,6 +29,7 @@ from thinwire.sync.compress import attach_alone
 from thinwire.sync.context import Training
 
 WIDTH = 256
+LOCKSTEP = "lockstep:ratio=115"
 DENSE_BYTES = 4 * 3 * WIDTH * (WIDTH + 1)
 
 
@@ -42,7 +43,7 @@ def wide_loss(model, step):
 
 @pytest.mark.parametrize(
     ("seconds", "expected"),
-    [(0.05, "dense"), (0.17, "bf16:memory=none"), (0.3, "int8"), (1.2, "int4"), (50, "int4")],
+    [(0.05, "dense"), (0.17, "bf16:memory=none"), (0.3, "int8"), (0.7, "int4"), (50, LOCKSTEP)],
 )
 @on_ranks(2)
 def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, expected):
@@ -51,9 +52,10 @@ def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, expected):
     stats = run.wire.stats()
     assert (stats.spec, stats.chosen) == ("auto", expected)
     assert stats.method == expected.partition(":")[0]
-    [line] = network.lines
+    *guesses, line = network.lines
+    assert len(guesses) == (seconds > 0.25)
     assert f" {expected} at step 3: a step computes for 2,000 ms" in line
-    assert ("used only by name" in line) == (seconds == 50)
+    assert all(f"switches to {LOCKSTEP} at step 0: at " in guess for guess in guesses)
     assert_ranks_agree(run.weights)
 
 
@@ -85,15 +87,15 @@ def test_it_goes_back_to_dense_at_once_for_an_optimizer_that_it_knows_nothing_of
         run.optimizer = torch.optim.Rprop(run.net.parameters())
         assert run.train(2, wide_loss).wire.stats().method == "dense"
         assert run.train(20, wide_loss).wire.stats().method == "dense"
-    assert "switches to dense at step 6" in network.lines[1]
+    assert "switches to dense at step 6" in network.lines[-1]
 
 
 @on_ranks(2)
 def test_one_rank_that_is_short_of_memory_limits_all():
     with Network(50, free=2**40 if dist.get_rank() == 0 else DENSE_BYTES) as network:
         assert wide(adamw).train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
-    assert "int4 would take" in network.lines[0]
-    assert "over half of the free memory" in network.lines[0]
+    assert f"{LOCKSTEP} would take" in network.lines[-1]
+    assert "over half of the free memory" in network.lines[-1]
 
 
 @on_ranks(2)
@@ -145,7 +147,7 @@ def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
             expected = expected - rate / (1 - settings["momentum"]) * mean
             used.append(run.wire.stats().method)
             assert_ranks_agree(run.weights)
-    assert used[2:4] + used[11:36:8] == [*("dense", "int4", "int8", "int4", "int8", "dense")]
+    assert used[3:36:8] == ["int4", "int8", "int4", "int8", "dense"]
     torch.testing.assert_close(run.weights, expected, atol=2e-5, rtol=0)
     assert not run.state
 
@@ -197,7 +199,7 @@ def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
         for run in (straight, resumed):
             run.train(range(14, 30), wide_loss)
     assert_same_bits(resumed.weights, straight.weights)
-    assert len(network.lines) == 2
+    assert "switches to dense at step 11" in network.lines[-1]
 
 
 @on_ranks(2)

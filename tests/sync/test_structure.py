@@ -86,7 +86,7 @@ def test_a_method_does_the_same_work_through_auto_as_by_name(seconds, spec):
 @pytest.mark.parametrize("spec", [*METHODS, *ON_UPDATES])
 @on_ranks(2)
 def test_state_that_is_declared_replicated_is_so_and_no_other(spec):
-    run = Run(mlp(), spec, optimizer=adamw if "adam" in spec else None).train(6)
+    run = Run(mlp(), spec, optimizer=adamw if spec in ON_UPDATES else None).train(6)
     alike = {}
     for name, tensor in run.state.items():
         if (key := Key.of(name)) is not Key.RELAY:  # Each rank has other slices.

@@ -35,6 +35,8 @@ from thinwire.sync.frontends import ddp as ddp_frontend
 
 every_method = pytest.mark.parametrize("spec", ON_UPDATES)
 training_apart = pytest.mark.parametrize("spec", APART)
+COUNTING_PASSES = [*APART, "lockstep"]
+"""Their intervals or their random draws go by backward passes, and not by steps."""
 PLAIN_SGD = {"lr": 1.0, "momentum": 0}
 
 
@@ -131,7 +133,7 @@ def test_all_ranks_skip_the_step_that_overflowed_on_one(spec, passed):
         scaler.update()
     assert scaler.get_scale() == 2.0**9
     plain = start(spec).train(3)
-    if spec in APART:  # A skipped step counts towards the interval.
+    if spec in COUNTING_PASSES:
         loss_of(plain.model, 3).backward()
     assert_same_bits(run.shared, plain.train(range(3, 6)).shared)
 
@@ -164,7 +166,9 @@ def test_accumulation_under_no_sync_and_closures_count_as_one_step(spec):
     plain.train(6)
     assert_same_bits(quiet.shared, plain.shared)
     assert_same_bits(closed.shared, plain.shared)
-    assert (loud.wire.stats().bytes_sent > plain.wire.stats().bytes_sent) == (spec in APART)
+    assert (loud.wire.stats().bytes_sent > plain.wire.stats().bytes_sent) == (
+        spec in COUNTING_PASSES
+    )
     assert_ranks_agree(loud.shared)
 
 

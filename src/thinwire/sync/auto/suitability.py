@@ -41,8 +41,8 @@ class Suitability:
         is_safe = candidate is DENSE or candidate in candidates.for_families(self._families)
         if not is_safe:
             name = min(doubtful, default="this optimizer")
-            problem = f"{candidate.spec} is not known to be safe with {name}"
-            return f"{problem}, so it is used only if you name it"
+            doubt = f"{candidate.spec} is not known to be safe with {name}"
+            return f"{doubt}, so it is used only if you name it"
         if candidate is not LOCKSTEP:
             return None
         if problem := obstacle(self._context):

@@ -13,7 +13,7 @@ from thinwire.sync.context import Group
 State = dict[str, Any]
 """An optimizer's, for one parameter."""
 
-_SQUARES = {Adam: "exp_avg_sq", RMSprop: "square_avg", Adagrad: "sum"}
+_SQUARES: dict[type[Optimizer], str] = {Adam: "exp_avg_sq", RMSprop: "square_avg", Adagrad: "sum"}
 _LITTLE_MOMENTUM = 0.8
 _LEAST_EPS = 1e-30
 

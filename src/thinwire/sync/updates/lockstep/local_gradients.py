@@ -18,7 +18,7 @@ from thinwire.sync.params import Key, ParamState, Tensors
 from thinwire.sync.safeguards.fingerprints import sample
 from thinwire.sync.strategy import Step
 from thinwire.sync.torch_internals import for_each
-from thinwire.sync.updates.lockstep.measures import Measures, on_device
+from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
 from thinwire.sync.updates.lockstep.summary import Own, Summary, summarise
 
 _ROUNDING = 1e-3
@@ -57,6 +57,7 @@ class LocalGradients:
         self,
         measured: Mapping[tuple[ParamState, ...], Measures],
         present: Collection[ParamState],
+        l2: Mapping[ParamState, float],
         step: Step,
     ) -> Generator[Until, None, Summary]:
         """Learn the mean gradient's norm, and scale to it once `scale` is called."""
@@ -71,8 +72,14 @@ class LocalGradients:
         # Rows and columns each count every entry.
         square = torch.cat([blank, *(each.squares for each in measured.values())]).sum() / 2
         square, weight = square / step.loss_scale / step.loss_scale, self._context.channel.weight
+        penalties = torch.zeros_like(sketches)
+        if l2:
+            weights = {param: param.flat_weights() for param in params}
+            penalties = measure(weights, step.index, self._context.kernels).sketches
+            penalties *= on_device([[l2.get(param, 0)] for param in params], device)
         own = Own(
             sketches * (weight / step.loss_scale),
+            penalties,
             square * weight**2,
             on_device([param in present for param in params], device),
             torch.stack([param.state[Key.EDITS] for param in params])[:, 1].sum(),

@@ -4,6 +4,7 @@ A rank that divided by its own would make unlike data look alike, and bend the m
 ranks share them now and then. In between, each assumes that the others' have grown as its own has.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -85,19 +86,24 @@ class Moments:
         """For each parameter, as `Normalised` takes them."""
         earlier = self._joined(Key.SQUARES_AT_SHARING)
         others = (self._joined(Key.SHARED_SQUARES) * ranks - earlier).clamp_(min=0)
-        growth = (self._means(own) / self._means(earlier))[self._sides]
-        others = torch.where(growth.isfinite(), others * growth, others + (ranks - 1) * own)
-        squares = (own + others) / ranks
+        growth = self._means(own) / self._means(earlier)
+        # Where this rank had no gradient then, it takes the others to be like itself.
+        likeness = torch.where(growth < math.inf, 1.0, float(ranks))
+        squares = others.mul_(self._along_sides(growth.nan_to_num_(1, 1)))
+        squares = squares.addcmul_(own, self._along_sides(likeness)).div_(ranks)
         # The columns give the shape, and the rows the size too.
         sizes = _agreement(self._joined(Key.AGREEMENT).view(-1, 2)) * scales
         factors = torch.stack([1 / (self._means(squares)[::2] + _TINY), sizes], dim=1)
-        return squares.mul_(factors.flatten()[self._sides]).sqrt_().split(self.sizes)
+        return squares.mul_(self._along_sides(factors)).sqrt_().split(self.sizes)
 
     def _means(self, squares: Tensor) -> Tensor:
         return torch.segment_reduce(squares, "mean", lengths=self._lengths, unsafe=True)
 
     def _spread(self, values: Tensor) -> Tensor:
-        return torch.stack([values, values], dim=1).flatten()[self._sides]
+        return self._along_sides(torch.stack([values, values], dim=1))
+
+    def _along_sides(self, values: Tensor) -> Tensor:
+        return values.view(-1).index_select(0, self._sides)
 
     def _joined(self, key: Key) -> Tensor:
         return torch.cat([param.state[key] for param in self._params])

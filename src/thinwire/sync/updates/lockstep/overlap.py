@@ -1,47 +1,67 @@
 """Start each message as soon as the backward pass has made its gradients."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from torch import Tensor
 
 from thinwire.comm.pipeline import Pipeline, Stages
 from thinwire.sync.context import Context
 from thinwire.sync.optimizers import WeakHook
-from thinwire.sync.params import ParamState, plain_arithmetic
+from thinwire.sync.params import ParamState, in_batches, plain_arithmetic
 from thinwire.sync.torch_internals import uncompiled
 
 Batch = tuple[ParamState, ...]
 
 
 class Overlap:
-    """Batches leave in one order on all ranks, so one that lacks a gradient holds up the rest."""
+    """Batches leave in one order on all ranks, so one that lacks a gradient holds up the rest.
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    The last has no backward pass left to overlap with. It travels while the others are applied.
+    """
+
+    def __init__(self, context: Context, send: Callable[[Batch], Stages]) -> None:
+        self._context, self._send = context, WeakHook(send)
         self._params = {param.tensor: param for param in context.params}
         self._is_hooked = False
-        self._waiting: deque[tuple[Batch, Stages]] = deque()
+        self._waiting: deque[Batch] = deque()
         self._ready: set[ParamState] = set()
-        self._pipeline = Pipeline()
+        self._earlier, self._final = Pipeline(), Pipeline()
+        self.last: Batch = ()
 
-    def begin(self, batches: Iterable[Batch], send: Callable[[Batch], Stages]) -> None:
-        self._waiting = deque((batch, send(batch)) for batch in batches)
-        self._ready, self._pipeline = set(), Pipeline()
+    def begin(self, batches: Iterable[Batch]) -> None:
+        self._waiting, self._ready, self._earlier = deque(batches), set(), Pipeline()
+        self.last = self._waiting.pop() if self._waiting else ()
         if self._waiting and not self._is_hooked:
             self._is_hooked = True  # Only now, so that a front end's hooks begin each pass.
             for tensor in filter(lambda tensor: tensor.requires_grad, self._params):
                 handle = tensor.register_post_accumulate_grad_hook(WeakHook(self._note))
                 self._context.cleanup.callback(handle.remove)
 
-    def launch_the_rest(self) -> Pipeline:
+    def launch_all_but_last(self) -> None:
         while self._waiting:
-            self._pipeline.advance(self._waiting.popleft()[1])
-        return self._pipeline
+            self._earlier.advance(self._send(self._waiting.popleft()))
+        self._earlier.wait_for_stages()
+
+    def launch_last(self) -> None:
+        if self.last:
+            self._final.advance(self._send(self.last))
+
+    def wait_for_all_but_last(self) -> None:
+        self._earlier.drain()
+
+    def wait_for_last(self) -> None:
+        self._final.drain()
+
+    def in_order_of_arrival(self, params: Collection[ParamState]) -> Iterator[Batch]:
+        """In long batches, since nothing is left to send."""
+        last = [param for param in self.last if param in params]
+        earlier = (param for param in params if param not in last)
+        return map(tuple, filter(None, [*in_batches(earlier), last]))
 
     @uncompiled
     def _note(self, tensor: Tensor) -> None:
         self._ready.add(self._params[tensor])
-        while self._waiting and self._ready.issuperset(self._waiting[0][0]):
+        while self._waiting and self._ready.issuperset(self._waiting[0]):
             with plain_arithmetic(tensor.device):
-                self._pipeline.start(self._waiting.popleft()[1])
+                self._earlier.start(self._send(self._waiting.popleft()))

@@ -55,7 +55,7 @@ class LockstepRule(UpdateRule):
             param.keep(Key.RESIDUAL)
             moments.keep_for(param)
         self._gradients, self._optimizers = LocalGradients(context), OptimizerState(context)
-        self._overlap, self._hidden = Overlap(context), HiddenGradients()
+        self._overlap, self._hidden = Overlap(context, self._send_early), HiddenGradients()
         self._plain = CodecReducer(context, Blocks(8), feedback=NoFeedback())
         """For the gradients of other optimizers."""
         self._stepper = Stepper(context, self._plan, self._optimizers.latest)
@@ -85,6 +85,7 @@ class LockstepRule(UpdateRule):
             self._gradients.unscale()
 
     def begin(self, step: Step) -> None:
+        self._overlap.wait_for_last()
         if self._gradients.weights_differ:
             self._has_drifted = True
             self._equalise()
@@ -95,21 +96,26 @@ class LockstepRule(UpdateRule):
         is_early = is_regular and not self.context.channel.pools_ranks
         known = self._optimizers.latest if is_early else {}
         batches = self._plan.batches(param for param in self.context.params[::-1] if param in known)
-        self._overlap.begin(batches, self._send_early)
+        self._overlap.begin(batches)
 
     def end(self, grads: Tensors, step: Step) -> Stages:
         if not grads:
             return
-        early, local = self._overlap.launch_the_rest(), self._to_keep_local()
-        present = {param for param in grads if param.tensor.grad is not None}
+        local, present = self._to_keep_local(), {p for p in grads if p.tensor.grad is not None}
         grads = {p: grad if len(grad) == p.numel else _gradient(p) for p, grad in grads.items()}
-        known = {param for batch in self._measured for param in batch}
-        unread = local - known
-        for batch in self._plan.batches(param for param in self.context.params if param in unread):
+        self._overlap.launch_all_but_last()
+        unread = local.difference(*self._measured, self._overlap.last)
+        batches = self._plan.batches(param for param in self.context.params if param in unread)
+        for batch in filter(None, [*batches, self._overlap.last]):
             self._measured[batch] = self._measure({param: grads[param] for param in batch})
-        early.wait_for_stages()
-        summary = yield from self._gradients.summarise(self._measured, present, step)
-        early.drain()
+        l2 = {p: each.l2 * each.sign for p, each in self._optimizers.latest.items() if each.l2}
+        summarising = self._gradients.summarise(self._measured, present, l2, step)
+        next(summarising)
+        self._overlap.launch_last()  # Now, or the summary would queue behind it.
+        summary = yield from summarising
+        self._overlap.wait_for_all_but_last()
+        if self._plan.collective != "all-gather":  # A second stage reads the gradients again.
+            self._overlap.wait_for_last()
         if step.in_place and len(present) < len(grads):  # Only then is a GPU waited for.
             for param in itertools.compress(self.context.params, summary.is_present.tolist()):
                 if param not in present:
@@ -135,7 +141,10 @@ class LockstepRule(UpdateRule):
         grad_scale = getattr(optimizer, "grad_scale", None)
         pipeline = Pipeline()
         with plain_arithmetic(self.context.device):
-            for batch in self._plan.batches(due):
+            batches = (
+                self._overlap.in_order_of_arrival if self._overlap.last else self._plan.batches
+            )
+            for batch in batches(due):
                 self._stepper.moments(batch).note_agreement(self._gradients.agreement(batch))
                 self._optimizers.begin_step(optimizer, {param: due[param] for param in batch})
                 pipeline.advance(self._take_step(batch, 1.0 if grad_scale is None else grad_scale))
@@ -155,6 +164,7 @@ class LockstepRule(UpdateRule):
             owed[param] = deviations.sqrt_().mul_(param.flat(Key.RESIDUAL)).mul_(latest.sign)
 
     def retire(self) -> None:
+        self._overlap.wait_for_last()
         if self._has_drifted:
             self._equalise()
         self._give_back()
@@ -169,6 +179,7 @@ class LockstepRule(UpdateRule):
         self._gradients.resume(progress)
         self._optimizers.resume(progress["coefficients"])
         self._regular_passes, self._unstepped = progress["regular_passes"], set()
+        self._overlap.wait_for_last()
         self._sent_early = {}
 
     def _regular_passes_after_this(self) -> int:
@@ -209,7 +220,7 @@ class LockstepRule(UpdateRule):
 
     def _send_early(self, batch: Batch) -> Stages:
         grads = {param: _gradient(param) for param in batch}
-        measures = self._measured[batch] = self._measure(grads)
+        measures = self._measured[batch] = self._measured.get(batch) or self._measure(grads)
         gains = self._gradients.expected_gains(batch, self._step) * self.context.channel.weight
         steps = yield from self._stepper.normalise(grads, measures, gains, is_final=False)
         parts = yield from self._stepper.exchange(steps, self._step.index)
@@ -222,6 +233,8 @@ class LockstepRule(UpdateRule):
         if (weight := self.context.channel.weight) != 1:  # An average has been weighted already.
             gains *= on_device([weight if p in self._local else 1 for p in batch], gains.device)
         steps = yield from self._stepper.normalise(grads, measures, gains, is_final=True)
+        if batch[0] in self._overlap.last:
+            self._overlap.wait_for_last()
         early = {param: self._sent_early.pop(param) for param in batch if param in self._sent_early}
         self._stepper.apply(steps, early, self._gradients.trust)
         if late := {param: steps[param] for param in batch if param not in early}:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.channel import Channel
-from thinwire.comm.pipeline import Until
+from thinwire.comm.pipeline import Pipeline, Until
 from thinwire.kernels.layout import SKETCH
 
 _SHORT_SKETCH = 8
@@ -21,6 +21,8 @@ class Own(NamedTuple):
 
     sketches: Tensor
     """A row for each parameter."""
+    penalties: Tensor
+    """The same for what L2 weight decay will add to each, which all ranks agree on."""
     square: Tensor
     """Of their norm."""
     is_present: Tensor
@@ -48,12 +50,15 @@ def size(params: int) -> int:
 
 def summarise(own: Own, channel: Channel) -> Generator[Until, None, Summary]:
     whole = own.sketches.sum(dim=0)
-    short = own.sketches.view(len(own.sketches), -1, _SHORT_SKETCH).sum(dim=1)
+    short = (own.sketches + own.penalties).view(len(own.sketches), -1, _SHORT_SKETCH).sum(dim=1)
     bits = own.checksum >> torch.arange(_CHECK_BITS, device=whole.device) & 1
     sent = [whole, whole.square().sum(), own.square, short, short.square().sum(dim=1)]
     sent += [own.is_present, own.was_edited, bits, 1 - bits]
     means = torch.cat([each.flatten().bfloat16() for each in sent])
-    yield from channel.average(means)
+    averaging = Pipeline()
+    averaging.advance(channel.average(means))
+    yield Until.LAST_BUCKET  # A lone rank pauses too.
+    averaging.drain()
     # In float64 these sums are all but exact, so unlike processors come to the same result.
     parts = means.double().split([each.numel() for each in sent])
     whole, whole_square, square, short, short_squares, is_present, edited, ones, zeros = parts
