@@ -47,7 +47,7 @@ BY_SPEC = {each.spec: each for each in (*CANDIDATES, *map(Candidate, _ONLY_IN_CH
 _FAMILIES = {"muon": "muon", "adam": "adam|adafactor|adagrad|lamb|rmsprop", "sgd": "sgd"}
 """Patterns for the names of optimizers' classes."""
 
-_PASSING = {"muon": (_BF16, _INT8), "adam": COMPRESSING, "sgd": (_INT8, _INT4)}
+_PASSING = {"muon": (_BF16, _INT8), "adam": COMPRESSING, "sgd": (_INT8, _INT4, LOCKSTEP)}
 """What passes every job of each family in `make quality`, with the same weights on all ranks.
 
 Under Muon, int4 is within the spread between seeds, but on one job it is worse on every seed by 3%.

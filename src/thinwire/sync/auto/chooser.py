@@ -16,8 +16,10 @@ from thinwire.sync.auto.pace import copy_seconds, free_memory, typical_seconds
 from thinwire.sync.auto.suitability import Suitability
 from thinwire.sync.context import Context
 from thinwire.sync.events import Listener
+from thinwire.sync.methods.lockstep import Lockstep
 from thinwire.sync.optimizers import all_optimizers
 from thinwire.sync.torch_internals import has_joinable_ranks
+from thinwire.sync.updates.lockstep.plan import Plan
 
 _FIRST_REVIEW = 3
 """DDP regroups its buckets in the second step, and the first pays for every start-up."""
@@ -47,7 +49,7 @@ class Chooser(Listener):
         self._context = context
         self._device = context.device
         self._numel = sum(param.numel for param in context.params)
-        self._traffic: dict[Candidate, Traffic] = {}
+        self._traffic: dict[tuple[Candidate, str], Traffic] = {}
         self._copy = 0.0
         self._is_alone = not context.params or context.channel.size == 1
         self._laps: list[Lap] = []
@@ -190,9 +192,13 @@ class Chooser(Listener):
         return forecast.waiting(job, link, self._traffic_of(candidate))
 
     def _traffic_of(self, candidate: Candidate) -> Traffic:
-        if candidate not in self._traffic:
-            self._traffic[candidate] = candidates.planned_traffic(candidate.method, self._context)
-        return self._traffic[candidate]
+        if (key := (candidate, self.suitability.content)) not in self._traffic:
+            self._traffic[key] = (
+                Plan(self._context, Lockstep.ratio).traffic(self.suitability.content)
+                if candidate is LOCKSTEP
+                else candidates.planned_traffic(candidate.method, self._context)
+            )
+        return self._traffic[key]
 
     def _kernel_seconds(self, candidate: Candidate) -> float:
         slowness = _SLOWER_WITHOUT_FUSION if self._context.kernels.NAME == "reference" else 1

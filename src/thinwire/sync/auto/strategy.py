@@ -142,14 +142,15 @@ class AutoStrategy(Strategy):
         self._has_backlog = any(Key.BACKLOG in param.state for param in self._context.params)
 
     def _switch(self, candidate: Candidate) -> None:
-        # What a quantiser still owes is lost in the error of a far coarser code.
-        owed, keys = ({}, ()) if candidate is LOCKSTEP else (self.owed(), (Key.BACKLOG,))
+        owed = self.owed()
         self.retire()
         for param in self._context.params:
-            param.state = {key: kept for key, kept in param.state.items() if key in keys}
+            param.state = {key: kept for key, kept in param.state.items() if key == Key.BACKLOG}
             if param in owed:
                 param.keep(Key.BACKLOG)
                 param.flat(Key.BACKLOG).add_(owed.pop(param))
+            if candidate is LOCKSTEP and Key.BACKLOG in param.state:  # It clears that by itself.
+                param.state[Key.RESIDUAL] = param.state.pop(Key.BACKLOG)
         self._backlog_steps = _STEPS_TO_CLEAR
         self._install(candidate, self._build(candidate))
 

@@ -11,7 +11,7 @@ from thinwire.sync.optimizers import groups_in
 from thinwire.sync.params import ParamState
 from thinwire.sync.torch_internals import exchanges_weights
 from thinwire.sync.updates.local_gradients import obstacle
-from thinwire.sync.updates.lockstep.adam_family import unsupported
+from thinwire.sync.updates.lockstep.optimizers import Content, content_for, unsupported
 
 
 class Suitability:
@@ -20,6 +20,8 @@ class Suitability:
         self._families: set[str] = set()
         self._unsupported: set[str] = set()
         self._held: set[ParamState] = set()
+        self.content: Content = "steps"
+        """What `lockstep` would send."""
         self.objection: str | None = None
         """What `lockstep` has found in the script."""
         for optimizer in optimizers:
@@ -32,6 +34,8 @@ class Suitability:
     def note(self, optimizer: Optimizer) -> None:
         if held := groups_in(optimizer, self._context.params):
             self._held.update(held)
+            if not unsupported(optimizer):
+                self.content = content_for(optimizer, next(iter(held.values())))
             self._unsupported.update(filter(None, [unsupported(optimizer)]))
             if not exchanges_weights(optimizer):  # That wraps another, which steps too.
                 self._families.add(candidates.family_of(optimizer))

@@ -1,4 +1,4 @@
-"""The method for Adam's family that keeps one set of weights."""
+"""The method that sends a fraction of a bit an entry, and keeps one set of weights."""
 
 from dataclasses import dataclass
 
@@ -8,18 +8,18 @@ from thinwire.sync.context import Context
 from thinwire.sync.methods.options import Method, between, option
 from thinwire.sync.strategy import Step, Strategy
 from thinwire.sync.updates.local_gradients import refuse_obstacles
-from thinwire.sync.updates.lockstep import adam_family
+from thinwire.sync.updates.lockstep import optimizers
 from thinwire.sync.updates.lockstep.plan import Plan
 from thinwire.sync.updates.lockstep.rule import LockstepRule
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lockstep(Method):
-    """A sample of Adam's steps, at your own rate and with the same weights on all ranks."""
+    """A sample of each step, at your own rate and with the same weights on all ranks."""
 
     name = "lockstep"
     takes_whole_model = True
-    ratio: int = option(115, between(50, 500), "how many times fewer bytes than DDP to aim for")
+    ratio: int = option(115, between(50, 500), "how many times fewer bytes to aim for, under Adam")
 
     def _strategy(self, context: Context) -> Strategy:
         return _ByName(context, self.ratio)
@@ -34,12 +34,12 @@ class _ByName(Strategy):
     def __init__(self, context: Context, ratio: int) -> None:
         refuse_obstacles(context, Lockstep.name)
         self._context, self._warn, self._has_checked = context, WarnOnce(), False
-        self._require_adam()
+        self._require_known_optimizer()
         super().__init__(None, LockstepRule(context, ratio))
 
     def begin(self, step: Step) -> None:
         refuse_obstacles(self._context, Lockstep.name)
-        self._require_adam()
+        self._require_known_optimizer()
         if objection := self.rules[0].objection():
             self._warn(
                 f"{objection}. Under lockstep each rank sees only its own gradient, so this may "
@@ -48,14 +48,14 @@ class _ByName(Strategy):
             )
         super().begin(step)
 
-    def _require_adam(self) -> None:
+    def _require_known_optimizer(self) -> None:
         if self._has_checked:
             return
         owners = dict.fromkeys(optimizer for optimizer, _ in self._context.optimized())
-        names = [adam_family.unsupported(optimizer) for optimizer in owners]
+        names = [optimizers.unsupported(optimizer) for optimizer in owners]
         if names and all(names):
             raise UsageError(
-                f"lockstep works with torch's Adam, AdamW, RMSprop and Adagrad, and not with "
+                f"lockstep works with torch's Adam, AdamW, RMSprop, Adagrad and SGD, and not with "
                 f"{names[-1]}; use 'auto' or 'int4'"
             )
         self._has_checked = bool(names)

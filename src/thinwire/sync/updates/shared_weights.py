@@ -150,15 +150,20 @@ def _checksum(tensor: Tensor) -> int:
 
 
 @contextmanager
-def editing(param: ParamState, floats: Container[torch.dtype] = ()) -> Iterator[Tensor]:
-    """The parameter as `read` gives it, to be changed in place."""
-    flat = read(param, floats)
+def editing(
+    param: ParamState, floats: Container[torch.dtype] = (), tensor: Tensor | None = None
+) -> Iterator[Tensor]:
+    """The parameter, or a tensor of its shape, as `read` gives it, to be changed in place."""
+    tensor = param.tensor if tensor is None else tensor
+    flat = read(param, floats, tensor)
     yield flat
-    if flat.data_ptr() != param.tensor.data_ptr():
-        param.tensor.data.copy_(param.shaped(flat))
+    if flat.data_ptr() != tensor.data_ptr():
+        tensor.data.copy_(param.shaped(flat))
 
 
-def read(param: ParamState, floats: Container[torch.dtype] = ()) -> Tensor:
+def read(
+    param: ParamState, floats: Container[torch.dtype] = (), tensor: Tensor | None = None
+) -> Tensor:
     """Flat, and in float32 unless it has one of these types."""
-    flat = param.flatten(param.tensor.data)
+    flat = param.flatten((param.tensor if tensor is None else tensor).data)
     return flat if flat.dtype in floats else flat.float()

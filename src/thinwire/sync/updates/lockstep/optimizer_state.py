@@ -3,6 +3,7 @@
 An optimizer holds none while its steps are taken for it, which is what pays for the residual.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 from weakref import ReferenceType, WeakSet, ref
@@ -13,8 +14,8 @@ from torch.optim import Optimizer
 from thinwire.sync.context import Context, Group
 from thinwire.sync.optimizers import WeakHook, groups_in
 from thinwire.sync.params import Key, ParamState
-from thinwire.sync.updates.lockstep import adam_family, moments
-from thinwire.sync.updates.lockstep.adam_family import Coefficients, State
+from thinwire.sync.updates.lockstep import moments, optimizers
+from thinwire.sync.updates.lockstep.optimizers import Coefficients, State
 
 
 class OptimizerState:
@@ -26,24 +27,34 @@ class OptimizerState:
         self.latest: dict[ParamState, Coefficients] = {}
         """Of each parameter whose last step was taken here."""
 
-    def begin_step(self, optimizer: Optimizer, groups: Mapping[ParamState, Group]) -> None:
-        """Count a step for each, after taking up whatever the optimizer has of its own."""
+    def begin_step(
+        self, optimizer: Optimizer, groups: Mapping[ParamState, Group]
+    ) -> list[ParamState]:
+        """Count a step for each. Return those that start over from the optimizer's own state."""
         if optimizer not in self._hooked:
             self._hooked.add(optimizer)
             optimizer.register_state_dict_post_hook(WeakHook(self._fill_in), prepend=True)
-        known: dict[tuple[int, int], Coefficients] = {}
+        coefficients = functools.cache(
+            lambda number, steps: optimizers.coefficients(optimizer, by_id[number], steps)
+        )
+        by_id, restarted = {id(group): group for group in groups.values()}, []
         for param, group in groups.items():
             if param in self._owners and self._owners[param]() is not optimizer:
                 self.give_back(param)
-            steps = self._take_up(optimizer, param, group) + 1
-            if (key := (id(group), steps)) not in known:
-                known[key] = adam_family.coefficients(optimizer, group, steps)
-            self._owners[param], self.latest[param] = ref(optimizer), known[key]
+                param.state[Key.RESIDUAL].zero_()
+            steps = self.latest[param].steps if param in self.latest else 0
+            if coefficients(id(group), steps + 1).content != "gradients":
+                earlier, steps = steps, self._take_up(optimizer, param, group, steps)
+                restarted += [param] * (steps != earlier)
+            restarted += [param] * (param not in self.latest)
+            self._owners[param] = ref(optimizer)
+            self.latest[param] = coefficients(id(group), steps + 1)
+        return restarted
 
     def give_back(self, param: ParamState) -> None:
         """Leave the parameter's optimizer able to go on by itself."""
         optimizer = self._owners.pop(param)() if param in self._owners else None
-        if optimizer and not optimizer.state.get(param.tensor):
+        if optimizer and self._holds_moments(param) and not optimizer.state.get(param.tensor):
             for group in groups_in(optimizer, [param]).values():
                 optimizer.state[param.tensor] = self._made(optimizer, param, group)
         self.latest.pop(param, None)
@@ -56,20 +67,25 @@ class OptimizerState:
         self.latest |= {p: Coefficients(*saved[p.name]) for p in self._states if p.name in saved}
         self._owners = {p: owner for p, owner in self._owners.items() if p in self.latest}
 
-    def _take_up(self, optimizer: Optimizer, param: ParamState, group: Group) -> int:
+    def _holds_moments(self, param: ParamState) -> bool:
+        return self.latest[param].content != "gradients"
+
+    def _take_up(self, optimizer: Optimizer, param: ParamState, group: Group, steps: int) -> int:
         """Return the steps so far. A state that was made from ours, and is as old, is dropped."""
-        steps = self.latest[param].steps if param in self.latest else 0
         # An empty entry stays, since torch's own checkpoints step an optimizer that has none.
         state, optimizer.state[param.tensor] = optimizer.state[param.tensor], {}
-        if state and int(state["step"]) not in (0, steps):
-            squares, owed = adam_family.read_state(optimizer, group, state)
+        stored = int(state["step"]) if state else steps
+        if not stored:
+            param.state[Key.RESIDUAL].zero_()
+        elif stored != steps:
+            squares, owed = optimizers.read_state(optimizer, group, state)
             moments.set_entrywise(param, squares)
             param.state[Key.RESIDUAL].copy_(owed)
-            return int(state["step"])
-        return 0 if state and not int(state["step"]) else steps
+        return stored
 
     def _fill_in(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        owned = {p.tensor: p for p, owner in self._owners.items() if owner() is optimizer}
+        params = (param for param, owner in self._owners.items() if owner() is optimizer)
+        owned = {param.tensor: param for param in params if self._holds_moments(param)}
         for group, numbered in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             for tensor, number in zip(group["params"], numbered["params"], strict=True):
                 if tensor in owned and not saved["state"].get(number):
@@ -78,4 +94,4 @@ class OptimizerState:
     @torch.no_grad()
     def _made(self, optimizer: Optimizer, param: ParamState, group: Group) -> State:
         squares, steps = moments.entrywise(param, self._states[param]), self.latest[param].steps
-        return adam_family.make_state(optimizer, group, param.tensor, steps, squares)
+        return optimizers.make_state(optimizer, group, param.tensor, steps, squares)

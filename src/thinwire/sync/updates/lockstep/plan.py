@@ -11,6 +11,7 @@ from thinwire.sync.context import Context
 from thinwire.sync.params import ParamState
 from thinwire.sync.updates.lockstep import summary
 from thinwire.sync.updates.lockstep.measures import matrix_shape, statistics_size
+from thinwire.sync.updates.lockstep.optimizers import Content
 
 
 class Code(NamedTuple):
@@ -33,6 +34,11 @@ class Code(NamedTuple):
 
 _GENEROUS = Code(Sampling(ways=3, choices=3))
 """About a bit an entry, which holds a step back by less than one."""
+
+_FOR_GRADIENTS: dict[Collective, Code] = {
+    "all-gather": Code(Sampling(ways=7, choices=7), boost=3.0),
+    "all-to-all": Code(Sampling(ways=3, choices=3), boost=2.5),
+}
 
 _BOOST = 3.0
 _TIMELY_WAYS = 32
@@ -64,9 +70,11 @@ class Plan:
             if self.traffic().bytes <= budget * average_cost(1, self._ranks):
                 break
 
-    def code(self, param: ParamState, *, is_urgent: bool = False) -> Code:
+    def code(self, param: ParamState, content: Content) -> Code:
         is_small = param.numel <= self._largest_small or 1 in matrix_shape(param)
-        return _GENEROUS if is_urgent or is_small else self._code
+        if content == "gradients":
+            return _FOR_GRADIENTS["all-to-all" if is_small else self.collective]
+        return self._code if content == "steps" and not is_small else _GENEROUS
 
     def shares_moments(self, steps: int) -> bool:
         return steps % self._period == 0 or steps in _EARLY_SHARINGS
@@ -81,15 +89,16 @@ class Plan:
                 yield params[start:end]
                 start, entries = end, 0
 
-    def traffic(self) -> Traffic:
+    def traffic(self, content: Content = "steps") -> Traffic:
         messages = len([*self.batches(self._params[::-1])])
-        payload = sum(self.code(param).size(param.numel) for param in self._params)
+        payload = sum(self.code(param, content).size(param.numel) for param in self._params)
         steps = traffic_of(self.collective, payload, self._ranks, messages)
         moments = traffic_of("all-reduce", self._statistics, self._ranks, messages)
+        period = math.inf if content == "gradients" else self._period
         norms = traffic_of("all-reduce", summary.size(len(self._params)), self._ranks)
         return Traffic(
-            steps.payload + moments.payload / self._period + norms.payload,
-            steps.messages + moments.messages / self._period + norms.messages,
+            steps.payload + moments.payload / period + norms.payload,
+            steps.messages + moments.messages / period + norms.messages,
             steps.trips + norms.trips,
             steps.stalls,
         )

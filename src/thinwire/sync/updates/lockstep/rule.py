@@ -3,6 +3,8 @@
 Each rank divides its gradient as Adam would, and adds that to a residual. Ranks send a sample of
 their residuals, and all apply the mean. What waits in the residual plays the part of momentum.
 
+SGD keeps its own steps, and gets the mean of the samples as its gradient.
+
 A script that has been regular sends during the backward pass, on the guess that it will clip as it
 did before. The residual gains the real gradient at the step, so a wrong guess is made good later.
 """
@@ -28,7 +30,7 @@ from thinwire.sync.reducers.codec import CodecReducer
 from thinwire.sync.reducers.feedback import NoFeedback
 from thinwire.sync.strategy import Step, Traits, UpdateRule
 from thinwire.sync.torch_internals import for_each
-from thinwire.sync.updates.lockstep import adam_family, moments
+from thinwire.sync.updates.lockstep import moments, optimizers
 from thinwire.sync.updates.lockstep.exchange import Parts
 from thinwire.sync.updates.lockstep.local_gradients import LocalGradients
 from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
@@ -70,7 +72,8 @@ class LockstepRule(UpdateRule):
         context.cleanup.callback(self._give_back)
 
     def traffic(self) -> Traffic:
-        return self._plan.traffic()
+        contents = [each.content for each in self._optimizers.latest.values()]
+        return self._plan.traffic(*contents[:1])
 
     def objection(self) -> str | None:
         if self._has_drifted or self._gradients.weights_differ:
@@ -128,7 +131,7 @@ class LockstepRule(UpdateRule):
     def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
         if not (groups := groups_in(optimizer, self.context.params)):
             return arguments
-        if adam_family.unsupported(optimizer):
+        if optimizers.unsupported(optimizer):
             self._leave_to_optimizer([*groups])
             return arguments
         arguments = run_closure(*arguments)
@@ -146,22 +149,28 @@ class LockstepRule(UpdateRule):
             )
             for batch in batches(due):
                 self._stepper.moments(batch).note_agreement(self._gradients.agreement(batch))
-                self._optimizers.begin_step(optimizer, {param: due[param] for param in batch})
+                if batch[0] in self._overlap.last:
+                    self._overlap.wait_for_last()
+                for param in self._optimizers.begin_step(optimizer, {p: due[p] for p in batch}):
+                    self._sent_early.pop(param, None)
                 pipeline.advance(self._take_step(batch, 1.0 if grad_scale is None else grad_scale))
             pipeline.drain()
             self._gradients.note_weights()
-        torch.autograd.graph.increment_version(param.tensor for param in due)
-        for param in due:
-            self._hidden.hide(param.tensor)
+        stepped = [p.tensor for p in due if self._optimizers.latest[p].content != "gradients"]
+        torch.autograd.graph.increment_version(stepped)
+        for tensor in stepped:
+            self._hidden.hide(tensor)
         return arguments
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._hidden.restore()
 
     def convert_owed(self, owed: dict[ParamState, Tensor]) -> None:
-        for param, latest in self._optimizers.latest.items():
-            deviations = param.flatten(moments.entrywise(param, param.state)).mul_(latest.scale)
-            owed[param] = deviations.sqrt_().mul_(param.flat(Key.RESIDUAL)).mul_(latest.sign)
+        for param in self.context.params:
+            owed[param], latest = param.flat(Key.RESIDUAL), self._optimizers.latest.get(param)
+            if latest and latest.content != "gradients":
+                squares = param.flatten(moments.entrywise(param, param.state)).mul_(latest.scale)
+                owed[param].mul_(squares.sqrt_()).mul_(latest.sign)
 
     def retire(self) -> None:
         self._overlap.wait_for_last()
@@ -193,7 +202,7 @@ class LockstepRule(UpdateRule):
         local = set(self._optimizers.latest)
         if len(local) < len(self.context.params):
             owners = {param: optimizer for optimizer, param in self.context.optimized()}
-            others = set(filter(adam_family.unsupported, set(owners.values())))
+            others = set(filter(optimizers.unsupported, set(owners.values())))
             local |= {param for param, owner in owners.items() if owner not in others}
             if not owners and not local:
                 return set(self.context.params)
@@ -233,13 +242,11 @@ class LockstepRule(UpdateRule):
         if (weight := self.context.channel.weight) != 1:  # An average has been weighted already.
             gains *= on_device([weight if p in self._local else 1 for p in batch], gains.device)
         steps = yield from self._stepper.normalise(grads, measures, gains, is_final=True)
-        if batch[0] in self._overlap.last:
-            self._overlap.wait_for_last()
         early = {param: self._sent_early.pop(param) for param in batch if param in self._sent_early}
-        self._stepper.apply(steps, early, self._gradients.trust)
+        self._stepper.apply(steps, early, self._gradients.trust, grad_scale)
         if late := {param: steps[param] for param in batch if param not in early}:
             parts = yield from self._stepper.exchange(late, self._step.index)
-            self._stepper.apply(steps, parts, 1.0)
+            self._stepper.apply(steps, parts, 1.0, grad_scale)
 
     def _equalise(self) -> None:
         weights = [param.tensor.data for param in self.context.params]

@@ -12,7 +12,6 @@ from thinwire.kernels import Factor, Normalised
 from thinwire.sync.context import Context
 from thinwire.sync.params import Key, ParamState, Tensors
 from thinwire.sync.updates.lockstep import exchange
-from thinwire.sync.updates.lockstep.adam_family import Coefficients
 from thinwire.sync.updates.lockstep.exchange import Offer, Parts
 from thinwire.sync.updates.lockstep.measures import (
     Measures,
@@ -21,8 +20,10 @@ from thinwire.sync.updates.lockstep.measures import (
     on_device,
     readable,
     seed_for,
+    statistics_size,
 )
 from thinwire.sync.updates.lockstep.moments import Moments
+from thinwire.sync.updates.lockstep.optimizers import Coefficients
 from thinwire.sync.updates.lockstep.plan import Code, Plan
 from thinwire.sync.updates.shared_weights import editing
 
@@ -45,6 +46,13 @@ class Stepper:
     ) -> Generator[Until, None, Steps]:
         """The gradients times their gains. Only a final one stays in the moments."""
         kernels, channel = self._context.kernels, self._context.channel
+        plain = {
+            param: self._as_it_is(param, grad, gain)
+            for (param, grad), gain in zip(grads.items(), gains, strict=True)
+            if self._latest[param].content == "gradients"
+        }
+        if len(plain) == len(grads):
+            return plain
         moments, latest = self.moments(tuple(grads)), [self._latest[param] for param in grads]
         table = on_device([(each.sign, each.newest, each.scale) for each in latest], gains.device)
         signs, newest, scales = table.unbind(dim=1)
@@ -67,7 +75,7 @@ class Stepper:
             # The most that Adam's own divisor would let one rank's gradient do.
             limit = channel.size / math.sqrt(each.newest * each.scale)
             steps[param] = Normalised(grad, divisors, columns, gain, each.eps, limit)
-        return steps
+        return steps | plain
 
     def exchange(self, steps: Steps, index: int) -> Generator[Until, None, Parts]:
         offers = {}
@@ -77,24 +85,43 @@ class Stepper:
         gathers = self._plan.collective == "all-gather"
         return (exchange.gathered if gathers else exchange.in_two_stages)(self._context, offers)
 
-    def apply(self, steps: Steps, parts: Parts, share: Factor) -> None:
-        """Add the steps to the residuals, and move a share of what was sent on to the weights."""
+    def apply(self, steps: Steps, parts: Parts, share: Factor, grad_scale: Factor) -> None:
+        """Add the steps to the residuals, and move a share of what was sent on to the weights.
+
+        An optimizer that is to step itself finds that in `.grad`, times the scale it will take out.
+        """
         kernels, ranks, taken = self._context.kernels, self._context.channel.size, -share
         weight_for = functools.cache(lambda rate: taken * (rate / ranks))
-        with kernels.together() as hold:
-            for param, pieces in parts.items():
-                latest, code = self._latest[param], self._code(param)
-                residual, weight = param.flat(Key.RESIDUAL), weight_for(latest.rate * code.gain)
-                with hold(editing(param, kernels.FLOATS)) as weights:
-                    for entries, sampling, agreed, sent, _ in pieces:
-                        unsent, moved = residual[entries], weights[entries]
-                        kernels.add_sampled(unsent, code.kept, steps[param], sent, taken, sampling)
-                        kernels.add_sampled(moved, latest.kept, None, agreed, weight, sampling)
         with kernels.together():
             for param, pieces in parts.items():
-                for part in (part for part in pieces if len(part.received)):
-                    unsent = param.flat(Key.RESIDUAL)[part.entries]
-                    kernels.add_sampled(unsent, 1.0, None, part.received, share, part.sampling)
+                residual, kept = param.flat(Key.RESIDUAL), self._code(param).kept
+                for entries, sampling, _, sent, _ in pieces:
+                    kernels.add_sampled(
+                        residual[entries], kept, steps[param], sent, taken, sampling
+                    )
+        with kernels.together() as hold:
+            for param, pieces in parts.items():
+                latest = self._latest[param]
+                target, kept = param.tensor, latest.kept
+                weight = weight_for(latest.rate * self._code(param).gain)
+                if latest.content == "gradients":
+                    assert param.tensor.grad is not None
+                    target, kept, weight = param.tensor.grad, 0.0, weight_for(-grad_scale)
+                with hold(editing(param, kernels.FLOATS, target)) as flat:
+                    for entries, sampling, agreed, _, received in pieces:
+                        kernels.add_sampled(flat[entries], kept, None, agreed, weight, sampling)
+                        if len(received):
+                            unsent = param.flat(Key.RESIDUAL)[entries]
+                            kernels.add_sampled(unsent, 1.0, None, received, share, sampling)
 
     def _code(self, param: ParamState) -> Code:
-        return self._plan.code(param, is_urgent=self._latest[param].is_urgent)
+        return self._plan.code(param, self._latest[param].content)
+
+    def _as_it_is(self, param: ParamState, grad: Tensor, gain: Tensor) -> Normalised:
+        ones, columns = self._ones[: statistics_size(param)], matrix_shape(param)[1]
+        return Normalised(readable(grad, self._context.kernels), ones, columns, gain, 0.0, math.inf)
+
+    @functools.cached_property
+    def _ones(self) -> Tensor:
+        longest = max(map(statistics_size, self._context.params))
+        return torch.ones(longest, dtype=torch.float32, device=self._context.device)

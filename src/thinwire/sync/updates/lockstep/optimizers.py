@@ -1,17 +1,23 @@
-"""What Adam, AdamW, RMSprop and Adagrad do in a step, and how they store their moments."""
+"""What the optimizers that lockstep knows do in a step, and how they store their moments."""
 
 import inspect
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Adagrad, Adam, Optimizer, RMSprop
+from torch.optim import SGD, Adagrad, Adam, Optimizer, RMSprop
 
 from thinwire.sync.context import Group
 
 State = dict[str, Any]
 """An optimizer's, for one parameter."""
+
+Content = Literal["steps", "urgent steps", "gradients"]
+"""What is sent. With too little momentum to hide a delay in, steps are urgent.
+
+SGD's momentum would swing out of control on the same delay, so it gets gradients, and steps itself.
+"""
 
 _SQUARES: dict[type[Optimizer], str] = {Adam: "exp_avg_sq", RMSprop: "square_avg", Adagrad: "sum"}
 _LITTLE_MOMENTUM = 0.8
@@ -21,25 +27,24 @@ _LEAST_EPS = 1e-30
 class Coefficients(NamedTuple):
     """Of one parameter's step. They are plain values, so that they can be saved."""
 
+    content: Content
     steps: int
     """Counting this one."""
-    rate: float
-    kept: float
+    rate: float = 0.0
+    kept: float = 1.0
     """What decoupled weight decay leaves of a weight."""
-    l2: float
-    sign: float
-    eps: float
-    newest: float
+    l2: float = 0.0
+    sign: float = 1.0
+    eps: float = 0.0
+    newest: float = 1.0
     """This gradient's share in the running mean of squares."""
-    scale: float
+    scale: float = 1.0
     """The square of the step's divisor, over that mean."""
-    is_urgent: bool
-    """Whether the script asks for so little momentum that a step must not be held back."""
 
 
 def _kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
     step = inspect.unwrap(type(optimizer).step)
-    return next((kind for kind in _SQUARES if inspect.unwrap(kind.step) is step), None)
+    return next((kind for kind in (*_SQUARES, SGD) if inspect.unwrap(kind.step) is step), None)
 
 
 def unsupported(optimizer: Optimizer) -> str | None:
@@ -51,23 +56,31 @@ def unsupported(optimizer: Optimizer) -> str | None:
     return None if _kind_of(optimizer) else name
 
 
+def content_for(optimizer: Optimizer, group: Group) -> Content:
+    if _kind_of(optimizer) is SGD:
+        return "gradients"
+    momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0)
+    return "urgent steps" if momentum < _LITTLE_MOMENTUM else "steps"
+
+
 def coefficients(optimizer: Optimizer, group: Group, steps: int) -> Coefficients:
+    if (content := content_for(optimizer, group)) == "gradients":
+        return Coefficients(content, steps)
     kind, rate, decay = _kind_of(optimizer), float(group["lr"]), float(group["weight_decay"])
     is_decoupled = group.get("decoupled_weight_decay", False)
     scale = total = _summed_weights(optimizer, group, steps)
     kept, eps = 1 - rate * decay * is_decoupled, max(float(group["eps"]), _LEAST_EPS)
     if kind is Adam:
-        momentum, newest, scale = group["betas"][0], (1 - group["betas"][1]) / total, 1.0
+        newest, scale = (1 - group["betas"][1]) / total, 1.0
     elif kind is RMSprop:
-        momentum, newest = group["momentum"], (1 - group["alpha"]) / total
-        rate /= 1 - momentum
+        newest = (1 - group["alpha"]) / total
+        rate /= 1 - group["momentum"]
     else:
-        momentum, newest = 0.0, 1 / total
+        newest = 1 / total
         rate /= 1 + (steps - 1) * group["lr_decay"]
         eps += math.sqrt(group["initial_accumulator_value"])
     l2, sign = decay * (not is_decoupled), -1.0 if group["maximize"] else 1.0
-    is_urgent = bool(momentum < _LITTLE_MOMENTUM)
-    return Coefficients(steps, rate, kept, l2, sign, eps, float(newest), scale, is_urgent)
+    return Coefficients(content, steps, rate, kept, l2, sign, eps, float(newest), scale)
 
 
 def read_state(optimizer: Optimizer, group: Group, state: State) -> tuple[Tensor, Tensor]:
