@@ -77,7 +77,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS), metavar="JOB", help=", ".join(JOBS))
     add("--methods", nargs="+", metavar="SPEC", help="by default, all that auto can pick")
-    add("--ranks", nargs="+", type=int, choices=(2, 4, 8), default=[2, 4])
+    add("--ranks", nargs="+", type=int, choices=(2, 4, 8, 16), default=[2, 4])
     add("--folder", type=Path, default=Path("runs/quality"), help="where finished runs are kept")
     options = parser.parse_args()
     try:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, Muon, RMSprop
+from torch.optim import SGD, Adagrad, Adam, AdamW, Muon, RMSprop, Rprop
 
 import thinwire
 from support.models import (
@@ -34,6 +34,7 @@ OPTIMIZERS = {
     "adam with l2": functools.partial(Adam, lr=0.01, weight_decay=3.0),
     "rmsprop": functools.partial(RMSprop, lr=0.003),
     "rmsprop with momentum": functools.partial(RMSprop, lr=0.001, momentum=0.9),
+    "sgd": functools.partial(SGD, lr=1e-3, momentum=0.9, weight_decay=0.1, nesterov=True),
     "adagrad": functools.partial(Adagrad, lr=0.05, lr_decay=0.01),
 }
 in_short_messages = functools.partial(mock.patch.object, plan, "_LEAST_ENTRIES_A_RANK", 1)
@@ -63,6 +64,8 @@ def assert_moved_alike(ours, theirs, start):
 
 def follow(name):
     runs = beside_ddp(lambda: Probe(SHAPE, (80,)), OPTIMIZERS[name])
+    for param in (param for run in runs for param in run.net.parameters()):
+        param.data.sign_().mul_(2)  # Means by row and column cannot tell entries' decays apart.
     start = runs[0].weights
     for step in range(100):
         for run in runs:
@@ -80,6 +83,7 @@ def test_weights_go_where_the_optimizer_would_take_them(name):
 @on_ranks(3)
 def test_they_do_so_in_two_stages_too():
     follow("adamw")
+    follow("sgd")
 
 
 @on_ranks(2)
@@ -210,19 +214,20 @@ def test_a_new_optimizer_starts_afresh():
     old, run.optimizer = run.optimizer, adamw(run.net.parameters())
     run.train(2)
     assert [each.state_dict()["state"][0]["step"] for each in (old, run.optimizer)] == [5, 2]
-    run.optimizer = SGD(run.net.parameters(), 0.1)
-    assert_ranks_agree(run.train(3).weights)
+    for kind in (SGD, Rprop, AdamW):
+        run.optimizer = kind(run.net.parameters(), 0.01)
+        assert_ranks_agree(run.train(5).weights)
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_a_parameter_that_one_rank_leaves_unused_is_stepped_on_all():
     with in_short_messages():
-        runs = beside_ddp(lambda: Probe(SHAPE, SHAPE, SHAPE), find_unused_parameters=True)
+        runs = beside_ddp(lambda: Probe(*[SHAPE] * 4), find_unused_parameters=True)
     start = runs[0].weights
     for step in range(100):
         for run in runs:
-            sometimes = signal(step) if step % 3 != dist.get_rank() else None
-            assert run.exchange([signal(step), sometimes, None])[2] is None
+            sometimes = signal(step) if step % 4 != dist.get_rank() else None
+            assert run.exchange([None, signal(step), signal(step), sometimes])[0] is None
     assert_ranks_agree(runs[0].weights)
     assert_moved_alike(*(run.weights for run in runs), start)
 
@@ -243,12 +248,26 @@ def test_another_optimizer_beside_adamw_gets_the_mean_gradient():
     assert_ranks_agree(torch.cat([*net.parameters()]).data)
 
 
-@pytest.mark.parametrize("name", ["SGD", r"Adam\(amsgrad=True\)"])
+def hooked(params):
+    optimizer = AdamW(params)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return optimizer
+
+
+UNSUPPORTED = {
+    "Rprop": Rprop,
+    r"Adam\(amsgrad=True\)": functools.partial(Adam, amsgrad=True),
+    "AdamW with a step pre-hook": hooked,
+    "AdamW in float64": AdamW,
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
 @on_ranks(2)
 def test_an_optimizer_whose_steps_it_cannot_take_is_refused_by_name(name):
-    optimizer = None if name == "SGD" else functools.partial(Adam, amsgrad=True)
+    net = mlp().double() if "64" in name else mlp()
     with pytest.raises(thinwire.UsageError, match=f"not with {name}; use 'auto'"):
-        Run(mlp(), "lockstep", optimizer=optimizer)
+        Run(net, "lockstep", optimizer=UNSUPPORTED[name])
 
 
 def add_a_penalty(net):
@@ -319,3 +338,126 @@ def test_it_sends_what_its_plan_says_and_reaches_its_ratio(ratio):
     stats, traffic = run.wire.stats(), run.wire.engine.strategy.traffic()
     assert stats.bytes_sent / 40 == pytest.approx(traffic.payload, rel=0.12)
     assert ratio <= stats.dense_bytes / 40 / traffic.bytes < 1.1 * ratio
+
+
+def wide_loss(model, step):
+    return loss_of(model, step, 256)
+
+
+@on_ranks(2)
+def test_auto_switches_within_a_closure_as_lightning_runs_it():
+    with Network(50) as network:
+        run, used = Run(mlp(width=256), "auto", optimizer=adamw), []
+        for step in range(24):
+            network.seconds = 0.001 if 5 < step < 14 else 50
+            run.optimizer.zero_grad()
+            run.optimizer.step(lambda step=step: wide_loss(run.model, step).backward())
+            assert_ranks_agree(run.weights)
+            used.append(run.wire.stats().method)
+    assert [used[0], used[14], used[-1]] == ["lockstep", "dense", "lockstep"]
+
+
+@pytest.mark.parametrize("kind", [AdamW, SGD])
+@on_ranks(2)
+def test_a_fused_optimizer_keeps_its_state_through_an_overflow(kind):
+    runs = []
+    for is_fused in (True, False):
+        scaler = torch.amp.GradScaler("cpu")
+        run = Run(mlp(), "lockstep", optimizer=functools.partial(kind, lr=0.01, fused=is_fused))
+        for step in range(10):
+            run.optimizer.zero_grad()
+            scaler.scale(loss_of(run.model, step) * (torch.inf if step == 7 else 1)).backward()
+            scaler.step(run.optimizer)
+            scaler.update()
+        runs.append(run)
+    torch.testing.assert_close(*(run.weights for run in runs))
+
+
+@on_ranks(2)
+def test_passes_that_ddp_would_add_up_leave_the_ranks_alike():
+    run = Run(mlp(), "lockstep", optimizer=adamw).train(2)
+    loss = loss_of(run.model, 2)
+    with run.model.no_sync():
+        loss = loss + loss_of(run.model, 3)
+    loss.backward()
+    run.net[0].weight.abs().sum().backward()
+    run.optimizer.step()
+    assert run.wire.stats().steps == 3
+    assert_ranks_agree(run.weights)
+
+
+@on_ranks(2)
+def test_auto_leaves_within_an_accumulation_and_after_a_parameter_has_fallen_idle():
+    with Network(50) as network:
+        run = Run(Probe((768, 256), SHAPE), "auto", optimizer=adamw, find_unused_parameters=True)
+        for step in range(6):
+            network.seconds = 50 if step < 1 else 0.001
+            run.optimizer.zero_grad()
+            for part in range(5):
+                run.model([noise((768, 256), part), None if step > 1 else signal(part)]).backward()
+            run.optimizer.step()
+    assert run.wire.stats().method == "dense"
+    assert_ranks_agree(run.weights)
+
+
+@on_ranks(2)
+def test_ranks_see_one_norm_with_a_zero_gradient_or_an_odd_layout():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, groups=16))
+    run = Run(net, "lockstep", optimizer=adamw)
+    for factor in (1, 4, 0):
+        run.optimizer.zero_grad()
+        outputs = run.model(noise((2, 4, 4, 3)).permute(0, 3, 1, 2))
+        (outputs.square().sum() * (factor if dist.get_rank() else 1)).backward()
+        norm = nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        torch.testing.assert_close(from_every_rank(norm), norm.expand(2))
+        run.optimizer.step()
+    assert run.wire.engine.strategy.rules[0].objection() is None
+
+
+@on_ranks(2)
+def test_a_step_that_only_some_ranks_take_is_an_error():
+    run = Run(mlp(), "lockstep", optimizer=adamw).train(5)
+    loss_of(run.model, 5).backward()
+    if dist.get_rank():
+        run.optimizer.step()
+    with pytest.raises(thinwire.UsageError, match="some ranks skipped"):
+        run.train(2)
+
+
+@on_ranks(2)
+def test_the_optimizers_state_can_be_read_copied_and_reset():
+    run = Run(mlp(), "lockstep", optimizer=adamw)
+    fresh = copy.deepcopy(run.optimizer.state_dict())
+    run.train(5)
+    assert run.optimizer.state[run.net[0].weight]["exp_avg_sq"].shape == (48, 48)
+    assert copy.deepcopy(run.optimizer).state_dict()["state"][0]["step"] == 5
+    run.optimizer.load_state_dict(fresh)
+    weights = run.weights
+    run.step(0, lambda model, step: loss_of(model, step) * 0)
+    assert run.optimizer.state_dict()["state"][0]["step"] == 1
+    assert_same_bits(run.weights, weights)
+
+
+@on_ranks(2)
+def test_a_new_wrapper_takes_over_from_one_that_is_still_alive():
+    run = Run(mlp(), "lockstep", optimizer=adamw).train(5)
+    old, run.model = run.model, nn.parallel.DistributedDataParallel(run.net)
+    thinwire.compress(run.model, "lockstep", optimizer=run.optimizer)
+    run.train(3)
+    del old
+    gc.collect()
+    assert run.train(1).optimizer.state_dict()["state"][0]["step"] == 9
+
+
+@on_ranks(2)
+def test_auto_leaves_it_to_optimizers_that_take_turns():
+    with Network(50) as network:
+        run = Run(mlp(width=256), "auto", optimizer=adamw)
+        optimizers = [run.optimizer, adamw(run.net.parameters())]
+        for step in range(8):
+            run.optimizer = optimizers[step % 2]
+            run.step(step, wide_loss)
+    assert "take turns" in network.lines[1]
+    assert run.wire.stats().method == "int4"
+    assert_ranks_agree(run.weights)

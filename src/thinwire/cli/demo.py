@@ -13,11 +13,11 @@ from thinwire.terminal import in_bytes, table
 
 @dataclass(frozen=True, kw_only=True)
 class Demo(LinkFlags):
-    """Train a small language model on two ranks over an emulated link, dense and compressed."""
+    """Run an unedited AdamW script on two ranks over an emulated link, dense and compressed."""
 
     link: Annotated[str, arg(metavar="SPEED")] = "100mbit"
     """The link's speed."""
-    compress: Annotated[tuple[str, ...], arg(metavar="SPEC ...")] = ("int4", "thin")
+    compress: Annotated[tuple[str, ...], arg(metavar="SPEC ...")] = ("auto",)
     """The methods to set against dense training."""
     steps: int = 250
     """Training steps in each run."""
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
     demo = parse(Demo, "demo", arguments)
     require_positive(demo, "steps")
     from thinwire.bench.compare.report.tables import ratio
-    from thinwire.bench.demo import train_text
+    from thinwire.bench.demo import train_with_each
     from thinwire.sync.methods.spec import parse_method
 
     specs = list(dict.fromkeys(["dense", *demo.compress]))
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
     drawback = "compression saves bytes but no time"
     with demo.hosts(2, drawback, must_shape=False) as hosts:
         setting = demo.describe_link() if hosts[0].holder else "loopback"
-        runs = train_text(hosts, specs, demo.steps, setting)
+        runs = train_with_each(hosts, specs, demo.steps, setting)
 
     dense = runs["dense"].curve[-1]
     rows = []

@@ -90,6 +90,8 @@ class Engine:
             self.replaced_layers.forget()
         self.strategy.begin(self._step)
         self._start_safeguards()
+        if not self.strategy.traits.feeds_back:
+            self.rollback.free_spares()
         if listeners(Listener.after_lap):
             self._laps.start()
 
@@ -137,7 +139,8 @@ class Engine:
         for rule in self.strategy.rules:
             rule.deliver(grads, self._step)
         # No part of an unused parameter's `.grad` may enter a residual, since it stays whole.
-        may_feed_back = traits.feeds_back or self.strategy.chosen  # It may choose anew.
+        may_choose_anew = self.strategy.chosen and not traits.keeps_gradients_local
+        may_feed_back = traits.feeds_back or may_choose_anew
         if traits.sets_results_aside or (may_feed_back and self.may_leave_parameters_out):
             self._accumulation.note_exchange()
         self.rollback.note_exchange(grads)

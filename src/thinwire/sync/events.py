@@ -88,8 +88,22 @@ def _follow_forward_passes() -> None:
 @functools.cache
 def _follow_optimizers() -> None:
     def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        for listener in listeners(Listener.before_step):
+        told = listeners(Listener.before_step)
+        for listener in told:
             args, kwargs = listener.before_step(optimizer, (args, kwargs))
+
+        def run_and_tell(closure: Callable[..., Any], *given: Any, **named: Any) -> Any:
+            """A backward pass within the closure may have started a method that takes steps."""
+            loss = closure(*given, **named)
+            for newcomer in [each for each in listeners(Listener.before_step) if each not in told]:
+                told.append(newcomer)
+                newcomer.before_step(optimizer, ((optimizer,), {}))
+            return loss
+
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], functools.partial(run_and_tell, args[1])), kwargs
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": functools.partial(run_and_tell, closure)}
         return args, kwargs
 
     def after(optimizer: Optimizer, *_: object) -> None:

@@ -134,7 +134,7 @@ class ParamState:
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Of the parameter's shape, into the bucket's order. It is a view where that can be."""
-        if tensor.stride() != self.strides:
+        if tensor.stride() != self.strides and not _lies_as(tensor, self.strides):
             tensor = tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
         return tensor.detach().as_strided((self.numel,), (1,))
 
@@ -210,6 +210,12 @@ def as_float32(grad: Tensor) -> Iterator[Tensor]:
     yield out
     if out is not grad:
         grad.copy_(out)
+
+
+def _lies_as(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    """The stride of a dimension of size 1 means nothing, and a gradient's may be another."""
+    triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(size == 1 or own == wanted for size, own, wanted in triples)
 
 
 def _strides_in_bucket(tensor: Tensor) -> tuple[int, ...]:

@@ -146,6 +146,10 @@ def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
+def has_hooks_before_step(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
 def tensors_in(output: object) -> Iterable[Tensor]:
     """As DDP looks for them."""
     return getattr(torch.nn.parallel.distributed, "_find_tensors", lambda _: ())(output)

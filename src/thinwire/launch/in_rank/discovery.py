@@ -195,7 +195,7 @@ def _announce(name: str, wire: Wire, *, keep: str) -> None:
             "save with thinwire.Checkpoints, or within `with wire.synced():`.",
             "warning",
         )
-    # A quantiser's residual is one step's rounding error, and so is all that `auto` holds.
+    # A quantiser's residual is one step's rounding error, and lockstep's is like a momentum.
     holds_backlog = wire.traits.holds_backlog or wire.traits.keeps_weights_apart
     if os.environ.get(ATTEMPT_VARIABLE, "0") != "0" and holds_backlog and not wire.is_restored:
         say(

@@ -119,6 +119,8 @@ class Chooser(Listener):
         ]
         is_safe = highest(self._context, own).wait() == 0
         choice = [DENSE, *itertools.compress(CANDIDATES, is_safe.tolist())][-1]
+        if choice is LOCKSTEP:  # A GradScaler may skip every step until the first review.
+            self.suitability.expect(guess)
         reason = f"at {link}, a dense exchange would take {in_ms(dense)}."
         return None if choice is DENSE else (choice, reason)
 

@@ -149,7 +149,7 @@ class AutoStrategy(Strategy):
             if param in owed:
                 param.keep(Key.BACKLOG)
                 param.flat(Key.BACKLOG).add_(owed.pop(param))
-            if candidate is LOCKSTEP and Key.BACKLOG in param.state:  # It clears that by itself.
+            if candidate is LOCKSTEP and Key.BACKLOG in param.state:  # Only SGD's keeps it.
                 param.state[Key.RESIDUAL] = param.state.pop(Key.BACKLOG)
         self._backlog_steps = _STEPS_TO_CLEAR
         self._install(candidate, self._build(candidate))

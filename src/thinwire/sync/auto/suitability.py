@@ -40,6 +40,10 @@ class Suitability:
             if not exchanges_weights(optimizer):  # That wraps another, which steps too.
                 self._families.add(candidates.family_of(optimizer))
 
+    def expect(self, guess: "Suitability") -> None:
+        """Take it that optimizers which have yet to step will do so."""
+        self._held, self.content = self._held | guess._held, guess.content
+
     def reason_to_stop(self, candidate: Candidate) -> str | None:
         doubtful = [f for f in self._families if candidate not in candidates.for_families({f})]
         is_safe = candidate is DENSE or candidate in candidates.for_families(self._families)

@@ -1,4 +1,4 @@
-"""Keep backward passes away from DDP's reducer, for methods that never send a gradient.
+"""Keep backward passes away from DDP's reducer, for methods that read gradients where they are.
 
 It would copy each one into a bucket and back, which takes as long as `thin`'s kernels.
 """
@@ -36,11 +36,12 @@ class Bypass:
     def _before_forward(self, ddp: DistributedDataParallel, _: object) -> None:
         engine = self._engine
         if torch.is_grad_enabled():
-            self._is_due = False
             # A machine's ranks average their gradients, and need the buckets for that.
             if engine.strategy.traits.skips_buckets and not engine.context.channel.pools_ranks:
                 self._is_diverted = ddp.require_backward_grad_sync
                 ddp.require_backward_grad_sync = False
+            else:
+                self._is_due = False
 
     @torch_internals.uncompiled
     def _after_forward(self, ddp: DistributedDataParallel, _: object, output: object) -> None:

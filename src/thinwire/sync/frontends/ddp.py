@@ -106,6 +106,9 @@ class DdpFrontend(Frontend):
 
     def _offer_bypass(self) -> None:
         """Its hooks are added only once a method can use them."""
-        is_wanted = self._engine.strategy.traits.skips_buckets and self.params
-        if is_wanted and not self._bypass and not self.ddp.static_graph:
+        strategy, ddp = self._engine.strategy, self.ddp
+        is_wanted = strategy.traits.skips_buckets and self.params
+        # DDP would count a parameter as used in the first pass after `auto` came back to it.
+        is_possible = not ddp.static_graph and not (strategy.chosen and ddp.find_unused_parameters)
+        if is_wanted and is_possible and not self._bypass:
             self._bypass = Bypass(self.ddp, self._engine)

@@ -42,9 +42,9 @@ class _ByName(Strategy):
         self._require_known_optimizer()
         if objection := self.rules[0].objection():
             self._warn(
-                f"{objection}. Under lockstep each rank sees only its own gradient, so this may "
-                "not do what it did, and weights that differ are replaced by rank 0's. "
-                "To exchange gradients, use int4."
+                f"{objection}, which may not do what it did. Under lockstep each rank sees only "
+                "its own gradient, steps arrive a little late, and weights that differ are "
+                "replaced by rank 0's. To exchange gradients, use int4."
             )
         super().begin(step)
 

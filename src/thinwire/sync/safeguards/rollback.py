@@ -85,6 +85,9 @@ class Rollback(Listener):
         self._passes.note_step(held)
         self._release(held & self._delivered)
 
+    def free_spares(self) -> None:
+        self._spares = {}
+
     def resume(self, state: Mapping[str, Any]) -> None:
         self._snapshots, self._spares, self._delivered = {}, {}, []
         self._discards = bool(state.get("discards_passes"))

@@ -32,7 +32,7 @@ def keep_for(param: ParamState) -> None:
 def set_entrywise(param: ParamState, squares: Tensor) -> None:
     """From an optimizer's mean squares, which are of the ranks' mean gradient."""
     matrix = param.flatten(squares).view(matrix_shape(param))
-    means = torch.cat([matrix.mean(dim=0), matrix.mean(dim=1)])
+    means = torch.cat([_mean(matrix, 0), _mean(matrix, 1)])
     for key in _SQUARES:
         param.state[key].copy_(means / _agreement(param.state[Key.AGREEMENT]))
 
@@ -41,7 +41,12 @@ def entrywise(param: ParamState, state: State) -> Tensor:
     """The way back, which is the same on every rank."""
     columns, rows = state[Key.SHARED_SQUARES].split(matrix_shape(param)[::-1])
     rows = rows * _agreement(state[Key.AGREEMENT])
-    return param.shaped(torch.outer(rows, columns / (columns.mean() + _TINY)).flatten())
+    return param.shaped(torch.outer(rows, columns / (_mean(columns, 0) + _TINY)).flatten())
+
+
+def _mean(values: Tensor, dim: int) -> Tensor:
+    """Unlike processors sum in their own orders, which must not show in shared state."""
+    return values.mean(dim, dtype=torch.float64).float()
 
 
 def _agreement(sums: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ An optimizer holds none while its steps are taken for it, which is what pays for
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-from weakref import ReferenceType, WeakSet, ref
+from weakref import ReferenceType, WeakKeyDictionary, ref
 
 import torch
 from torch.optim import Optimizer
@@ -18,45 +18,61 @@ from thinwire.sync.updates.lockstep import moments, optimizers
 from thinwire.sync.updates.lockstep.optimizers import Coefficients, State
 
 
+class _Placeholder(dict[str, Any]):
+    """An optimizer's entry for a parameter. It is empty, yet a lookup or a copy finds the state."""
+
+    make: Callable[[], State | None] = staticmethod(lambda: None)
+
+    def __missing__(self, key: str) -> Any:
+        return (self.make() or {})[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.make() or {},)
+
+
 class OptimizerState:
     def __init__(self, context: Context) -> None:
         self._states = {param: param.state for param in context.params}
         """A method that replaces this one gives the parameters other dicts."""
         self._owners: dict[ParamState, ReferenceType[Optimizer]] = {}
-        self._hooked: WeakSet[Optimizer] = WeakSet()
+        self._ever_owned: WeakKeyDictionary[Optimizer, set[ParamState]] = WeakKeyDictionary()
         self.latest: dict[ParamState, Coefficients] = {}
         """Of each parameter whose last step was taken here."""
+        self.take_turns = False
+        """Whether a parameter has gone back to an optimizer that it had left."""
 
     def begin_step(
         self, optimizer: Optimizer, groups: Mapping[ParamState, Group]
     ) -> list[ParamState]:
         """Count a step for each. Return those that start over from the optimizer's own state."""
-        if optimizer not in self._hooked:
-            self._hooked.add(optimizer)
-            optimizer.register_state_dict_post_hook(WeakHook(self._fill_in), prepend=True)
-        coefficients = functools.cache(
-            lambda number, steps: optimizers.coefficients(optimizer, by_id[number], steps)
-        )
-        by_id, restarted = {id(group): group for group in groups.values()}, []
+        if optimizer not in self._ever_owned:
+            self._ever_owned[optimizer] = set()
+            optimizer.register_state_dict_post_hook(_fill_in, prepend=True)
+        restarted, known = [], dict[tuple[int, int], Coefficients]()
         for param, group in groups.items():
             if param in self._owners and self._owners[param]() is not optimizer:
-                self.give_back(param)
+                self.take_turns |= param in self._ever_owned[optimizer]
+                self.let_go(param)
                 param.state[Key.RESIDUAL].zero_()
-            steps = self.latest[param].steps if param in self.latest else 0
-            if coefficients(id(group), steps + 1).content != "gradients":
-                earlier, steps = steps, self._take_up(optimizer, param, group, steps)
-                restarted += [param] * (steps != earlier)
-            restarted += [param] * (param not in self.latest)
-            self._owners[param] = ref(optimizer)
-            self.latest[param] = coefficients(id(group), steps + 1)
+            steps = earlier = self.latest[param].steps if param in self.latest else 0
+            if optimizers.is_taken_over(optimizer):
+                steps = self._take_up(optimizer, param, group, earlier)
+            if steps != earlier or not steps:
+                restarted.append(param)
+            if (key := (id(group), steps)) not in known:
+                known[key] = optimizers.coefficients(optimizer, group, steps + 1)
+            self._owners[param], self.latest[param] = ref(optimizer), known[key]
+        self._ever_owned[optimizer].update(groups)
         return restarted
 
-    def give_back(self, param: ParamState) -> None:
-        """Leave the parameter's optimizer able to go on by itself."""
-        optimizer = self._owners.pop(param)() if param in self._owners else None
-        if optimizer and self._holds_moments(param) and not optimizer.state.get(param.tensor):
-            for group in groups_in(optimizer, [param]).values():
-                optimizer.state[param.tensor] = self._made(optimizer, param, group)
+    def give_back(self) -> None:
+        """Leave the optimizers able to go on by themselves."""
+        for param in list(self._owners):
+            self._give_back(param)
+
+    def let_go(self, param: ParamState) -> None:
+        if param in self._owners:
+            self._give_back(param)
         self.latest.pop(param, None)
 
     def progress(self) -> dict[str, list[Any]]:
@@ -67,31 +83,40 @@ class OptimizerState:
         self.latest |= {p: Coefficients(*saved[p.name]) for p in self._states if p.name in saved}
         self._owners = {p: owner for p, owner in self._owners.items() if p in self.latest}
 
-    def _holds_moments(self, param: ParamState) -> bool:
-        return self.latest[param].content != "gradients"
+    def _give_back(self, param: ParamState) -> None:
+        optimizer = self._owners[param]()
+        if optimizer and isinstance(optimizer.state.get(param.tensor), _Placeholder):
+            optimizer.state[param.tensor] = self._made(param) or {}
+        del self._owners[param]
 
     def _take_up(self, optimizer: Optimizer, param: ParamState, group: Group, steps: int) -> int:
         """Return the steps so far. A state that was made from ours, and is as old, is dropped."""
-        # An empty entry stays, since torch's own checkpoints step an optimizer that has none.
-        state, optimizer.state[param.tensor] = optimizer.state[param.tensor], {}
-        stored = int(state["step"]) if state else steps
+        state = optimizer.state[param.tensor]
+        if isinstance(state, _Placeholder) and not state:
+            return steps
+        # Unless only the wire has been restored, an empty entry means that the script starts over.
+        stored = int(state["step"]) if state else steps * (param not in self._owners)
         if not stored:
             param.state[Key.RESIDUAL].zero_()
         elif stored != steps:
             squares, owed = optimizers.read_state(optimizer, group, state)
             moments.set_entrywise(param, squares)
             param.state[Key.RESIDUAL].copy_(owed)
+        optimizer.state[param.tensor] = placeholder = _Placeholder()
+        placeholder.make = functools.partial(WeakHook(self._made), param)
         return stored
 
-    def _fill_in(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        params = (param for param, owner in self._owners.items() if owner() is optimizer)
-        owned = {param.tensor: param for param in params if self._holds_moments(param)}
-        for group, numbered in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            for tensor, number in zip(group["params"], numbered["params"], strict=True):
-                if tensor in owned and not saved["state"].get(number):
-                    saved["state"][number] = self._made(optimizer, owned[tensor], group)
-
     @torch.no_grad()
-    def _made(self, optimizer: Optimizer, param: ParamState, group: Group) -> State:
+    def _made(self, param: ParamState) -> State | None:
+        if not (optimizer := param in self._owners and self._owners[param]()):
+            return None
         squares, steps = moments.entrywise(param, self._states[param]), self.latest[param].steps
-        return optimizers.make_state(optimizer, group, param.tensor, steps, squares)
+        group = groups_in(optimizer, [param]).get(param)
+        return group and optimizers.make_state(optimizer, group, param.tensor, steps, squares)
+
+
+def _fill_in(_: Optimizer, saved: dict[str, Any]) -> None:
+    """On the CPU, since a device may have no room for both moments beside the residual."""
+    for number, state in saved["state"].items():
+        if isinstance(state, _Placeholder) and not state:
+            saved["state"][number] = {key: each.cpu() for key, each in (state.make() or {}).items()}

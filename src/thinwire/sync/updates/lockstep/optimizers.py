@@ -9,18 +9,20 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer, RMSprop
 
 from thinwire.sync.context import Group
+from thinwire.sync.torch_internals import has_hooks_before_step
 
 State = dict[str, Any]
 """An optimizer's, for one parameter."""
 
-Content = Literal["steps", "urgent steps", "gradients"]
+Content = Literal["steps", "urgent steps", "gradients", "smoothed gradients"]
 """What is sent. With too little momentum to hide a delay in, steps are urgent.
 
 SGD's momentum would swing out of control on the same delay, so it gets gradients, and steps itself.
+A heavy momentum smooths out the noise of a coarser code.
 """
 
 _SQUARES: dict[type[Optimizer], str] = {Adam: "exp_avg_sq", RMSprop: "square_avg", Adagrad: "sum"}
-_LITTLE_MOMENTUM = 0.8
+_LITTLE_MOMENTUM, _HEAVY_MOMENTUM = 0.8, 0.98
 _LEAST_EPS = 1e-30
 
 
@@ -41,10 +43,19 @@ class Coefficients(NamedTuple):
     scale: float = 1.0
     """The square of the step's divisor, over that mean."""
 
+    @property
+    def is_taken_over(self) -> bool:
+        return self.content.endswith("steps")
+
 
 def _kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
     step = inspect.unwrap(type(optimizer).step)
     return next((kind for kind in (*_SQUARES, SGD) if inspect.unwrap(kind.step) is step), None)
+
+
+def is_taken_over(optimizer: Optimizer) -> bool:
+    """If not, it gets a gradient, and steps itself."""
+    return _kind_of(optimizer) is not SGD
 
 
 def unsupported(optimizer: Optimizer) -> str | None:
@@ -53,18 +64,26 @@ def unsupported(optimizer: Optimizer) -> str | None:
     for option in ("amsgrad", "centered", "differentiable"):
         if any(group.get(option) for group in getattr(optimizer, "param_groups", ())):
             return f"{name}({option}=True)"
+    params = (
+        param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]
+    )
+    if any(param.dtype == torch.float64 for param in params):
+        return f"{name} in float64"
+    if has_hooks_before_step(optimizer):  # They would run too late.
+        return f"{name} with a step pre-hook"
     return None if _kind_of(optimizer) else name
 
 
 def content_for(optimizer: Optimizer, group: Group) -> Content:
-    if _kind_of(optimizer) is SGD:
-        return "gradients"
+    if not is_taken_over(optimizer):
+        return "smoothed gradients" if group["momentum"] >= _HEAVY_MOMENTUM else "gradients"
     momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0)
     return "urgent steps" if momentum < _LITTLE_MOMENTUM else "steps"
 
 
 def coefficients(optimizer: Optimizer, group: Group, steps: int) -> Coefficients:
-    if (content := content_for(optimizer, group)) == "gradients":
+    content = content_for(optimizer, group)
+    if not is_taken_over(optimizer):
         return Coefficients(content, steps)
     kind, rate, decay = _kind_of(optimizer), float(group["lr"]), float(group["weight_decay"])
     is_decoupled = group.get("decoupled_weight_decay", False)

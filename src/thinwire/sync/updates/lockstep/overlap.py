@@ -9,7 +9,7 @@ from thinwire.comm.pipeline import Pipeline, Stages
 from thinwire.sync.context import Context
 from thinwire.sync.optimizers import WeakHook
 from thinwire.sync.params import ParamState, in_batches, plain_arithmetic
-from thinwire.sync.torch_internals import uncompiled
+from thinwire.sync.torch_internals import after_backward, uncompiled
 
 Batch = tuple[ParamState, ...]
 
@@ -30,18 +30,19 @@ class Overlap:
         self.last: Batch = ()
 
     def begin(self, batches: Iterable[Batch]) -> None:
-        self._waiting, self._ready, self._earlier = deque(batches), set(), Pipeline()
+        self._waiting, self._earlier = deque(batches), Pipeline()
         self.last = self._waiting.pop() if self._waiting else ()
         if self._waiting and not self._is_hooked:
-            self._is_hooked = True  # Only now, so that a front end's hooks begin each pass.
+            self._is_hooked = True
             for tensor in filter(lambda tensor: tensor.requires_grad, self._params):
                 handle = tensor.register_post_accumulate_grad_hook(WeakHook(self._note))
                 self._context.cleanup.callback(handle.remove)
 
     def launch_all_but_last(self) -> None:
         while self._waiting:
-            self._earlier.advance(self._send(self._waiting.popleft()))
+            self._earlier.start(self._send(self._waiting.popleft()))
         self._earlier.wait_for_stages()
+        self._ready.clear()
 
     def launch_last(self) -> None:
         if self.last:
@@ -61,6 +62,8 @@ class Overlap:
 
     @uncompiled
     def _note(self, tensor: Tensor) -> None:
+        if not self._ready:  # Through DDP's buckets, `begin` comes after the first gradients.
+            after_backward(self._ready.clear)
         self._ready.add(self._params[tensor])
         while self._waiting and self._ready.issuperset(self._waiting[0]):
             with plain_arithmetic(tensor.device):

@@ -35,10 +35,10 @@ class Code(NamedTuple):
 _GENEROUS = Code(Sampling(ways=3, choices=3))
 """About a bit an entry, which holds a step back by less than one."""
 
-_FOR_GRADIENTS: dict[Collective, Code] = {
-    "all-gather": Code(Sampling(ways=7, choices=7), boost=3.0),
-    "all-to-all": Code(Sampling(ways=3, choices=3), boost=2.5),
-}
+_FOR_GRADIENTS = Code(Sampling(ways=7, choices=7), boost=3.0)
+_FOR_HEAVY_MOMENTUM = Code(Sampling(ways=19, choices=15), boost=6.0)
+_GENEROUS_FOR_GRADIENTS = _GENEROUS._replace(boost=2.5)
+"""Two stages of a coarser code hold a gradient back for longer than SGD can bear."""
 
 _BOOST = 3.0
 _TIMELY_WAYS = 32
@@ -72,9 +72,11 @@ class Plan:
 
     def code(self, param: ParamState, content: Content) -> Code:
         is_small = param.numel <= self._largest_small or 1 in matrix_shape(param)
-        if content == "gradients":
-            return _FOR_GRADIENTS["all-to-all" if is_small else self.collective]
-        return self._code if content == "steps" and not is_small else _GENEROUS
+        if content.endswith("steps"):
+            return self._code if content == "steps" and not is_small else _GENEROUS
+        if is_small or self.collective == "all-to-all":
+            return _GENEROUS_FOR_GRADIENTS
+        return _FOR_GRADIENTS if content == "gradients" else _FOR_HEAVY_MOMENTUM
 
     def shares_moments(self, steps: int) -> bool:
         return steps % self._period == 0 or steps in _EARLY_SHARINGS
@@ -94,7 +96,7 @@ class Plan:
         payload = sum(self.code(param, content).size(param.numel) for param in self._params)
         steps = traffic_of(self.collective, payload, self._ranks, messages)
         moments = traffic_of("all-reduce", self._statistics, self._ranks, messages)
-        period = math.inf if content == "gradients" else self._period
+        period = math.inf if content.endswith("gradients") else self._period
         norms = traffic_of("all-reduce", summary.size(len(self._params)), self._ranks)
         return Traffic(
             steps.payload + moments.payload / period + norms.payload,

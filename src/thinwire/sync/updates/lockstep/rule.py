@@ -10,8 +10,8 @@ did before. The residual gains the real gradient at the step, so a wrong guess i
 """
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -32,15 +32,16 @@ from thinwire.sync.strategy import Step, Traits, UpdateRule
 from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.lockstep import moments, optimizers
 from thinwire.sync.updates.lockstep.exchange import Parts
-from thinwire.sync.updates.lockstep.local_gradients import LocalGradients
 from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
 from thinwire.sync.updates.lockstep.optimizer_state import OptimizerState
 from thinwire.sync.updates.lockstep.overlap import Batch, Overlap
 from thinwire.sync.updates.lockstep.plan import Plan
+from thinwire.sync.updates.lockstep.scaled_gradients import ScaledGradients
+from thinwire.sync.updates.lockstep.script_checks import ScriptChecks
 from thinwire.sync.updates.lockstep.stepper import Stepper
 
-_REGULAR_PASSES = 3
-"""Each followed by a step. By then all ranks have heard whether the script edits its gradients."""
+if TYPE_CHECKING:
+    from thinwire.sync.wire import Wire
 
 
 class LockstepRule(UpdateRule):
@@ -56,47 +57,49 @@ class LockstepRule(UpdateRule):
         for param in context.params:
             param.keep(Key.RESIDUAL)
             moments.keep_for(param)
-        self._gradients, self._optimizers = LocalGradients(context), OptimizerState(context)
+        self._checks = ScriptChecks(context.params, context.device)
+        self._gradients = ScaledGradients(context, self._checks)
+        self._optimizers = OptimizerState(context)
         self._overlap, self._hidden = Overlap(context, self._send_early), HiddenGradients()
         self._plain = CodecReducer(context, Blocks(8), feedback=NoFeedback())
         """For the gradients of other optimizers."""
         self._stepper = Stepper(context, self._plan, self._optimizers.latest)
-        self._step, self._regular_passes, self._has_drifted = Step(), 0, False
+        self._step, self._has_drifted = Step(), False
         self._measured: dict[Batch, Measures] = {}
         self._sent_early: Parts = {}
-        self._synced: set[ParamState] = set()
-        """Those whose gradients are from a pass that all ranks took together."""
+        self._is_active = False
+        """From its first backward pass until it is retired."""
         self._local: set[ParamState] = set()
-        """Those of them that have not been averaged."""
+        """Those whose gradients have not been averaged."""
         self._unstepped: set[ParamState] = set()
-        context.cleanup.callback(self._give_back)
+        context.cleanup.callback(self._optimizers.give_back)
 
     def traffic(self) -> Traffic:
         contents = [each.content for each in self._optimizers.latest.values()]
         return self._plan.traffic(*contents[:1])
 
     def objection(self) -> str | None:
-        if self._has_drifted or self._gradients.weights_differ:
+        self._checks.read_alarms()
+        if self._has_drifted or self._checks.weights_differ:
             return "the script's own changes have made the ranks' weights differ"
-        if self._gradients.are_edited:
+        if self._checks.edits_gradients:
             return "the script does more to its gradients than scale or clip them by their norm"
+        if self._optimizers.take_turns:
+            return "several optimizers take turns on the same parameters"
         return None
 
     def look_back(self) -> None:
-        if self._synced:
-            self._synced = set()
-            self._gradients.unscale()
+        self._gradients.unscale()
 
     def begin(self, step: Step) -> None:
         self._overlap.wait_for_last()
-        if self._gradients.weights_differ:
+        self._checks.read_alarms()
+        if self._checks.weights_differ:
             self._has_drifted = True
             self._equalise()
-        self._regular_passes = self._regular_passes_after_this()
         self._step, self._measured, self._sent_early = step, {}, {}
-        is_regular = self._regular_passes > _REGULAR_PASSES and not self._gradients.are_edited
         # A machine's ranks average their gradients first.
-        is_early = is_regular and not self.context.channel.pools_ranks
+        is_early = self._checks.is_regular and not self.context.channel.pools_ranks
         known = self._optimizers.latest if is_early else {}
         batches = self._plan.batches(param for param in self.context.params[::-1] if param in known)
         self._overlap.begin(batches)
@@ -125,7 +128,8 @@ class LockstepRule(UpdateRule):
                     grads[param] = param.tensor.new_zeros(param.numel)
                     param.tensor.grad = param.shaped(grads[param])
         self._gradients.scale({param: grad for param, grad in grads.items() if param in local})
-        self._synced, self._local, self._unstepped = set(grads), local, set(local)
+        self._is_active, self._local, self._unstepped = True, local, set(local)
+        self._checks.has_skipped = bool(local)
         yield from self._average({p: grads[p] for p in self.context.params if p not in local}, step)
 
     def before_step(self, optimizer: Optimizer, arguments: Arguments) -> Arguments:
@@ -136,11 +140,14 @@ class LockstepRule(UpdateRule):
             return arguments
         arguments = run_closure(*arguments)
         self._hidden.forget()
+        if not self._is_active:
+            return arguments
         # A GradScaler leaves it to a fused optimizer to skip a step, and to unscale.
         if getattr(optimizer, "found_inf", False):
+            self._hide(groups if optimizers.is_taken_over(optimizer) else ())
             return arguments
         self._unstepped -= groups.keys()
-        due = {p: g for p, g in groups.items() if p in self._synced and p.tensor.grad is not None}
+        due = {param: group for param, group in groups.items() if param.tensor.grad is not None}
         grad_scale = getattr(optimizer, "grad_scale", None)
         pipeline = Pipeline()
         with plain_arithmetic(self.context.device):
@@ -155,20 +162,26 @@ class LockstepRule(UpdateRule):
                     self._sent_early.pop(param, None)
                 pipeline.advance(self._take_step(batch, 1.0 if grad_scale is None else grad_scale))
             pipeline.drain()
-            self._gradients.note_weights()
-        stepped = [p.tensor for p in due if self._optimizers.latest[p].content != "gradients"]
-        torch.autograd.graph.increment_version(stepped)
-        for tensor in stepped:
-            self._hidden.hide(tensor)
+        if optimizers.is_taken_over(optimizer):
+            torch.autograd.graph.increment_version(param.tensor for param in due)
+            self._hide(due)
         return arguments
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._hidden.restore()
+        if self._is_active and groups_in(optimizer, self.context.params):
+            self._checks.note_step(self._unstepped)
+
+    def after_attach(self, wire: "Wire") -> None:
+        """The script may keep the old wrapper of a model that it has wrapped again."""
+        theirs = {param.tensor for param in wire.params}
+        if self._is_active and any(param.tensor in theirs for param in self.context.params):
+            self.retire()
 
     def convert_owed(self, owed: dict[ParamState, Tensor]) -> None:
         for param in self.context.params:
             owed[param], latest = param.flat(Key.RESIDUAL), self._optimizers.latest.get(param)
-            if latest and latest.content != "gradients":
+            if latest and latest.is_taken_over:
                 squares = param.flatten(moments.entrywise(param, param.state)).mul_(latest.scale)
                 owed[param].mul_(squares.sqrt_()).mul_(latest.sign)
 
@@ -176,23 +189,23 @@ class LockstepRule(UpdateRule):
         self._overlap.wait_for_last()
         if self._has_drifted:
             self._equalise()
-        self._give_back()
+        self._optimizers.give_back()
+        self._is_active = False
 
     def progress(self) -> dict[str, Any]:
-        return self._gradients.progress() | {
-            "coefficients": self._optimizers.progress(),
-            "regular_passes": self._regular_passes_after_this() - 1,
-        }
+        coefficients = {"coefficients": self._optimizers.progress()}
+        return self._gradients.progress() | self._checks.progress() | coefficients
 
     def resume(self, progress: Mapping[str, Any]) -> None:
-        self._gradients.resume(progress)
-        self._optimizers.resume(progress["coefficients"])
-        self._regular_passes, self._unstepped = progress["regular_passes"], set()
         self._overlap.wait_for_last()
         self._sent_early = {}
+        self._gradients.resume(progress)
+        self._checks.resume(progress)
+        self._optimizers.resume(progress["coefficients"])
 
-    def _regular_passes_after_this(self) -> int:
-        return 1 if self._unstepped else min(self._regular_passes, _REGULAR_PASSES) + 1
+    def _hide(self, params: Iterable[ParamState]) -> None:
+        for param in params:
+            self._hidden.hide(param.tensor)
 
     def _to_keep_local(self) -> set[ParamState]:
         """Until a parameter has had a step here, go by the newest optimizer that holds it.
@@ -215,14 +228,14 @@ class LockstepRule(UpdateRule):
 
     def _leave_to_optimizer(self, params: list[ParamState]) -> None:
         """Another kind has taken them over since the backward pass."""
-        if params := [param for param in params if param in self._local & self._synced]:
+        if params := [param for param in params if param in self._local]:
             self._gradients.unscale()
             grads = {param: _gradient(param) for param in params if param.tensor.grad is not None}
             with plain_arithmetic(self.context.device):
                 Pipeline.finish(self._average(grads, self._step))
             for param in params:
-                self._optimizers.give_back(param)
-            self._local -= set(params)
+                self._optimizers.let_go(param)
+            self._local, self._unstepped = self._local - {*params}, self._unstepped - {*params}
 
     def _measure(self, grads: Tensors) -> Measures:
         return measure(grads, self._step.index, self.context.kernels)
@@ -251,11 +264,7 @@ class LockstepRule(UpdateRule):
     def _equalise(self) -> None:
         weights = [param.tensor.data for param in self.context.params]
         self.context.channel.bytes_sent += equalise(weights, self.context.channel.members.group)
-        self._gradients.note_weights()
-
-    def _give_back(self) -> None:
-        for param in self.context.params:
-            self._optimizers.give_back(param)
+        self._checks.note_step(self._unstepped)
 
 
 def _gradient(param: ParamState) -> Tensor:

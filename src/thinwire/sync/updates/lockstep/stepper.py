@@ -49,7 +49,7 @@ class Stepper:
         plain = {
             param: self._as_it_is(param, grad, gain)
             for (param, grad), gain in zip(grads.items(), gains, strict=True)
-            if self._latest[param].content == "gradients"
+            if not self._latest[param].is_taken_over
         }
         if len(plain) == len(grads):
             return plain
@@ -104,7 +104,7 @@ class Stepper:
                 latest = self._latest[param]
                 target, kept = param.tensor, latest.kept
                 weight = weight_for(latest.rate * self._code(param).gain)
-                if latest.content == "gradients":
+                if not latest.is_taken_over:
                     assert param.tensor.grad is not None
                     target, kept, weight = param.tensor.grad, 0.0, weight_for(-grad_scale)
                 with hold(editing(param, kernels.FLOATS, target)) as flat:

@@ -9,9 +9,9 @@ from torch import Tensor
 from thinwire.comm.channel import Channel
 from thinwire.comm.pipeline import Pipeline, Until
 from thinwire.kernels.layout import SKETCH
+from thinwire.sync.updates.lockstep.script_checks import FLAGS
 
 _SHORT_SKETCH = 8
-_CHECK_BITS = 8
 _LEAST_AGREEMENT = 0.25
 """As a share of what noise alone would give. It bounds a step that a poor sketch would lengthen."""
 
@@ -26,9 +26,7 @@ class Own(NamedTuple):
     square: Tensor
     """Of their norm."""
     is_present: Tensor
-    was_edited: Tensor
-    checksum: Tensor
-    """Of the weights."""
+    flags: Tensor
 
 
 class Summary(NamedTuple):
@@ -40,20 +38,19 @@ class Summary(NamedTuple):
     """For each parameter, the mean gradient's square over a rank's."""
     is_present: Tensor
     """For each parameter, whether any rank has a gradient."""
-    alarms: Tensor
-    """Whether any rank's gradients were edited, and whether ranks' weights differ."""
+    flags: Tensor
+    """Whether any rank has set each."""
 
 
 def size(params: int) -> int:
-    return 2 * (SKETCH + 3 + 2 * _CHECK_BITS + (_SHORT_SKETCH + 2) * params)
+    return 2 * (SKETCH + 2 + FLAGS + (_SHORT_SKETCH + 2) * params)
 
 
 def summarise(own: Own, channel: Channel) -> Generator[Until, None, Summary]:
     whole = own.sketches.sum(dim=0)
     short = (own.sketches + own.penalties).view(len(own.sketches), -1, _SHORT_SKETCH).sum(dim=1)
-    bits = own.checksum >> torch.arange(_CHECK_BITS, device=whole.device) & 1
     sent = [whole, whole.square().sum(), own.square, short, short.square().sum(dim=1)]
-    sent += [own.is_present, own.was_edited, bits, 1 - bits]
+    sent += [own.is_present, own.flags]
     means = torch.cat([each.flatten().bfloat16() for each in sent])
     averaging = Pipeline()
     averaging.advance(channel.average(means))
@@ -61,7 +58,7 @@ def summarise(own: Own, channel: Channel) -> Generator[Until, None, Summary]:
     averaging.drain()
     # In float64 these sums are all but exact, so unlike processors come to the same result.
     parts = means.double().split([each.numel() for each in sent])
-    whole, whole_square, square, short, short_squares, is_present, edited, ones, zeros = parts
+    whole, whole_square, square, short, short_squares, is_present, flags = parts
     # The sketches give only a ratio, in which most of their error cancels.
     share = torch.where(whole_square == 0, 1, whole.square().sum() / whole_square)
     agreement = short.view(-1, _SHORT_SKETCH).square().sum(dim=1) / short_squares
@@ -69,5 +66,5 @@ def summarise(own: Own, channel: Channel) -> Generator[Until, None, Summary]:
         norm=(square * share).sqrt()[0],
         agreement=agreement.float().clamp(_LEAST_AGREEMENT / channel.size, 1),
         is_present=is_present > 0,
-        alarms=torch.stack([edited[0] > 0, (ones * zeros).sum() > 0]),
+        flags=flags > 0,
     )

@@ -1,7 +1,7 @@
 """What the script finds in `.grad`: this rank's own gradient, scaled to the norm of the mean.
 
-So `clip_grad_norm_`, or any other measure of that norm, gives every rank the figure that DDP would.
-One rank's overflow shows on all. The scale is taken out again before the gradient is used.
+So `clip_grad_norm_` of the whole model gives all ranks one figure, up to rounding, which is near
+DDP's. One rank's overflow shows on all. The scale is taken out again before the gradient is used.
 """
 
 from collections.abc import Collection, Generator, Mapping, Sequence
@@ -11,47 +11,33 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.pipeline import Until
-from thinwire.comm.timing import HostCopy
 from thinwire.kernels import Factor, layout
 from thinwire.sync.context import Context
 from thinwire.sync.params import Key, ParamState, Tensors
-from thinwire.sync.safeguards.fingerprints import sample
 from thinwire.sync.strategy import Step
 from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
+from thinwire.sync.updates.lockstep.script_checks import ScriptChecks
 from thinwire.sync.updates.lockstep.summary import Own, Summary, summarise
 
 _ROUNDING = 1e-3
 _SPIKE = 2.0
-_CHECKSUM_PRIME = 251
 
 
-class LocalGradients:
-    def __init__(self, context: Context) -> None:
-        self._context, device = context, context.device
+class ScaledGradients:
+    def __init__(self, context: Context, checks: ScriptChecks) -> None:
+        self._context, self._checks, device = context, checks, context.device
         for param in context.params:
             param.state[Key.EDITS] = torch.zeros(2, dtype=torch.float32, device=device)
         self._one = torch.ones((), dtype=torch.float32, device=device)
-        self._scale = self._unscale = self._one
+        self._scale = self._unscale = self._filler = self._one
         self._loss_scale: Factor = 1.0
         self._scaled: set[ParamState] = set()
         self._sketches: dict[ParamState, Tensor] = {}
         self._agreement: dict[ParamState, Tensor] = {}
-        self._norm = torch.zeros((), dtype=torch.float64, device=device)
-        self._checksum = torch.zeros((), dtype=torch.int64, device=device)
-        self._alarms = HostCopy(torch.zeros(2, dtype=torch.bool, device="cpu"))
-        self._were_edited = False
+        self._norm = self._stepped_norm = torch.zeros((), dtype=torch.float64, device=device)
         self.trust = self._one
         """The share to apply of what was sent early. It falls on a spike, which may be clipped."""
-
-    @property
-    def are_edited(self) -> bool:
-        """Whether the script has ever done more to them than scale each. All ranks agree."""
-        return self._were_edited or bool(self._alarms.wait()[0])
-
-    @property
-    def weights_differ(self) -> bool:
-        return bool(self._alarms.wait()[1])
 
     def summarise(
         self,
@@ -82,25 +68,29 @@ class LocalGradients:
             penalties,
             square * weight**2,
             on_device([param in present for param in params], device),
-            torch.stack([param.state[Key.EDITS] for param in params])[:, 1].sum(),
-            self._checksum,
+            self._checks.own_flags(),
         )
         summary = yield from summarise(own, self._context.channel)
-        self._were_edited = self.are_edited
-        self._alarms, self._loss_scale = HostCopy(summary.alarms), step.loss_scale
+        self._checks.hear(summary.flags)
+        self._loss_scale = step.loss_scale
         self._agreement = dict(zip(params, summary.agreement, strict=True))
-        trust = (_SPIKE * self._norm / summary.norm).nan_to_num(0).clamp(max=1)
+        trust = (_SPIKE * self._stepped_norm / summary.norm).nan_to_num(0).clamp(max=1)
         self.trust = trust.bfloat16().float()  # The weights' bits must not depend on its last.
-        self._norm = torch.where(summary.norm.isfinite(), summary.norm, self._norm)
+        self._norm = summary.norm.nan_to_num(0, 0)
         # A term that the script adds would be unscaled too, so such a script gets no scale.
-        is_wanted = not self._were_edited and self._context.channel.size > 1
+        is_wanted = not self._checks.edits_gradients and self._context.channel.size > 1
         norm = summary.norm.float()
         self._scale = torch.where((square > 0) & is_wanted, norm / square.sqrt(), norm * 0 + 1)
+        self._filler = torch.where((square == 0) & is_wanted, norm * step.loss_scale, 0)
         return summary
 
     def scale(self, grads: Tensors) -> None:
         for_each("mul_", [*grads.values()], self._scale)
         self._unscale, self._scaled = (1 / self._scale).nan_to_num(1, 1), set(grads)
+        # Zeros cannot be scaled, so one entry stands for the norm, and a factor of 0 undoes that.
+        if used := [grad for param, grad in grads.items() if param.tensor.grad is not None]:
+            used[0][:1].add_(self._filler)
+            self._unscale = torch.where(self._filler > 0, 0, self._unscale)
 
     def unscale(self) -> None:
         """Before another pass adds to those that no step has used."""
@@ -127,19 +117,14 @@ class LocalGradients:
         is_edited = (now - factors[:, None] * earlier).norm(dim=1) > rounding * now.norm(dim=1)
         edits = torch.stack([factors * self._loss_scale / grad_scale, is_edited.double()], dim=1)
         for_each("copy_", [param.state[Key.EDITS] for param in params], edits.float().unbind())
+        self._stepped_norm = self._norm
         return undone / grad_scale
 
     def agreement(self, params: Sequence[ParamState]) -> Tensor:
         return torch.stack([self._agreement.get(param, self._one) for param in params])
 
-    def note_weights(self) -> None:
-        bits = sample(self._context.params).view(torch.int32)
-        self._checksum = bits.sum(dtype=torch.int64) % _CHECKSUM_PRIME
-
     def progress(self) -> dict[str, Any]:
-        return {"norm": float(self._norm), "are_edited": self.are_edited}
+        return {"norm": float(self._stepped_norm)}
 
     def resume(self, progress: Mapping[str, Any]) -> None:
-        self._norm = torch.full_like(self._norm, progress["norm"])
-        self._alarms = HostCopy(torch.zeros(2, dtype=torch.bool, device="cpu"))
-        self._were_edited, self._checksum = progress["are_edited"], self._checksum * 0
+        self._norm = self._stepped_norm = torch.full_like(self._norm, progress["norm"])

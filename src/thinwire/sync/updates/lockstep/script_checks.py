@@ -1,0 +1,91 @@
+"""What ranks learn together about the script. Each summary's alarms are read a pass later."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinwire.comm.timing import HostCopy
+from thinwire.errors import UsageError
+from thinwire.sync.params import Key, ParamState
+from thinwire.sync.safeguards.fingerprints import sample
+from thinwire.sync.updates.lockstep.measures import on_device
+
+_CHECK_BITS, _CHECKSUM_PRIME = 8, 251
+FLAGS = 3 + 2 * _CHECK_BITS
+
+_REGULAR_PASSES = 3
+"""Each followed by a step. By then all ranks have heard whether the script edits its gradients."""
+
+
+class _Alarms(NamedTuple):
+    edited: bool = False
+    skipped: bool = False
+    stepped: bool = False
+    weights_differ: bool = False
+
+
+class ScriptChecks:
+    def __init__(self, params: Sequence[ParamState], device: torch.device) -> None:
+        self._params, self._device = params, device
+        self._checksum = torch.zeros((), dtype=torch.int64, device=device)
+        self._heard: HostCopy | None = None
+        self._alarms, self._regular_passes = _Alarms(), 0
+        self.edits_gradients = False
+        """Whether the script has ever done more to them than scale each."""
+        self.has_skipped = False
+        """Whether the last pass is still without its step, on this rank."""
+
+    @property
+    def weights_differ(self) -> bool:
+        return self._alarms.weights_differ
+
+    @property
+    def is_regular(self) -> bool:
+        return self._regular_passes >= _REGULAR_PASSES and not self.edits_gradients
+
+    def own_flags(self) -> Tensor:
+        edited = torch.stack([param.state[Key.EDITS] for param in self._params])[:, 1]
+        bits = self._checksum >> torch.arange(_CHECK_BITS, device=self._device) & 1
+        pace = on_device([self.has_skipped, not self.has_skipped], self._device)
+        return torch.cat([edited.sum(dim=0, keepdim=True), pace, bits, 1 - bits])
+
+    def hear(self, is_set_anywhere: Tensor) -> None:
+        self._heard = HostCopy(is_set_anywhere)
+
+    def read_alarms(self) -> None:
+        """This waits for a GPU to finish the last summary."""
+        if not self._heard:
+            return
+        (edited, skipped, stepped, *bits), self._heard = self._heard.wait().tolist(), None
+        differ = any(map(all, zip(bits[:_CHECK_BITS], bits[_CHECK_BITS:], strict=True)))
+        self._alarms = _Alarms(edited, skipped, stepped, differ)
+        self.edits_gradients |= edited
+        self._regular_passes = 0 if skipped else min(self._regular_passes + 1, _REGULAR_PASSES)
+        if skipped and stepped:
+            raise UsageError(
+                "some ranks skipped an optimizer's step that others took. Under lockstep only the "
+                "norm of the whole gradient is the same on all ranks, so all-reduce whatever the "
+                "script decides by, or use int4"
+            )
+
+    def note_step(self, unstepped: Collection[ParamState]) -> None:
+        self.has_skipped = bool(unstepped)
+        self._checksum = sample(self._params).view(torch.int32).sum() % _CHECKSUM_PRIME
+
+    def progress(self) -> dict[str, Any]:
+        self.read_alarms()
+        return {
+            "edits_gradients": self.edits_gradients,
+            "regular_passes": self._regular_passes,
+            "has_skipped": self.has_skipped,
+        }
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        self._heard, self._alarms, self._checksum = None, _Alarms(), self._checksum * 0
+        self.edits_gradients, self.has_skipped = (
+            progress["edits_gradients"],
+            progress["has_skipped"],
+        )
+        self._regular_passes = progress["regular_passes"]
