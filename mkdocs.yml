@@ -51,6 +51,7 @@ nav:
       - start/terms.md
   - Guides:
       - guides/methods.md
+      - guides/lockstep.md
       - guides/compare.md
       - guides/dgc.md
       - guides/updates.md
@@ -88,6 +89,7 @@ nav:
       - internals/decisions.md
       - internals/development.md
       - internals/auto.md
+      - internals/lockstep.md
       - internals/kernels.md
       - internals/quality.md
       - internals/benchmarks.md

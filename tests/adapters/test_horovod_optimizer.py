@@ -398,10 +398,11 @@ def test_checkpoints_keep_the_wire_of_a_model_that_they_are_given(tmp_path):
 
 @in_horovod(2)
 def test_auto_switches_on_the_lane_and_methods_for_updates_are_refused():
-    with Network(50):
+    with Network(50) as network:
         run = Wrapped(mlp(width=256), "auto")
         run.train(6, lambda model, step: loss_of(model, step, 256))
     assert run.wire.stats().method == "int4"
+    assert "but lockstep works only with DistributedDataParallel" in network.lines[0]
     assert_ranks_agree(run.weights)
     with pytest.raises(UsageError, match="thin works only with DistributedDataParallel"):
         Wrapped(mlp(), "thin")

@@ -92,6 +92,20 @@ def test_a_resumed_run_ends_with_the_same_bits(library, spec, tmp_path):
     assert len(list(tmp_path.rglob("*-rank-*"))) == (0 if library == "lightning" else 2)
 
 
+class WithAdamW(Plan):
+    def optimizer(self, net):
+        return torch.optim.AdamW(net.parameters(), lr=0.01)
+
+
+@each_library
+@on_two_ranks
+def test_lockstep_gives_the_same_bits_through_a_resume_and_with_loss_scaling(library, tmp_path):
+    TRAIN[library](WithAdamW("lockstep", epochs=1, folder=tmp_path, scaled=True))
+    resumed = TRAIN[library](WithAdamW("lockstep", folder=tmp_path, resume=True, scaled=True))
+    assert resumed == TRAIN[library](WithAdamW("lockstep"))
+    assert resumed.wire.stats().ratio > 10
+
+
 class WithoutMoments(Plan):
     """These libraries save only rank 0's optimizer, so under Adam a resume is close, not exact."""
 

@@ -78,14 +78,14 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
         PRELUDE
         + """
     model, optimizer, wire = start()
-    for wanted, least in (("dense", 22), ("int4", 5), ("dense", 5)):
+    for wanted, least in (("dense", 22), ("lockstep", 5), ("dense", 5)):
         steps = 0
         while steps < least or wire.stats().method != wanted:
             time.sleep(0.3)  # Its computing. A dense exchange takes 0.56 s at 15 Mbit/s.
             step(model, optimizer)
             steps += 1
-            # The control: through three reviews, the same job needs no int4 on the fast link.
-            assert least == 5 or wire.stats().method != "int4"
+            # The control: through three reviews, the same job needs no lockstep on the fast link.
+            assert least == 5 or wire.stats().method != "lockstep"
         with open(f"reached-{job.rank}", "a") as file:
             print(wanted, file=file)
     require_one_model(model)
@@ -101,6 +101,6 @@ def test_auto_follows_a_link_that_slows_down_and_recovers():
             eventually(lambda count=count: reached(count), 100)
             links.reshape(hosts, rate)
         master, other = map(finish, agents)
-    assert re.search(r"auto switches to int4 at step \d+: .* Mbit/s", master.stderr)
+    assert re.search(r"auto switches to lockstep\S+ at step \d+: .* Mbit/s", master.stderr)
     assert "auto switches to dense" in master.stderr
     assert "auto" not in other.stderr

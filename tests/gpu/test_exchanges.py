@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.back_ends import DEVICE, IS_GPU
-from support.models import Probe, Run, assert_ranks_agree, assert_same_bits, flat, noise
+from support.models import Probe, Run, adamw, assert_ranks_agree, assert_same_bits, flat, noise
 from support.ranks import on_ranks
 from thinwire.kernels.gpu.launching import Kernel
 
@@ -80,6 +80,19 @@ def test_a_scaler_an_overflow_and_an_unused_parameter(spec):
     ours, theirs = train("triton"), train("reference")
     assert_same_bits(ours.weights, theirs.weights)
     assert torch.equal(outcome(ours), outcome(theirs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks(RANKS)
+def test_lockstep_keeps_ranks_on_different_back_ends_alike(dtype):
+    """Back ends sum its statistics in their own orders, so two jobs need not agree."""
+    kernels = "reference" if dist.get_rank() else "triton"
+    run = start("lockstep", kernels, SHAPES[:2], dtype, optimizer=adamw)
+    before = run.weights
+    for step in range(5):
+        run.exchange(gradients(run, step))
+    assert (run.weights != before).float().mean() > 0.1
+    assert_ranks_agree(run.weights)
 
 
 class Launches(TorchDispatchMode):

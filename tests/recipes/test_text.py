@@ -219,7 +219,7 @@ def test_text_in_a_folder_is_never_misread_or_skipped(name, content, message):
         ("--heads 5", "does not divide"),
         ("--width 100000", "limits"),
         ("--seed -1", "--seed must be from 0"),
-        ("--compress dgc --optimizer adamw", "with AdamW use thin"),
+        ("--compress dgc --optimizer adamw", "with AdamW use auto"),
         ("--compress int3", "unknown method"),
         ("--run-dir story.txt", "is a file"),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from unittest import mock
 
 import torch.distributed as dist
@@ -11,10 +12,14 @@ from thinwire.sync.auto.link import Link
 
 
 class Network:
-    """A step computes for two seconds, and the dense gradients take `seconds` to cross."""
+    """A step computes for two seconds, and the dense gradients take `seconds` to cross.
 
-    def __init__(self, seconds, hop=0.0, free=2**40):
+    Unless `auto` may guess, it starts dense however slow the link is.
+    """
+
+    def __init__(self, seconds, hop=0.0, free=2**40, *, may_guess=False):
         self.seconds, self.hop, self.free = seconds, hop, free
+        self._slow_exchange = chooser._SLOW_EXCHANGE if may_guess else math.inf
 
     def __enter__(self):
         def measured(context):
@@ -29,6 +34,7 @@ class Network:
         self._stack = contextlib.ExitStack()
         for patch in (
             mock.patch.object(chooser, "probe", measured),
+            mock.patch.object(chooser, "_SLOW_EXCHANGE", self._slow_exchange),
             mock.patch.object(chooser, "typical_seconds", laps),
             mock.patch.object(chooser, "free_memory", return_value=self.free),
         ):

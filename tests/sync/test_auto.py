@@ -52,11 +52,36 @@ def test_it_takes_the_gentlest_method_that_hides_the_link(seconds, expected):
     stats = run.wire.stats()
     assert (stats.spec, stats.chosen) == ("auto", expected)
     assert stats.method == expected.partition(":")[0]
-    *guesses, line = network.lines
-    assert len(guesses) == (seconds > 0.25)
+    [line] = network.lines
     assert f" {expected} at step 3: a step computes for 2,000 ms" in line
-    assert all(f"switches to {LOCKSTEP} at step 0: at " in guess for guess in guesses)
     assert_ranks_agree(run.weights)
+
+
+@pytest.mark.parametrize("passed", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "seconds", "expected"),
+    [("AdamW", 50, "lockstep"), ("NAdam", 50, "int4"), ("Rprop", 50, None), ("AdamW", 0.1, None)],
+)
+@on_ranks(2)
+def test_on_a_slow_link_even_the_first_step_is_compressed(kind, seconds, expected, passed):
+    with Network(seconds, may_guess=True) as network:
+        run = Run(mlp(width=WIDTH), None, optimizer=getattr(torch.optim, kind))
+        wire = thinwire.compress(run.model, optimizer=run.optimizer if passed else None)
+        run.step(0, wide_loss)
+    assert wire.stats().method == (expected or "dense")
+    assert wire.stats().ratio >= {"lockstep": 50, "int4": 7, None: 1}[expected]
+    assert [" at step 0: at " in line for line in network.lines] == [True] * bool(expected)
+    assert_ranks_agree(run.weights)
+
+
+@on_ranks(2)
+def test_it_says_why_it_passes_lockstep_over():
+    with Network(50) as network:
+        wide(torch.optim.NAdam).train(4, wide_loss)
+        run = wide(lambda params: adamw([*params][1:])).train(4, wide_loss)
+    assert run.wire.stats().method == "int4"
+    assert "lockstep cannot take the steps of NAdam" in network.lines[0]
+    assert "none holds 0.weight" in network.lines[1]
 
 
 @pytest.mark.parametrize("passed", [True, False])
@@ -82,20 +107,20 @@ def test_it_goes_as_far_as_is_known_to_be_safe_for_the_optimizer(kind, family, p
 
 @on_ranks(2)
 def test_it_goes_back_to_dense_at_once_for_an_optimizer_that_it_knows_nothing_of():
-    with Network(50) as network:
+    with Network(0.7) as network:
         run = wide().train(5, wide_loss)
         run.optimizer = torch.optim.Rprop(run.net.parameters())
         assert run.train(2, wide_loss).wire.stats().method == "dense"
         assert run.train(20, wide_loss).wire.stats().method == "dense"
-    assert "switches to dense at step 6" in network.lines[-1]
+    assert "switches to dense at step 6" in network.lines[1]
 
 
 @on_ranks(2)
 def test_one_rank_that_is_short_of_memory_limits_all():
     with Network(50, free=2**40 if dist.get_rank() == 0 else DENSE_BYTES) as network:
         assert wide(adamw).train(5, wide_loss).wire.stats().chosen == "bf16:memory=none"
-    assert f"{LOCKSTEP} would take" in network.lines[-1]
-    assert "over half of the free memory" in network.lines[-1]
+    assert f"{LOCKSTEP} would take" in network.lines[0]
+    assert "over half of the free memory" in network.lines[0]
 
 
 @on_ranks(2)
@@ -121,7 +146,7 @@ def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
     def train():
         with Network(0.05) as network:
             run = wide().train(5, wide_loss)
-            network.seconds = 1.2
+            network.seconds = 0.7
             run.train(range(5, 14), wide_loss)
         assert run.wire.stats().method == "int4"
         return run.weights
@@ -136,7 +161,7 @@ def test_figures_that_are_read_late_as_on_a_gpu_lead_to_the_same_switches():
 def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
     sizes, rate = [(3 * WIDTH, WIDTH), (3 * WIDTH,)], 0.01
     settings = {"lr": rate, "momentum": 0.5} | sgd
-    with Network(1.2) as network:
+    with Network(0.7) as network:
         run = Run(Probe(*sizes), "auto", sgd=settings)
         expected, used = run.weights, []
         for step in range(84):
@@ -147,7 +172,7 @@ def test_no_gradient_is_lost_or_applied_twice_as_the_link_changes(sgd):
             expected = expected - rate / (1 - settings["momentum"]) * mean
             used.append(run.wire.stats().method)
             assert_ranks_agree(run.weights)
-    assert used[3:36:8] == ["int4", "int8", "int4", "int8", "dense"]
+    assert [used[2], *used[5:38:8]] == ["dense", "int4", "int8", "lockstep", "int8", "dense"]
     torch.testing.assert_close(run.weights, expected, atol=2e-5, rtol=0)
     assert not run.state
 
@@ -199,7 +224,7 @@ def test_the_choice_and_its_backlog_resume_to_the_same_bits(optimizer):
         for run in (straight, resumed):
             run.train(range(14, 30), wide_loss)
     assert_same_bits(resumed.weights, straight.weights)
-    assert "switches to dense at step 11" in network.lines[-1]
+    assert len(network.lines) == 2
 
 
 @on_ranks(2)
@@ -220,7 +245,7 @@ def test_a_job_can_go_back_to_an_earlier_checkpoint():
         run = wide().train(5, wide_loss)
         state = copy.deepcopy(run.wire.state_dict())
         network.seconds = 50
-        assert run.train(10, wide_loss).wire.stats().method == "int4"
+        assert run.train(10, wide_loss).wire.stats().method == "lockstep"
         run.wire.load_state_dict(state)
         assert run.train(2, wide_loss).wire.stats().method == "dense"
     assert_ranks_agree(run.weights)

@@ -299,7 +299,7 @@ def test_a_script_that_needs_the_mean_gradient_is_told(edit, reason):
 @pytest.mark.parametrize(("edit", "reason"), EDITS)
 @on_ranks(2)
 def test_auto_leaves_it_for_such_a_script(edit, reason):
-    with Network(50) as network:
+    with Network(50, may_guess=True) as network:
         train_with(edit, run := Run(mlp(width=256), "auto", optimizer=adamw), 16)
     assert "switches to lockstep" in network.lines[0]
     assert reason in network.lines[1]
@@ -346,7 +346,7 @@ def wide_loss(model, step):
 
 @on_ranks(2)
 def test_auto_switches_within_a_closure_as_lightning_runs_it():
-    with Network(50) as network:
+    with Network(50, may_guess=True) as network:
         run, used = Run(mlp(width=256), "auto", optimizer=adamw), []
         for step in range(24):
             network.seconds = 0.001 if 5 < step < 14 else 50
@@ -388,7 +388,7 @@ def test_passes_that_ddp_would_add_up_leave_the_ranks_alike():
 
 @on_ranks(2)
 def test_auto_leaves_within_an_accumulation_and_after_a_parameter_has_fallen_idle():
-    with Network(50) as network:
+    with Network(50, may_guess=True) as network:
         run = Run(Probe((768, 256), SHAPE), "auto", optimizer=adamw, find_unused_parameters=True)
         for step in range(6):
             network.seconds = 50 if step < 1 else 0.001
@@ -452,7 +452,7 @@ def test_a_new_wrapper_takes_over_from_one_that_is_still_alive():
 
 @on_ranks(2)
 def test_auto_leaves_it_to_optimizers_that_take_turns():
-    with Network(50) as network:
+    with Network(50, may_guess=True) as network:
         run = Run(mlp(width=256), "auto", optimizer=adamw)
         optimizers = [run.optimizer, adamw(run.net.parameters())]
         for step in range(8):

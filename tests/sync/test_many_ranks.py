@@ -29,6 +29,7 @@ from support.ranks import on_ranks
 from thinwire.comm.torch_internals import timeout_of
 from thinwire.sync.params import ParamState
 from thinwire.sync.reducers.slices import cut
+from thinwire.sync.updates.lockstep.script_checks import ScriptChecks
 
 SIZES = [(400, 330), (330,), (9, 7)]
 IN_TWO_STAGES = ["int8", "int4", "sign", "topk:density=0.1", "dgc:density=0.1"]
@@ -157,7 +158,8 @@ def test_two_machines_of_two_ranks_train_as_two_ranks_with_their_mean_gradients(
     options = {"optimizer": adamw if spec in ON_UPDATES else None, **SMALL_BUCKETS}
     machines = on_machines("abab", net(), spec, **options).train(7, loss([rank]))
     pair = Run(net(), spec, process_group=own_pair(), **options)
-    pair.train(7, loss([rank % 2, rank % 2 + 2]))
+    with mock.patch.object(ScriptChecks, "is_regular", new=False):  # Machines never send early.
+        pair.train(7, loss([rank % 2, rank % 2 + 2]))
     assert_same_bits(machines.weights, pair.weights)
     assert_ranks_agree(machines.shared)
     assert machines.wire.stats().bytes_sent == pair.wire.stats().bytes_sent

@@ -64,7 +64,7 @@ def test_optimizers_that_step_in_turn_make_one_step_and_waiting_is_counted():
     assert counter.waited > 0
 
 
-@pytest.mark.parametrize(("seconds", "spec"), [(0.01, "dense"), (50, "int4")])
+@pytest.mark.parametrize(("seconds", "spec"), [(0.01, "dense"), (0.7, "int4")])
 @on_ranks(2)
 def test_a_method_does_the_same_work_through_auto_as_by_name(seconds, spec):
     def second_of_two_passes(run):

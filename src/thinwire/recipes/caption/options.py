@@ -131,7 +131,7 @@ class CaptionTraining(Sources, Training):
         if self.gated_mask and not self.mask_weight:
             raise UsageError("--gated-mask needs a --mask-weight above 0, such as 1")
         if self.uses_dgc and settings.optim != "sgd":
-            raise UsageError("dgc needs --optim sgd; with adam use thin")
+            raise UsageError("dgc needs --optim sgd; with adam use auto")
         if not self.train_data_folder:
             raise UsageError("--train-data-folder needs a subset")
         own = self.run_dir.resolve()

@@ -56,7 +56,7 @@ def run_trainer(given: TrainerOptions, arguments: Sequence[str]) -> int:
 
     thinwire.methods.parse_method(spec := options.compress or "dense")
     if uses_dgc(spec):
-        raise thinwire.UsageError("dgc needs SGD, and TD3 trains with Adam; use thin or int4")
+        raise thinwire.UsageError("dgc needs SGD, and TD3 trains with Adam; use auto or int4")
     if thinwire.needs_launcher(options):
         _show(messages)
         os.environ[_CHECKED_VARIABLE] = "1"

@@ -56,7 +56,7 @@ class TextTraining(Training):
         require_positive(self, "steps", "batch_size", "lr", "evaluate_every")
         require_positive(self, "clip", or_zero=True)
         if self.uses_dgc and self.optimizer == "adamw":
-            raise thinwire.UsageError("dgc works only with --optimizer sgd; with AdamW use thin")
+            raise thinwire.UsageError("dgc works only with --optimizer sgd; with AdamW use auto")
 
 
 def prepare(options: TextTraining) -> Corpus:

@@ -91,6 +91,6 @@ class TranslationTraining(DataOptions, Training):
         if self.criterion == "cross_entropy" and self.label_smoothing:
             raise UsageError("--label-smoothing needs --criterion label_smoothed_cross_entropy")
         if self.optimizer not in ("nag", "sgd") and (self.uses_dgc or self.momentum is not None):
-            raise UsageError("dgc and --momentum need --optimizer nag or sgd; with adam use thin")
+            raise UsageError("dgc and --momentum need --optimizer nag or sgd; with adam use auto")
         if (path := self.first_weights) and path.resolve().parent == self.run_dir.resolve():
             raise UsageError(f"the run would write over {path}; choose another --save-dir")
