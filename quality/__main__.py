@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from quality import data
-from quality.jobs import JOBS
+from quality.jobs import JOBS, Job
 from quality.results import Outcome, Trial
 from quality.training import CONTROL
 from quality.verdicts import Verdict, mean_loss, spread
@@ -25,13 +25,16 @@ SEEDS = (0, 1, 2)
 def main() -> int:
     options = _parse()
     folder, jobs = options.folder, options.jobs
-    methods = {job: options.methods or _picked_by_auto(JOBS[job].family) for job in jobs}
+    methods = {
+        (job, ranks): options.methods or _picked_by_auto(JOBS[job], ranks)
+        for job, ranks in itertools.product(jobs, options.ranks)
+    }
     folder.mkdir(parents=True, exist_ok=True)
     for ranks in options.ranks:
         trials = [
             Trial(job, method, ranks, seed)
             for job in jobs
-            for method, seed in itertools.product([CONTROL, *methods[job]], SEEDS)
+            for method, seed in itertools.product([CONTROL, *methods[job, ranks]], SEEDS)
         ]
         if status := _run([trial for trial in trials if not trial.load(folder)], folder):
             return status
@@ -44,7 +47,9 @@ def main() -> int:
     rows, failures, judged = [], 0, 0
     for job, ranks in itertools.product(jobs, options.ranks):
         control = outcomes(job, CONTROL, ranks)
-        verdicts = {each: Verdict(control, outcomes(job, each, ranks)) for each in methods[job]}
+        verdicts = {
+            each: Verdict(control, outcomes(job, each, ranks)) for each in methods[job, ranks]
+        }
         cells = [str(verdicts.get(method, "")) for method in columns]
         rows.append(
             [job, str(ranks), f"{mean_loss(control):.4f}", f"{spread(control):.1%}", *cells]
@@ -57,8 +62,11 @@ def main() -> int:
     return 1 if failures else 0
 
 
-def _picked_by_auto(family: str) -> list[str]:
-    return [rung.spec for rung in candidates.for_families({family})]
+def _picked_by_auto(job: Job, ranks: int) -> list[str]:
+    safe = candidates.for_families({job.family})
+    if not candidates.lockstep_passes(has_momentum=job.has_momentum, parties=ranks):
+        safe.remove(candidates.LOCKSTEP)
+    return [each.spec for each in safe]
 
 
 def _run(trials: list[Trial], folder: Path) -> int:

@@ -18,6 +18,7 @@ class Job(NamedTuple):
     family: str
     """Of its optimizer, as `auto` names them."""
     held_out_loss: Callable[[Run], float]
+    has_momentum: bool = True
 
 
 def _one(kind: Callable[..., Optimizer], rate: float, **settings: object) -> Optimizers:
@@ -81,9 +82,11 @@ JOBS = {
     "images-adamw-accumulated": Job("adam", _cnn(optimizers=_one(AdamW, 3e-3), passes=2)),
     "unlike-images-adamw": Job("adam", _mlp(optimizers=_one(AdamW, 1e-3), has_unlike_data=True)),
     "table-adamw": Job("adam", _table(optimizers=_one(AdamW, 1e-2))),
-    "table-adagrad": Job("adam", _table(optimizers=_one(Adagrad, 0.1))),
-    "images-rmsprop": Job("adam", _mlp(optimizers=_one(RMSprop, 1e-3))),
-    "gan-adamw": Job("adam", Adversarial(optimizers=_GAN_ADAM, steps=400, batch_size=64)),
+    "table-adagrad": Job("adam", _table(optimizers=_one(Adagrad, 0.1)), has_momentum=False),
+    "images-rmsprop": Job("adam", _mlp(optimizers=_one(RMSprop, 1e-3)), has_momentum=False),
+    "gan-adamw": Job(
+        "adam", Adversarial(optimizers=_GAN_ADAM, steps=400, batch_size=64), has_momentum=False
+    ),
     "text-muon-brisk": Job("muon", _text(optimizers=_muon(3e-2), model=_SHALLOW, steps=200)),
     "images-muon-timid": Job(
         "muon", _mlp(optimizers=_muon(3e-3), model=models.pooling_classifier, steps=200)

@@ -10,7 +10,7 @@ from thinwire.kernels import Normalised, Sampling, layout, reference
 
 each_back_end = pytest.mark.parametrize("kernels", [fused, reference], ids=lambda each: each.NAME)
 SHAPES = [(1, 1), (1, 130), (37, 5), (40, 64), (23, 201)]
-CODES = [(3, 3), (7, 1), (16, 3), (21, 7), (70, 63)]
+CODES = [(1, 1), (3, 3), (7, 1), (16, 3), (21, 7), (70, 63)]
 FILLS = [torch.clone, torch.zeros_like, torch.sign, lambda x: x * (x > 2), lambda x: x * 1e-30]
 
 

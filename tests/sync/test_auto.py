@@ -74,6 +74,13 @@ def test_on_a_slow_link_even_the_first_step_is_compressed(kind, seconds, expecte
     assert_ranks_agree(run.weights)
 
 
+@on_ranks(3)
+def test_in_two_stages_it_keeps_lockstep_from_an_optimizer_without_momentum():
+    with Network(50) as network:
+        assert wide(torch.optim.RMSprop).train(4, wide_loss).wire.stats().method == "int4"
+    assert "so little momentum" in network.lines[0]
+
+
 @on_ranks(2)
 def test_it_says_why_it_passes_lockstep_over():
     with Network(50) as network:

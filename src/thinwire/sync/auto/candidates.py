@@ -67,6 +67,11 @@ def for_families(families: Collection[str]) -> list[Candidate]:
     return [each for each in COMPRESSING if all(each in safe for safe in passing)]
 
 
+def lockstep_passes(*, has_momentum: bool, parties: int) -> bool:
+    """Without momentum, its two stages fail `make quality`."""
+    return has_momentum or parties <= 2
+
+
 def planned_traffic(method: Method, context: Context) -> Traffic:
     """What `method` would send for this model. It allocates nothing."""
     shapes = [ParamState(p.name, torch.empty_like(p.tensor, device="meta")) for p in context.params]

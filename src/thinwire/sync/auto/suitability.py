@@ -20,6 +20,7 @@ class Suitability:
         self._families: set[str] = set()
         self._unsupported: set[str] = set()
         self._held: set[ParamState] = set()
+        self._has_momentum = True
         self.content: Content = "steps"
         """What `lockstep` would send."""
         self.objection: str | None = None
@@ -35,7 +36,9 @@ class Suitability:
         if held := groups_in(optimizer, self._context.params):
             self._held.update(held)
             if not unsupported(optimizer):
-                self.content = content_for(optimizer, next(iter(held.values())))
+                contents = [content_for(optimizer, group) for group in optimizer.param_groups]
+                self.content = contents[0]
+                self._has_momentum &= "urgent steps" not in contents
             self._unsupported.update(filter(None, [unsupported(optimizer)]))
             if not exchanges_weights(optimizer):  # That wraps another, which steps too.
                 self._families.add(candidates.family_of(optimizer))
@@ -57,6 +60,9 @@ class Suitability:
             return f"lockstep {problem}"
         if self._unsupported:
             return f"lockstep cannot take the steps of {min(self._unsupported)}"
+        parties = self._context.channel.size
+        if not candidates.lockstep_passes(has_momentum=self._has_momentum, parties=parties):
+            return "on over two machines, lockstep is not known to be safe with so little momentum"
         return self.objection and f"{self.objection}, which does not suit lockstep"
 
     def reason_not_to_start(self, candidate: Candidate) -> str | None:

@@ -34,6 +34,8 @@ class Code(NamedTuple):
 
 _GENEROUS = Code(Sampling(ways=3, choices=3))
 """About a bit an entry, which holds a step back by less than one."""
+_EVERY_ENTRY = Code(Sampling(ways=1, choices=1))
+"""Two bits an entry, for urgent steps that must go through two stages."""
 
 _FOR_GRADIENTS = Code(Sampling(ways=7, choices=7), boost=3.0)
 _FOR_HEAVY_MOMENTUM = Code(Sampling(ways=19, choices=15), boost=6.0)
@@ -72,6 +74,8 @@ class Plan:
 
     def code(self, param: ParamState, content: Content) -> Code:
         is_small = param.numel <= self._largest_small or 1 in matrix_shape(param)
+        if content == "urgent steps" and self.collective == "all-to-all":
+            return _EVERY_ENTRY
         if content.endswith("steps"):
             return self._code if content == "steps" and not is_small else _GENEROUS
         if is_small or self.collective == "all-to-all":
