@@ -17,6 +17,7 @@ from thinwire.sync.methods.spec import families
 from thinwire.terminal import plain
 
 SCRIPT = Path(__file__).with_name("demo_script.py")
+_WORTH_SHOWING = ("thinwire:", "validation loss")
 
 
 def train_with_each(
@@ -35,5 +36,6 @@ def train_with_each(
                 runs[spec] = run = script.read(measurements, Path(folder))
             if run.status != "finished":
                 raise ThinwireError(f"{spec} {run.status}: {run.reason}")
-            print(*map(plain, measurements.output.splitlines()), sep="\n")
+            lines = measurements.output.splitlines()
+            print(*(plain(line) for line in lines if line.startswith(_WORTH_SHOWING)), sep="\n")
     return runs

@@ -50,7 +50,8 @@ class Coefficients(NamedTuple):
 
 def _kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
     step = inspect.unwrap(type(optimizer).step)
-    return next((kind for kind in (*_SQUARES, SGD) if inspect.unwrap(kind.step) is step), None)
+    kinds: list[type[Optimizer]] = [*_SQUARES, SGD]
+    return next((kind for kind in kinds if inspect.unwrap(kind.step) is step), None)
 
 
 def is_taken_over(optimizer: Optimizer) -> bool:
