@@ -18,7 +18,7 @@ BASELINES = [
 METHODS = [*CORE, *BASELINES]
 """Those that compress gradients."""
 NAMES = [
-    *("auto", "lockstep", *CORE),
+    *("auto", *CORE, "lockstep"),
     *("thin", "diloco", "sparseloco", "demo", "onebit-adam", *BASELINES),
 ]
 COMPOSED = [

@@ -7,10 +7,10 @@ METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
         automatic.Auto,
-        lockstep.Lockstep,
         *(recommended.Dense, recommended.FP16, recommended.BF16),
         *(recommended.Int8, recommended.Int4, recommended.Sign),
         *(recommended.TopK, recommended.DGC, recommended.PowerSGD),
+        lockstep.Lockstep,
         *(updates.Thin, updates.DiLoCo, updates.SparseLoCo, updates.DeMo, updates.OneBitAdam),
         *(baselines.RandomK, baselines.Threshold, baselines.SignSGD, baselines.Signum),
         *(baselines.EFSignSGD, baselines.OneBit, baselines.QSGD, baselines.TernGrad),
