@@ -31,8 +31,8 @@ _LAG = {"cuda": 4}
 _PATIENCE = 100
 """Reviews and routine probes each wait for so many times what they cost."""
 
-_BYTES_A_PROBED_BYTE = 50
-"""Nor may routine probes undo what compression saves."""
+_BYTES_A_PROBED_BYTE, _LONGEST_WAIT = 50, 40.0
+"""Routine probes also wait for so many times their bytes to be sent, or for so many seconds."""
 
 _SLOW_RATE, _SLOW_EXCHANGE = 2e9 / 8, 0.25
 """In bytes a second, and in seconds. On such a link even the first steps are worth compressing."""
@@ -188,7 +188,8 @@ class Chooser(Listener):
         steps, seconds = self._steps - self._probed_at, self._probe_seconds
         probed = seconds * self._link.rate if self._link else 0
         is_cheap = steps * self._traffic_of(current).bytes >= _BYTES_A_PROBED_BYTE * probed
-        return is_cheap and steps * job.compute >= _PATIENCE * seconds
+        passed = steps * job.compute
+        return passed >= _PATIENCE * seconds and (is_cheap or passed >= _LONGEST_WAIT)
 
     def _waiting(self, candidate: Candidate, job: Job, link: Link) -> float:
         return forecast.waiting(job, link, self._traffic_of(candidate))
