@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from thinwire.comm.costs import Traffic
 from thinwire.comm.pipeline import Pipeline
-from thinwire.comm.timing import HostCopy
+from thinwire.comm.timing import HostCopy, on_device
 from thinwire.sync.context import Context
 
 _SMALLEST, _LARGEST = 2**16, 2**25
@@ -40,9 +40,7 @@ def in_ms(seconds: float) -> str:
 
 def highest(context: Context, values: Sequence[float]) -> HostCopy:
     """Over all ranks. Every choice follows from such numbers alone, so ranks choose alike."""
-    is_gpu = context.device.type == "cuda"
-    staged = torch.tensor(values, dtype=torch.float64, device="cpu", pin_memory=is_gpu)
-    agreed = staged.to(context.device, non_blocking=True)
+    agreed = on_device(values, context.device, torch.float64)
     for group in filter(None, (context.channel.members.group, context.shard_group)):
         dist.all_reduce(agreed, dist.ReduceOp.MAX, group)
     return HostCopy(agreed)

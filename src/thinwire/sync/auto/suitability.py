@@ -35,11 +35,12 @@ class Suitability:
     def note(self, optimizer: Optimizer) -> None:
         if held := groups_in(optimizer, self._context.params):
             self._held.update(held)
-            if not unsupported(optimizer):
+            if name := unsupported(optimizer):
+                self._unsupported.add(name)
+            else:
                 contents = [content_for(optimizer, group) for group in optimizer.param_groups]
                 self.content = contents[0]
                 self._has_momentum &= "urgent steps" not in contents
-            self._unsupported.update(filter(None, [unsupported(optimizer)]))
             if not exchanges_weights(optimizer):  # That wraps another, which steps too.
                 self._families.add(candidates.family_of(optimizer))
 

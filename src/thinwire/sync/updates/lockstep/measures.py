@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,13 +46,6 @@ def measure(grads: Tensors, step: int, kernels: Kernels) -> Measures:
             columns = matrix_shape(param)[1]
             kernels.measure(readable(grad, kernels), columns, seed_for(param, step), *outs)
     return Measures(squares, sketches)
-
-
-def on_device(values: Sequence[object], device: torch.device) -> Tensor:
-    """As float32, and without waiting for a GPU."""
-    is_gpu = device.type == "cuda"
-    staged = torch.tensor(values, dtype=torch.float32, device="cpu", pin_memory=is_gpu)
-    return staged.to(device, non_blocking=True)
 
 
 @functools.cache

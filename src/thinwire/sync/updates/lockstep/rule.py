@@ -21,6 +21,7 @@ from thinwire.codecs import Blocks
 from thinwire.comm.costs import Traffic
 from thinwire.comm.equalising import equalise
 from thinwire.comm.pipeline import Pipeline, Stages
+from thinwire.comm.timing import on_device
 from thinwire.kernels import Factor
 from thinwire.sync.context import Context
 from thinwire.sync.events import Arguments
@@ -32,7 +33,7 @@ from thinwire.sync.strategy import Step, Traits, UpdateRule
 from thinwire.sync.torch_internals import for_each
 from thinwire.sync.updates.lockstep import moments, optimizers
 from thinwire.sync.updates.lockstep.exchange import Parts
-from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
+from thinwire.sync.updates.lockstep.measures import Measures, measure
 from thinwire.sync.updates.lockstep.optimizer_state import OptimizerState
 from thinwire.sync.updates.lockstep.overlap import Batch, Overlap
 from thinwire.sync.updates.lockstep.plan import Plan

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.pipeline import Until
+from thinwire.comm.timing import on_device
 from thinwire.kernels import Factor, layout
 from thinwire.sync.context import Context
 from thinwire.sync.params import Key, ParamState, Tensors
 from thinwire.sync.strategy import Step
 from thinwire.sync.torch_internals import for_each
-from thinwire.sync.updates.lockstep.measures import Measures, measure, on_device
+from thinwire.sync.updates.lockstep.measures import Measures, measure
 from thinwire.sync.updates.lockstep.script_checks import ScriptChecks
 from thinwire.sync.updates.lockstep.summary import Own, Summary, summarise
 

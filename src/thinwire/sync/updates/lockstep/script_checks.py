@@ -1,16 +1,15 @@
 """What ranks learn together about the script. Each summary's alarms are read a pass later."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinwire.comm.timing import HostCopy
+from thinwire.comm.timing import HostCopy, on_device
 from thinwire.errors import UsageError
 from thinwire.sync.params import Key, ParamState
 from thinwire.sync.safeguards.fingerprints import sample
-from thinwire.sync.updates.lockstep.measures import on_device
 
 _CHECK_BITS, _CHECKSUM_PRIME = 8, 251
 FLAGS = 3 + 2 * _CHECK_BITS
@@ -19,27 +18,16 @@ _REGULAR_PASSES = 3
 """Each followed by a step. By then all ranks have heard whether the script edits its gradients."""
 
 
-class _Alarms(NamedTuple):
-    edited: bool = False
-    skipped: bool = False
-    stepped: bool = False
-    weights_differ: bool = False
-
-
 class ScriptChecks:
     def __init__(self, params: Sequence[ParamState], device: torch.device) -> None:
         self._params, self._device = params, device
         self._checksum = torch.zeros((), dtype=torch.int64, device=device)
         self._heard: HostCopy | None = None
-        self._alarms, self._regular_passes = _Alarms(), 0
+        self._regular_passes, self.weights_differ = 0, False
         self.edits_gradients = False
         """Whether the script has ever done more to them than scale each."""
         self.has_skipped = False
         """Whether the last pass is still without its step, on this rank."""
-
-    @property
-    def weights_differ(self) -> bool:
-        return self._alarms.weights_differ
 
     @property
     def is_regular(self) -> bool:
@@ -59,8 +47,8 @@ class ScriptChecks:
         if not self._heard:
             return
         (edited, skipped, stepped, *bits), self._heard = self._heard.wait().tolist(), None
-        differ = any(map(all, zip(bits[:_CHECK_BITS], bits[_CHECK_BITS:], strict=True)))
-        self._alarms = _Alarms(edited, skipped, stepped, differ)
+        ones, zeros = bits[:_CHECK_BITS], bits[_CHECK_BITS:]
+        self.weights_differ = any(map(all, zip(ones, zeros, strict=True)))
         self.edits_gradients |= edited
         self._regular_passes = 0 if skipped else min(self._regular_passes + 1, _REGULAR_PASSES)
         if skipped and stepped:
@@ -83,7 +71,7 @@ class ScriptChecks:
         }
 
     def resume(self, progress: Mapping[str, Any]) -> None:
-        self._heard, self._alarms, self._checksum = None, _Alarms(), self._checksum * 0
+        self._heard, self.weights_differ, self._checksum = None, False, self._checksum * 0
         self.edits_gradients, self.has_skipped = (
             progress["edits_gradients"],
             progress["has_skipped"],

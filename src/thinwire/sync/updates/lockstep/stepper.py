@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.comm.pipeline import Until
+from thinwire.comm.timing import on_device
 from thinwire.kernels import Factor, Normalised
 from thinwire.sync.context import Context
 from thinwire.sync.params import Key, ParamState, Tensors
@@ -17,7 +18,6 @@ from thinwire.sync.updates.lockstep.measures import (
     Measures,
     matrix_shape,
     measure,
-    on_device,
     readable,
     seed_for,
     statistics_size,
