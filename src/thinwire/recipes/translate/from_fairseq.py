@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thinwire import ThinwireError
 from thinwire.recipes.model_files import SavedModel
+from thinwire.recipes.torch_files import read_torch_file
 
 _NAMES = {
     r"embed_tokens\.weight": "embedding.words",
@@ -36,15 +37,9 @@ class _Meter:
 def read(path: Path) -> SavedModel:
     harmless: list[Any] = [argparse.Namespace, collections.defaultdict, dict]
     harmless += [(_Meter, f"fairseq.meters.{name}") for name in _METERS]
+    whole = read_torch_file(path, harmless)
     try:
-        with torch.serialization.safe_globals(harmless):
-            theirs = (whole := torch.load(path, "cpu", weights_only=True))["model"]
-    except Exception as error:  # A damaged pickle fails in many ways.
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        reason = f"it would run {needed[1]}" if needed else "it is cut short, or is not fairseq's"
-        raise ThinwireError(f"{path} cannot be read: {reason}") from None
-    try:
-        theirs = _normed_by_outputs(theirs)
+        theirs = _normed_by_outputs(whole["model"])
         weights = dict(_converted(*each) for each in theirs.items() if "version" not in each[0])
         output = weights.pop("decoder.vocabulary.weight", None)
         if output is not None and not torch.equal(output, weights["decoder.embedding.words"]):

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import math
 import re
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from thinwire.recipes.caption.vocabulary import Vocabulary
 from thinwire.recipes.documents import read_json
 from thinwire.recipes.model_files import SavedModel
 from thinwire.recipes.reading import require_fetched
+from thinwire.recipes.torch_files import read_torch_file
 
 Weights = dict[str, Tensor]
 
@@ -114,13 +114,7 @@ def words_in(dataset_file: Path) -> list[str]:
 
 
 def _tensors(path: Path) -> Weights:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle fails in many ways.
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        reason = f"it needs {needed[1]}, and may hold only tensors" if needed else "it is damaged"
-        raise ThinwireError(f"{path} cannot be read: {reason}") from None
+    content = read_torch_file(path)
     if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
         raise ThinwireError(f"{path} does not hold weights, as the original's best_model.t7 does")
     return {str(name).removeprefix("module."): each.float() for name, each in content.items()}

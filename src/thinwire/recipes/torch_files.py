@@ -1,0 +1,27 @@
+"""Read what another program saved with `torch.save`, without running anything in it."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thinwire import ThinwireError
+
+
+def read_torch_file(path: Path, harmless: Sequence[Any] = ()) -> Any:
+    """`harmless` are the classes that it may hold, besides tensors and plain values."""
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals([*harmless]),
+        ):
+            return torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle fails in many ways.
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        reason = (
+            f"it would run {needed[1]}, and may hold only tensors" if needed else "it is damaged"
+        )
+        raise ThinwireError(f"{path} cannot be read: {reason}") from None
