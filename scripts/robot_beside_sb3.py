@@ -23,7 +23,7 @@ from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.replay import Index, Replay
 from thinwire.recipes.robot.settings import settings_for
 from thinwire.recipes.robot.simulator import Simulator
-from thinwire.recipes.robot.td3 import TD3, split_into
+from thinwire.recipes.robot.td3 import TD3
 
 TASK, HIDDEN, EPISODES, UPDATES_A_TURN = "Pendulum-v1", (256, 256), 10, 100
 
@@ -38,12 +38,10 @@ def ours(batch_size, delay, folder):
     for number in range(EPISODES):
         episode = simulator.play(lambda _: rng.uniform(-1, 1, 1).astype(np.float32), number)
         replay.add({EpisodeName("0" * 16, number): episode})
-    td3, numbers = TD3(simulator.spaces, settings, cpu), itertools.count(1)
+    td3 = TD3(simulator.spaces, settings, cpu)
 
     def turn():
-        drawn = replay.sample(UPDATES_A_TURN * batch_size, settings.n_step, settings.gamma, rng)
-        for batch in split_into(drawn, batch_size, cpu):
-            td3.update(batch, next(numbers))
+        list(td3.updates(replay, range(UPDATES_A_TURN), rng))
 
     return turn
 

@@ -14,19 +14,9 @@ from gymnasium.utils.env_checker import check_env
 
 import thinwire.recipes.robot.task  # noqa: F401
 from support.commands import in_process, run
-from thinwire import ThinwireError
-from thinwire.recipes.robot.opengl import headless_back_end
 from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.simulator import Simulator
 from thinwire.recipes.robot.spaces import Spaces
-
-
-@pytest.fixture
-def opengl():
-    try:
-        headless_back_end()
-    except ThinwireError as error:
-        pytest.skip(str(error))
 
 
 def until_it_ends(env, act):

@@ -139,7 +139,7 @@ def test_malformed_episodes_are_set_aside_with_their_reasons(store, capsys):
         "is not safetensors": pickle.dumps(Planted()),
         "it is cut short": changed()[:-3],
         "its run is None": pack({}),
-        "it has format 2": pack({"format": 2}),
+        "it has format 3": pack({"format": 3}),
         "it has no vector": changed(observations={}),
         "its rewards at step 1 is not finite": changed(rewards=np.float32([0, np.inf, 0])),
         "its actions should be float32 of shape (3, 1)": changed(actions=np.zeros((2, 1), "f4")),

@@ -21,7 +21,7 @@ from thinwire.recipes.robot.replay import Index, Replay, read_index
 from thinwire.recipes.robot.spaces import Spaces
 
 SPACES = Spaces(vector=2, image=(), actions=1)
-REACH = "support.robots:Reach-v0"
+REACH, RECALL = "support.robots:Reach-v0", "support.robots:Recall-v0"
 QUICK = ["--hidden", "32", "--min-transitions", "100", "--batch-size", "32", "--log-every", "50"]
 
 
@@ -59,7 +59,34 @@ class Reach(gymnasium.Env):
         return np.nan if self._fault == "nan" else None.get("trajectory")
 
 
+class Recall(gymnasium.Env):
+    """Act as the picture before this one said. Only training may ask what that was."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (32, 32), np.uint8)
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._shown, self._is_training = 0.0, seed >= 2**20
+        return self._show(), {}
+
+    def step(self, action):
+        miss = abs(float(action[0]) - self._goal)
+        return self._show(), -miss, False, False, {"is_success": miss < 0.2}
+
+    def privileged_state(self):
+        assert self._is_training
+        return [self._goal]
+
+    def _show(self):
+        self._goal, self._shown = self._shown, self.np_random.choice([-0.6, 0.6])
+        picture = np.zeros((32, 32), np.uint8)
+        picture[:, 8 if self._shown < 0 else 24] = 255
+        return picture
+
+
 gymnasium.register("Reach-v0", Reach, max_episode_steps=10)
+gymnasium.register("Recall-v0", Recall, max_episode_steps=10)
 
 
 def episode(number, steps=3, *, is_terminal=False):

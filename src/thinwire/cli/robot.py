@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from thinwire.cli.parsing import choose_action, parse
 from thinwire.recipes.robot import commands
-from thinwire.recipes.robot.options import SamplerOptions, TrainerOptions, TrainOptions
+from thinwire.recipes.robot.options import SamplersCommand, TrainerOptions, TrainOptions
 from thinwire.recipes.robot.stores.address import without_password
 from thinwire.terminal import plain
+
+if TYPE_CHECKING:
+    from thinwire.recipes.robot.evaluate import Evaluation
 
 _FOR_SAMPLERS = ("--samplers", "--train", "--sampler-timeout")
 
@@ -30,14 +34,33 @@ def _trainer(arguments: list[str]) -> int:
 
 def _samplers(arguments: list[str]) -> int:
     """Play episodes for a trainer."""
-    return commands.run_samplers(parse(SamplerOptions, "robot samplers", arguments))
+    options = parse(SamplersCommand, "robot samplers", arguments)
+    if not options.only_evaluates:
+        return commands.run_samplers(options)
+    from thinwire.recipes.robot.evaluate import Evaluation
+
+    tutorial = options.tutorial
+    return _show_results(
+        Evaluation(
+            run=options.resume or tutorial.resume or options.run_dir,
+            config=options.config,
+            env=options.env,
+            env_options=options.env_options,
+            seed=(tutorial.seed or 0) if options.seed is None else options.seed,
+        )
+    )
 
 
 def _evaluate(arguments: list[str]) -> int:
     """Run a trained policy on fixed seeds."""
-    from thinwire.recipes.robot.evaluate import Evaluation, evaluate
+    from thinwire.recipes.robot.evaluate import Evaluation
 
-    options = parse(Evaluation, "robot evaluate", arguments)
+    return _show_results(parse(Evaluation, "robot evaluate", arguments))
+
+
+def _show_results(options: "Evaluation") -> int:
+    from thinwire.recipes.robot.evaluate import evaluate
+
     results = evaluate(options)
     lines = (f"{k} {v:.4f}" if isinstance(v, float) else f"{k} {v}" for k, v in results.items())
     print(json.dumps(results) if options.json else plain("\n".join(lines)))

@@ -63,12 +63,12 @@ def read_json(path: Path, *, may_repeat: bool = True) -> Any:
 
 
 def read_record(path: Path, version: int, build: Callable[..., T], if_damaged: str) -> T | None:
-    """One of our own JSON files, if it exists. `build` takes its fields by keyword."""
+    """One of our own JSON files, if it exists. `build` takes any version's fields by keyword."""
     if not path.exists():
         return None
     fields = read_json(path)
     try:
-        if (found := fields.pop("format")) != version:
+        if (found := fields.pop("format")) not in range(1, version + 1):
             raise ThinwireError(f"{path} has format {found!r}; upgrade thinwire to read it")
         return build(**fields)
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -1,6 +1,6 @@
 """Run a trained actor without noise, on fixed seeds."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,16 @@ from tyro.conf import Positional, arg
 
 from thinwire import ThinwireError, UsageError
 from thinwire.console import progress_bar
+from thinwire.recipes.files import MODEL
 from thinwire.recipes.model_files import load_model
 from thinwire.recipes.options import require_positive, require_seed
 from thinwire.recipes.robot.opengl import headless_back_end
-from thinwire.recipes.robot.options import RUN_DIR, Environment, TaskOptions
+from thinwire.recipes.robot.options import PEG, PEG_CAMERA, RUN_DIR, Environment, TaskOptions
 from thinwire.recipes.robot.policy import RECIPE, Policy
-from thinwire.recipes.robot.simulator import Simulator
+from thinwire.recipes.robot.simulator import Act, Simulator
 from thinwire.recipes.robot.spaces import Arrays
+from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
+from thinwire.recipes.robot.tutorial_weights import read_policy
 from thinwire.recipes.robot.video import require_video_path, video_writer
 
 
@@ -28,7 +31,9 @@ class Evaluation(TaskOptions):
     """Run a policy without noise, on the task that it was trained on unless --env names another."""
 
     run: Annotated[Positional[Path | None], arg(metavar="DIR")] = None
-    """A run folder, by default runs/robot, or a model file."""
+    """A run folder, by default runs/robot, a model file, or a .pth of the tutorial."""
+    config: Annotated[Path | None, arg(metavar="FILE")] = None
+    """The tutorial's config_inference.yml. Its args.resume, or else its logdir, stands for DIR."""
     episodes: int = 50
     """How many to play."""
     seed: int = 0
@@ -47,8 +52,13 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
     require_positive(options, "episodes", "video_episodes")
     require_seed(options.seed)
     torch.set_num_threads(1)
-    has_a_run = options.run or options.policy == "trained"
-    environment, trained = _load(options) if has_a_run else (options.environment(), None)
+    tutorial = read_tutorial(options.config) if options.config else Tutorial()
+    place = _place_of_the_policy(options, tutorial)
+    if place and place.suffix != ".pth":
+        environment, trained = _load(place, options)
+    else:
+        is_tutorials = place or tutorial.environment_class
+        environment, trained = options.environment(PEG_CAMERA if is_tutorials else PEG), None
     if options.video:
         require_video_path(options.video)
         with suppress(ThinwireError):  # For MuJoCo's own tasks. Others draw without OpenGL.
@@ -57,6 +67,8 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
         simulator = stack.enter_context(
             closing(Simulator(environment, renders=bool(options.video)))
         )
+        if place and not trained:
+            trained = read_policy(place, environment, simulator.spaces, tutorial.settings)
         if trained and trained.spaces != simulator.spaces:
             raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
         act = trained if trained and options.policy == "trained" else _baseline(options, simulator)
@@ -65,10 +77,10 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
             stack.enter_context(video_writer(options.video, rate)) if options.video else None
         )
 
-        def act_and_record(observation: Arrays) -> Any:
+        def act_and_record(seen: Sequence[Arrays]) -> Any:
             assert add_frame
             add_frame(simulator.picture())
-            return act(observation)
+            return act(seen)
 
         advance, results = stack.enter_context(progress_bar("playing", options.episodes)), []
         for number in range(options.episodes):
@@ -90,8 +102,20 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
     }
 
 
-def _load(options: Evaluation) -> tuple[Environment, Policy]:
-    saved = load_model(options.run or RUN_DIR, RECIPE)
+def _place_of_the_policy(options: Evaluation, tutorial: Tutorial) -> Path | None:
+    if options.run or options.policy != "trained":
+        return options.run
+    folder = (tutorial.run_dir or RUN_DIR).expanduser()
+    if options.config and not (tutorial.resume or (folder / MODEL).exists()):
+        raise UsageError(
+            f"{options.config} names no policy: args.resume is empty, and {folder} has no model. "
+            "Set it to a run folder, a model file or a .pth checkpoint of the tutorial"
+        )
+    return tutorial.resume or folder
+
+
+def _load(place: Path, options: Evaluation) -> tuple[Environment, Policy]:
+    saved = load_model(place, RECIPE)
     with saved.reading_details() as details:
         own, policy = Environment.of(details["environment"]), Policy(details, saved.weights)
     if own.names_code and not options.env:
@@ -104,7 +128,7 @@ def _load(options: Evaluation) -> tuple[Environment, Policy]:
     return Environment(given.id, kept | given.options), policy
 
 
-def _baseline(options: Evaluation, simulator: Simulator) -> Callable[[Arrays], Any]:
+def _baseline(options: Evaluation, simulator: Simulator) -> Act:
     if options.policy == "random":
         rng = np.random.default_rng(options.seed)
         return lambda _: rng.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)

@@ -14,17 +14,19 @@ from thinwire.recipes.robot.spaces import Spaces
 Observations = Mapping[str, Tensor]
 
 _OUTPUT_RANGE = 3e-3
+_DROPOUT, _GROUPS = 0.1, 4
 
 
 class MLP(nn.Module):
-    """Layers with ReLUs, and then a plain one if there are `outputs`."""
+    """Layers with activations, and then a plain one if there are `outputs`."""
 
     def __init__(self, inputs: int, layers: Layers, outputs: int = 0) -> None:
         super().__init__()
         stack: list[nn.Module] = []
         for width in layers.widths:
             stack += [Linear(inputs, width, layers.bias), *[nn.LayerNorm(width)] * layers.norm]
-            stack.append(nn.ReLU(inplace=True))
+            stack += [nn.Dropout(_DROPOUT)] * layers.dropout
+            stack.append(getattr(nn, layers.activation)(inplace=True))
             inputs = width
         if outputs:
             stack.append(last := nn.Linear(inputs, outputs))
@@ -39,19 +41,26 @@ class MLP(nn.Module):
 
 
 class ObservationEncoder(nn.Module):
-    """An observation as one row: its image's features, and then its vector."""
+    """The last `history_len` observations as one row: their images' features, then vectors."""
 
-    def __init__(self, spaces: Spaces, layers: Layers) -> None:
+    def __init__(self, spaces: Spaces, layers: Layers, history_len: int) -> None:
         super().__init__()
-        self.width, stack = spaces.vector, list[nn.Module]()
+        self.width, stack = history_len * spaces.vector, list[nn.Module]()
         if spaces.image:
-            channels, height, width = spaces.image
+            channels, height, width = history_len * spaces.image[0], *spaces.image[1:]
             if min(height, width) < (least := 2 ** len(layers.widths)):
                 raise UsageError(f"images must be {least}×{least} or more; got {height}×{width}")
             for more in layers.widths:
-                stack.append(nn.Conv2d(channels, more, 3, padding=1, bias=layers.bias))
-                # The ReLU gives the same result after the pool, from a quarter of the work.
-                stack += [NormedPool() if layers.norm else nn.MaxPool2d(2), nn.ReLU()]
+                groups = (_GROUPS if stack else history_len) if layers.groups else 1
+                if channels % groups or more % groups:
+                    raise UsageError(f"{channels} and {more} channels do not make {groups} groups")
+                stack.append(
+                    nn.Conv2d(channels, more, 3, padding=1, groups=groups, bias=layers.bias)
+                )
+                # What follows gives the same result after the pool, from a quarter of the work.
+                stack.append(NormedPool() if layers.norm else nn.MaxPool2d(2))
+                stack += [nn.Dropout2d(_DROPOUT)] * layers.dropout
+                stack.append(getattr(nn, layers.activation)())
                 channels, height, width = more, height // 2, width // 2
             self.width += channels * height * width
         self.convolutions = nn.Sequential(*stack)
@@ -66,9 +75,9 @@ class ObservationEncoder(nn.Module):
 
 
 class Actor(nn.Module):
-    def __init__(self, spaces: Spaces, image: Layers, main: Layers) -> None:
+    def __init__(self, spaces: Spaces, image: Layers, main: Layers, history_len: int = 1) -> None:
         super().__init__()
-        self.senses = ObservationEncoder(spaces, image)
+        self.senses = ObservationEncoder(spaces, image, history_len)
         self.main = MLP(self.senses.width, main, spaces.actions)
 
     def forward(self, observations: Observations) -> Tensor:
@@ -78,7 +87,7 @@ class Actor(nn.Module):
 class _Critic(nn.Module):
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__()
-        self.senses = ObservationEncoder(spaces, settings.critic_image)
+        self.senses = ObservationEncoder(spaces, settings.critic_image, settings.history_len)
         self.action = MLP(spaces.actions, settings.critic_action)
         self.main = MLP(self.senses.width + self.action.width, settings.critic_main, 1)
 

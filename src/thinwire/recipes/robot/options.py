@@ -127,8 +127,6 @@ class CommonOptions(TaskOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerOptions(CommonOptions):
-    """Play episodes for a trainer, until it has finished. The task is by default the trainer's."""
-
     samplers: Annotated[MaybeInt, arg(aliases=["--train"])] = None
     """Processes, each with a simulator: by default 1."""
     sampler_timeout: Annotated[float | None, arg(metavar="SECONDS")] = None
@@ -136,9 +134,34 @@ class SamplerOptions(CommonOptions):
 
     def check(self) -> None:
         super().check()
+        if self.samplers == 0 == self.tutorial.samplers:
+            raise UsageError(
+                f"{self.config} has args.train: 0, so no sampler would collect episodes. For "
+                f"inference, run `thinwire robot evaluate --config {self.config}`"
+            )
         require_between("--samplers", self.samplers, 1, MAX_SAMPLERS)
         if self.sampler_timeout is not None and not self.sampler_timeout >= 1:
             raise UsageError("--sampler-timeout must be 1 second or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplersCommand(SamplerOptions):
+    """Play episodes for a trainer, until it has finished. The task is by default the trainer's."""
+
+    infer: Annotated[MaybeInt, arg(aliases=["--valid", "--vis"])] = None
+    """As in catalyst-rl: with --train 0, only evaluate a policy."""
+    resume: Annotated[Path | None, arg(metavar="PATH")] = None
+    """That policy, as for `thinwire robot evaluate`."""
+
+    @property
+    def only_evaluates(self) -> bool:
+        tutorial = self.tutorial
+        collecting = tutorial.samplers if self.samplers is None else self.samplers
+        return not collecting and bool(tutorial.evaluators if self.infer is None else self.infer)
+
+    def replacements(self) -> list[str]:
+        advice = "--infer and --resume need --train 0; or run `thinwire robot evaluate` beside this"
+        return super().replacements() + [advice] * bool(self.infer or self.resume)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +182,14 @@ class TrainerOptions(CommonOptions, Launch):
     """Episodes that may wait in the database. Samplers pause while it is full."""
     hidden: Annotated[tuple[int, ...] | None, arg(metavar="UNITS ...")] = None
     """The layers of the actor, and of each critic."""
+    history_len: MaybeInt = None
+    """How many of the latest observations the policy sees: by default 1."""
+    no_teacher: bool = False
+    """Run TD3 on the images themselves, although the task has a privileged state."""
+    student_batch_size: MaybeInt = None
+    """Images on which the policy imitates its teacher, in each update of each rank."""
+    student_lr: MaybeFloat = None
+    """Adam's rate for that."""
     batch_size: MaybeInt = None
     """Transitions in each rank's batch."""
     n_step: MaybeInt = None
@@ -191,6 +222,8 @@ class TrainerOptions(CommonOptions, Launch):
         flags = {name: getattr(self, name) for name in _SETTINGS}
         if self.noise is not None:
             flags["exploration"] = ((self.noise, 0.9), (0.0, 0.1))
+        if self.no_teacher:
+            flags["teacher"] = False
         own = FOR_THE_PEG if self.environment().id in (PEG, PEG_CAMERA) else {}
         return own | self.tutorial.settings | {k: v for k, v in flags.items() if v is not None}
 
@@ -225,5 +258,5 @@ def refuse_keep_going() -> NoReturn:
 _SETTINGS = (
     *("hidden", "batch_size", "n_step", "gamma", "actor_lr", "critic_lr", "actor_delay"),
     *("buffer_size", "min_transitions", "max_updates_per_sample", "min_updates_per_sample"),
-    *("log_every", "save_every"),
+    *("log_every", "save_every", "history_len", "student_batch_size", "student_lr"),
 )

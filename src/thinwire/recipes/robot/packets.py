@@ -9,7 +9,7 @@ import safetensors.numpy
 from thinwire.recipes.documents import brief
 from thinwire.recipes.robot.spaces import Arrays
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Malformed(ValueError):
@@ -33,6 +33,6 @@ def unpack(packet: bytes) -> tuple[dict[str, Any], Arrays]:
         version = header.pop("format")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise Malformed("it has no header of thinwire's") from None
-    if version != FORMAT:
-        raise Malformed(f"it has format {brief(version)}, and this thinwire reads {FORMAT}")
+    if version not in range(1, FORMAT + 1):
+        raise Malformed(f"it has format {brief(version)}, and this thinwire reads 1 to {FORMAT}")
     return header, arrays

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +18,12 @@ from thinwire.recipes.files import writing_in
 from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 
-FORMAT = 1
+FORMAT = 2
 _REMEMBERED = 1024
 _INDEX, _SLOTS = "index.json", "slots.bin"
+
+Places = NDArray[np.int64]
+"""Of slots, counted from the run's start."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,28 +116,60 @@ class Replay:
                 "lost: make room, and run the same command"
             ) from None
 
-    def sample(self, count: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
-        index, slots = self.index, self._slots
+    def draw(self, count: int, rng: np.random.Generator) -> Places:
+        """Where transitions start, which they do not at an episode's last frame."""
         places, wanting = np.empty(count, np.int64), np.arange(count)
-        while len(wanting):  # An episode's last frame starts no transition.
-            places[wanting] = rng.integers(index.first, index.end, len(wanting)) % index.capacity
-            wanting = wanting[slots["left"][places[wanting]] == 0]
-        steps, ahead = np.minimum(slots["left"][places], n_step), np.arange(n_step)
+        while len(wanting):
+            places[wanting] = rng.integers(self.index.first, self.index.end, len(wanting))
+            wanting = wanting[self._read("left", places[wanting]) == 0]
+        return places
+
+    def sample(
+        self,
+        count: int,
+        n_step: int,
+        gamma: float,
+        rng: np.random.Generator,
+        look: Callable[[Places], Arrays] | None = None,
+    ) -> Batch:
+        """`look` gives what is seen at some places: by default, single observations."""
+        places, look = self.draw(count, rng), look or self.observations
+        steps, ahead = np.minimum(self._read("left", places), n_step), np.arange(n_step)
         # Never past the episode: on a full tmpfs, even reading an unwritten page is a crash.
-        within = places[:, None] + np.minimum(ahead, steps[:, None])
-        rewards = slots["reward"][within % index.capacity]
-        later = (places + steps) % index.capacity
+        rewards = self._read("reward", places[:, None] + np.minimum(ahead, steps[:, None]))
         return Batch(
-            {name: slots[name][places] for name in index.spaces.parts},
-            slots["action"][places],
+            look(places),
+            self._read("action", places),
             ((rewards * (ahead < steps[:, None])) @ gamma**ahead).astype(np.float32),
-            (gamma**steps * ~slots["is_terminal"][later]).astype(np.float32),
-            {name: slots[name][later] for name in index.spaces.parts},
+            (gamma**steps * ~self._read("is_terminal", places + steps)).astype(np.float32),
+            look(places + steps),
         )
+
+    def observations(self, places: Places, history_len: int = 1) -> Arrays:
+        """Each joined to those before it, oldest first, with zeros before its episode's start."""
+        back = np.arange(history_len)[::-1]
+        earlier = np.maximum(places[:, None] - back, self.index.first)
+        ends = (self._read("left", earlier) == 0) & (back > 0)
+        is_absent = np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        is_absent |= places[:, None] - back < self.index.first
+        stacks = {}
+        for name, (shape, _) in self.index.spaces.observed.parts.items():
+            frames = self._read(name, earlier)
+            frames[is_absent] = 0
+            stacks[name] = frames.reshape(len(places), -1, *shape[1:])
+        return stacks
+
+    def states(self, places: Places) -> NDArray[np.float32]:
+        """The observation's vector, if it has one, and then the privileged floats."""
+        names = [name for name in self.index.spaces.parts if name != "image"]
+        return np.concatenate([self._read(name, places) for name in names], axis=1)
 
     @property
     def is_empty(self) -> bool:
         return self.index.end - self.index.first < 2
+
+    def _read(self, name: str, places: Places) -> NDArray[Any]:
+        return self._slots[name][places % self.index.capacity]
 
     def _slots_of(self, episode: Episode) -> NDArray[Any]:
         slots = np.zeros(len(episode) + 1, self._layout)

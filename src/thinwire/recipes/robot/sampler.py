@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -15,16 +15,13 @@ from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.options import Environment, SamplerOptions
 from thinwire.recipes.robot.packets import Malformed, unpack
 from thinwire.recipes.robot.policy import Policy
-from thinwire.recipes.robot.simulator import Simulator
+from thinwire.recipes.robot.simulator import FIRST_TRAINING_SEED, Simulator
 from thinwire.recipes.robot.spaces import Arrays
 from thinwire.recipes.robot.stores.opening import open_store
 from thinwire.recipes.robot.stores.store import Unreachable
 from thinwire.recipes.robot.waiting import Phase, WaitReporter
 
 T = TypeVar("T")
-
-FIRST_SEED = 2**20
-"""Lower seeds are left for evaluation, which so never sees an episode that was trained on."""
 
 
 class Finished(Exception):
@@ -46,7 +43,7 @@ class Sampler:
         names_a_task = options.env or options.env_options
         self._environment = options.environment() if names_a_task else self._trainers_task()
         beat(Phase.STARTING)
-        self._simulator = Simulator(self._environment)
+        self._simulator = Simulator(self._environment, for_training=True)
 
     def deliver_one(self) -> None:
         run = self._until(self._run_to_join)
@@ -111,7 +108,7 @@ class Sampler:
             policy = Policy(header, {name: torch.tensor(each) for name, each in arrays.items()})
             exploration = np.array(header["exploration"], float).reshape(-1, 2)
             self._fetch_every = max(int(header["fetch_every"]), 1)
-        if policy.spaces != (own := self._simulator.spaces):
+        if policy.spaces != (own := self._simulator.spaces.observed):
             raise UsageError(f"the trainer has {policy.spaces}, but this machine's task has {own}")
         self._policy, self._exploration = policy, exploration
 
@@ -120,13 +117,13 @@ class Sampler:
         noises, shares = self._exploration.T
         noise = float(rng.choice(noises, p=shares / shares.sum())) * self._noise_share
 
-        def act(observation: Arrays) -> NDArray[np.float32]:
+        def act(seen: Sequence[Arrays]) -> NDArray[np.float32]:
             self._beat(Phase.PLAYING)
             if policy is None:
                 return rng.uniform(-1, 1, size).astype(np.float32)
-            return (policy(observation) + rng.normal(0, noise, size)).clip(-1, 1).astype(np.float32)
+            return (policy(seen) + rng.normal(0, noise, size)).clip(-1, 1).astype(np.float32)
 
-        episode = self._simulator.play(act, int(rng.integers(FIRST_SEED, 2**31)))
+        episode = self._simulator.play(act, int(rng.integers(FIRST_TRAINING_SEED, 2**31)))
         return dataclasses.replace(episode, noise=noise if policy else 1.0)
 
     def _is_delivered(self, packet: bytes) -> bool:

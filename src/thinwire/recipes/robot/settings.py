@@ -1,4 +1,4 @@
-"""What TD3 is set to, and its two presets."""
+"""What TD3 is set to, and its presets."""
 
 import dataclasses
 import math
@@ -11,6 +11,8 @@ from thinwire.recipes.options import require_between
 from thinwire.recipes.robot.spaces import Spaces
 
 MAX_WIDTH, MAX_DEPTH = 8192, 16
+ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "CELU")
+"""None of them ever falls, so each gives the same result after a max-pool as before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +20,14 @@ class Layers:
     widths: tuple[int, ...] = ()
     bias: bool = True
     norm: bool = False
+    dropout: bool = False
+    groups: bool = False
+    """Of convolutions: the first has a group for each frame of the history, and the rest four."""
+    activation: str = "ReLU"
 
     def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"the activation is {self.activation!r}")
         widths = self.widths
         if len(widths) > MAX_DEPTH or not all(0 < width <= MAX_WIDTH for width in widths):
             raise UsageError(
@@ -28,7 +36,7 @@ class Layers:
 
     @classmethod
     def of(cls, data: Any) -> "Layers":
-        return cls(**{**data, "widths": tuple(data["widths"])})
+        return cls(**{**data, "widths": tuple(data.get("widths", ()))})
 
 
 _CONVOLUTIONS = Layers(widths=(16, 32, 32, 32, 16), norm=True)
@@ -44,6 +52,11 @@ class Settings:
     critic_action: Layers = Layers()
     critic_main: Layers = Layers(widths=(256, 256))
     critics: int = 2
+    history_len: int = 1
+    teacher: bool = False
+    """Whether TD3 learns from privileged state, for a student of the same layers to imitate."""
+    student_batch_size: int = 16
+    student_lr: float = 5e-4
     n_step: int = 3
     gamma: float = 0.98
     actor_tau: float = 0.01
@@ -82,23 +95,29 @@ FOR_IMAGES = Settings(
     buffer_size=100_000,
     min_updates_per_sample=2,
 )
+WITH_A_TEACHER = Settings(teacher=True, buffer_size=FOR_IMAGES.buffer_size)
 FOR_THE_PEG = {
     # Its reward is for progress, so under a gamma near 1 a slow way earns as much as a quick one.
     "gamma": 0.9,
     "exploration": ((0.2, 0.9), (0.0, 0.1)),
 }
-NETWORKS = ("actor_image", "actor_main", "critic_image", "critic_action", "critic_main", "critics")
+NETWORKS = (
+    *("actor_image", "actor_main", "critic_image", "critic_action", "critic_main"),
+    *("critics", "history_len", "teacher"),
+)
 
 _ANY_COUNT = (1, 10**12)
 _RANGES = {
     **dict.fromkeys(("gamma", "actor_tau", "critic_tau", "actor_lr", "critic_lr"), (0, 1)),
+    **dict.fromkeys(("batch_size", "student_batch_size"), (1, 2**16)),
+    "student_lr": (0, 1),
+    "history_len": (1, 64),
     **dict.fromkeys(("target_noise", "target_noise_clip", "actor_clip", "critic_clip"), (0, 1e9)),
     **dict.fromkeys(("actor_delay", "target_period", "min_transitions"), _ANY_COUNT),
     **dict.fromkeys(("log_every", "publish_every", "save_every", "fetch_every"), _ANY_COUNT),
     "critics": (1, 16),
     "n_step": (1, 1000),
     "huber_delta": (1e-9, math.inf),
-    "batch_size": (1, 2**16),
     "buffer_size": (100, 10**9),
     "max_updates_per_sample": (1e-3, math.inf),
     "min_updates_per_sample": (0, 1e9),
@@ -113,7 +132,10 @@ def require_in_range(name: str, value: Any, label: str) -> None:
 def settings_for(spaces: Spaces, given: Mapping[str, Any]) -> Settings:
     given = dict(given)
     hidden = given.pop("hidden", None)
-    settings = dataclasses.replace(FOR_IMAGES if spaces.image else Settings(), **given)
+    preset = FOR_IMAGES if spaces.image else Settings()
+    if spaces.privileged and given.get("teacher", True):
+        preset = WITH_A_TEACHER
+    settings = dataclasses.replace(preset, **given)
     resized: dict[str, Any] = {
         name: dataclasses.replace(getattr(settings, name), widths=hidden)
         for name in ("actor_main", "critic_main") * bool(hidden)

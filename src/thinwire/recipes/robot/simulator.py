@@ -1,7 +1,7 @@
 """Any Gymnasium task with continuous actions, in the one form that the learner knows."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,20 @@ from thinwire.recipes.robot.mujoco_warnings import show_mujoco_warnings
 from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 
+FIRST_TRAINING_SEED = 2**20
+"""Lower seeds are left for evaluation, which so never sees an episode that was trained on."""
 _STEPS_WITHOUT_A_LIMIT = 10_000
+_PRIVILEGED = "privileged_state"
+"""The method by which a task with images offers a teacher its true state."""
+
+Act = Callable[[Sequence[Arrays]], NDArray[np.float32]]
+"""It is given the episode's observations so far."""
 
 
 class Simulator:
-    def __init__(self, environment: Environment, *, renders: bool = False) -> None:
+    def __init__(
+        self, environment: Environment, *, renders: bool = False, for_training: bool = False
+    ) -> None:
         self._gym, name = from_extra("robot", "gymnasium"), environment.id
         self.env = self._make(environment, renders)
         show_mujoco_warnings()
@@ -35,29 +44,34 @@ class Simulator:
                 vector=len(example.get("vector", ())),
                 image=example["image"].shape if self._images else (),
                 actions=actions.low.size,
+                privileged=self._privileged_size() if for_training and self._images else 0,
             )
         except (ValueError, NotImplementedError) as error:
             raise UsageError(f"the observations of {name} cannot be used: {error}") from None
-        step_bytes = self.spaces.observation_bytes + 4 * (self.spaces.actions + 1)
+        step_bytes = self.spaces.frame_bytes + 4 * (self.spaces.actions + 1)
         limit = self.env.spec.max_episode_steps or _STEPS_WITHOUT_A_LIMIT
         self._longest = min(limit, MAX_BYTES // step_bytes - 2)
 
-    def play(self, act: Callable[[Arrays], NDArray[np.float32]], seed: int) -> Episode:
+    def play(self, act: Act, seed: int) -> Episode:
         space, observation = self.env.action_space, self.env.reset(seed=seed)[0]
         seen, actions, rewards = [self._parts_of(observation)], [], []
+        states = [self._privileged()] if self.spaces.privileged else []
         while True:
-            actions.append(act(seen[-1]))
+            actions.append(act(seen))
             scaled = space.low + (actions[-1].reshape(space.shape) + 1) * self._half_range
             observation, reward, has_ended, is_cut, info = self.env.step(
                 scaled.astype(space.dtype).clip(space.low, space.high)
             )
             seen.append(self._parts_of(observation))
+            if states:
+                states.append(self._privileged())
             rewards.append(np.asarray(reward, np.float32).reshape(()))
             if has_ended or is_cut or len(rewards) >= self._longest:
                 break
         success = info.get("is_success", info.get("success"))
+        parts = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
         return Episode(
-            observations={name: np.stack([each[name] for each in seen]) for name in seen[0]},
+            observations=parts | ({"privileged": np.stack(states)} if states else {}),
             actions=np.stack(actions),
             rewards=np.stack(rewards),
             is_terminal=bool(has_ended),
@@ -86,6 +100,19 @@ class Simulator:
             raise
         except (self._gym.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(f"cannot make {environment}: {error}") from None
+
+    def _privileged_size(self) -> int:
+        if not self.env.has_wrapper_attr(_PRIVILEGED):
+            return 0
+        self.env.reset(seed=FIRST_TRAINING_SEED)
+        return len(self._privileged())
+
+    def _privileged(self) -> NDArray[np.float32]:
+        state = self.env.get_wrapper_attr(_PRIVILEGED)()
+        try:
+            return np.array(state, np.float32).ravel()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{_PRIVILEGED}() must return an array of numbers: {error}") from None
 
     def _leaves(self, space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
         kinds = self._gym.spaces

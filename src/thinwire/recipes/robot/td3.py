@@ -1,21 +1,21 @@
 """One update of TD3 (Fujimoto et al., 2018), with n-step returns."""
 
-import copy
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss
-from torch.nn.parallel import DistributedDataParallel
 
-import thinwire
 from thinwire.recipes.memory import keep_freed_memory
+from thinwire.recipes.robot.learner import Learner
 from thinwire.recipes.robot.networks import Actor, Critics, Observations
-from thinwire.recipes.robot.replay import Batch
+from thinwire.recipes.robot.replay import Places, Replay
 from thinwire.recipes.robot.settings import Settings
-from thinwire.recipes.robot.spaces import Spaces
+from thinwire.recipes.robot.spaces import Arrays, Spaces
 
 
 class Transitions(NamedTuple):
@@ -26,98 +26,72 @@ class Transitions(NamedTuple):
     after: Observations
 
 
-def split_into(batch: Batch, size: int, device: torch.device) -> list[Transitions]:
-    """Many updates' transitions are drawn and moved at once, which costs little more than one's."""
-
-    def split(part: Any) -> Any:
-        if isinstance(part, dict):
-            pieces = zip(*map(split, part.values()), strict=True)
-            return [dict(zip(part, each, strict=True)) for each in pieces]
-        values = torch.from_numpy(part)
-        values = values.pin_memory() if device.type == "cuda" else values
-        return values.to(device, non_blocking=True).split(size)
-
-    return [Transitions(*parts) for parts in zip(*map(split, batch), strict=True)]
-
-
-class _Learner:
-    """A network, its slowly following copy, and what trains it."""
-
-    def __init__(self, net: nn.Module, lr: float, tau: float, clip: float) -> None:
-        self.net, self.target = net, copy.deepcopy(net).requires_grad_(False)
-        self.weights = list[Tensor](net.parameters())
-        self._target_weights = list[Tensor](self.target.parameters())
-        self.optimizer = torch.optim.Adam(self.weights, lr, fused=True)
-        self.lr, self._tau, self._clip = lr, tau, clip
-        self.synchronised = net
-        self.wire: thinwire.Wire | None = None
-
-    def share(self, spec: str) -> None:
-        self.synchronised = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
-        self.target.load_state_dict(self.net.state_dict())
-        self.wire = thinwire.compress(self.synchronised, spec, optimizer=self.optimizer)
-
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        for weight in self.weights:
-            weight.requires_grad = False
-        yield
-        for weight in self.weights:
-            weight.requires_grad = True
-
-    def step(self) -> None:
-        if self._clip:
-            nn.utils.clip_grad_value_(self.weights, self._clip, foreach=True)
-        self.optimizer.step()
-        for weight in self.weights:
-            weight.grad = None
-
-    @torch.no_grad()
-    def update_target(self) -> None:
-        torch._foreach_lerp_(self._target_weights, self.weights, self._tau)
+def split_into(drawn: Any, size: int, device: torch.device) -> Any:
+    """Many updates' rows are drawn and moved at once, which costs little more than one's."""
+    if isinstance(drawn, dict):
+        pieces = zip(*(split_into(part, size, device) for part in drawn.values()), strict=True)
+        return [dict(zip(drawn, each, strict=True)) for each in pieces]
+    values = torch.from_numpy(drawn)
+    values = values.pin_memory() if device.type == "cuda" else values
+    return values.to(device, non_blocking=True).split(size)
 
 
 class TD3:
     def __init__(self, spaces: Spaces, settings: Settings, device: torch.device) -> None:
         self._settings = s = settings
+        self._device = device
         if spaces.image:
             keep_freed_memory()
         self._critics = Critics(spaces, s).to(device)
-        actor = Actor(spaces, s.actor_image, s.actor_main).to(device)
-        self.actor = _Learner(actor, s.actor_lr, s.actor_tau, s.actor_clip)
-        self.critics = _Learner(self._critics, s.critic_lr, s.critic_tau, s.critic_clip)
+        actor = Actor(spaces, s.actor_image, s.actor_main, s.history_len).to(device)
+        self.actor = Learner(actor, s.actor_lr, s.actor_tau, s.actor_clip)
+        self.critics = Learner(self._critics, s.critic_lr, s.critic_tau, s.critic_clip)
+        self._learners = {"actor": self.actor, "critics": self.critics}
+        self.bytes_per_update = 2 * s.batch_size * s.history_len * spaces.frame_bytes
 
     def share(self, spec: str) -> None:
         """Train together with the other ranks."""
-        self.actor.share(spec)
-        self.critics.share(spec)
+        for learner in self._learners.values():
+            learner.share(spec)
 
     def set_rates(self) -> None:
         """A checkpoint brings back the rates that it was saved with."""
-        for learner in (self.actor, self.critics):
+        for learner in self._learners.values():
             learner.optimizer.param_groups[0]["lr"] = learner.lr
 
     @contextmanager
-    def shared_actor(self) -> Iterator[nn.Module]:
+    def policy(self) -> Iterator[nn.Module]:
+        """The network that samplers play with, and that is saved as the model."""
         with self.actor.wire.synced() if self.actor.wire else nullcontext():
             yield self.actor.net
 
     def is_finite(self) -> bool:
-        weights = (*self.actor.weights, *self.critics.weights)
-        return bool(torch.stack([each.detach().sum() for each in weights]).isfinite().all())
+        sums = [each.detach().sum() for net in self._learners.values() for each in net.weights]
+        return bool(torch.stack(sums).isfinite().all())
 
     def traffic(self) -> dict[str, float]:
-        stats = [each.wire.stats() for each in (self.actor, self.critics) if each.wire]
+        stats = [each.wire.stats() for each in self._learners.values() if each.wire]
         sent, dense = sum(s.bytes_sent for s in stats), sum(s.dense_bytes for s in stats)
         return {"wire/bytes_sent": sent, "wire/ratio": dense / sent} if sent else {}
 
     def stateful(self) -> dict[str, Any]:
         """For `Checkpoints`."""
         return {
-            f"{name}_{part}": getattr(getattr(self, name), part)
-            for name in ("actor", "critics")
+            f"{name}_{part}": getattr(learner, part)
+            for name, learner in self._learners.items()
             for part in ("net", "target", "optimizer", "wire")
         }
+
+    def updates(
+        self, replay: Replay, numbers: range, rng: np.random.Generator
+    ) -> Iterator[dict[str, Tensor]]:
+        """Make an update for each number, and give its losses."""
+        s = self._settings
+        look = functools.partial(self._look, replay)
+        drawn = replay.sample(len(numbers) * s.batch_size, s.n_step, s.gamma, rng, look)
+        columns = (split_into(part, s.batch_size, self._device) for part in drawn)
+        for number, *parts in zip(numbers, *columns, strict=True):
+            yield self.update(Transitions(*parts), number)
 
     def update(self, batch: Transitions, number: int) -> dict[str, Tensor]:
         settings, actor, critics = self._settings, self.actor, self.critics
@@ -140,6 +114,10 @@ class TD3:
                 actor.update_target()
                 critics.update_target()
         return losses
+
+    def _look(self, replay: Replay, places: Places) -> Arrays:
+        """What the actor and the critics see there."""
+        return replay.observations(places, self._settings.history_len)
 
     @torch.no_grad()
     def _target_values(self, batch: Transitions) -> Tensor:

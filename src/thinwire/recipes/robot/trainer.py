@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -24,8 +25,9 @@ from thinwire.recipes.robot.collector import Collector, Totals
 from thinwire.recipes.robot.log import Log
 from thinwire.recipes.robot.options import TrainerOptions
 from thinwire.recipes.robot.settings import NETWORKS, settings_for
+from thinwire.recipes.robot.student import TD3WithStudent
 from thinwire.recipes.robot.task_files import task_files_of
-from thinwire.recipes.robot.td3 import TD3, split_into
+from thinwire.recipes.robot.td3 import TD3
 from thinwire.recipes.robot.waiting import PAUSE_SECONDS, WaitReporter
 
 _ROUND_SECONDS = 0.25
@@ -43,6 +45,10 @@ class _Progress(RunState):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         identity = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
+        if "history_len" not in identity:  # The first release saved it, and had fewer choices.
+            completed = r"\1, dropout=False, groups=False, activation='ReLU')"
+            identity = {k: re.sub(r"(norm=\w+)\)$", completed, v) for k, v in identity.items()}
+            identity |= {"history_len": "1", "teacher": "False"}
         super().load_state_dict({**state, "identity": identity})
         self.updates, self.drawn = state["updates"], state["drawn"]
 
@@ -54,7 +60,8 @@ class Trainer:
         self._spaces = spaces = self._collector.spaces()
         self._settings = settings = settings_for(spaces, options.given())
         torch.manual_seed(self._seed)
-        self._td3, spec = TD3(spaces, settings, job.device), options.compress or "dense"
+        algorithm = TD3WithStudent if settings.teacher else TD3
+        self._td3, spec = algorithm(spaces, settings, job.device), options.compress or "dense"
         if job.world_size > 1 or options.compress:
             self._td3.share(spec)
         torch.manual_seed(derive_seed(self._seed, job.rank))
@@ -100,6 +107,11 @@ class Trainer:
         task = self._progress.identity["task"]
         place = f"{ranks} rank{'s' * (ranks > 1)} ({self._job.device.type})"
         print(plain(f"training on {task} with {place}, through {self._collector}"), flush=True)
+        if self._settings.teacher:
+            say(
+                f"a teacher learns from privileged state of size {self._spaces.privileged}. The "
+                "policy imitates it, and sees only the task's observations"
+            )
         facts = {"task": task, "ranks": ranks, "seed": self._seed}
         learning = {
             k: None if v == math.inf else v for k, v in dataclasses.asdict(self._settings).items()
@@ -172,17 +184,16 @@ class Trainer:
 
     def _update(self, count: int) -> int:
         """It returns how many updates would make a good round."""
-        progress, settings, started = self._progress, self._settings, time.monotonic()
+        progress, started = self._progress, time.monotonic()
         rng = np.random.default_rng(derive_seed(self._seed, self._job.rank, progress.updates))
-        size = settings.batch_size
-        drawn = self._replay.sample(count * size, settings.n_step, settings.gamma, rng)
-        for batch in split_into(drawn, size, self._job.device):
+        numbers = range(progress.updates + 1, progress.updates + count + 1)
+        for losses in self._td3.updates(self._replay, numbers, rng):
             progress.updates += 1
-            for name, loss in self._td3.update(batch, progress.updates).items():
+            for name, loss in losses.items():
                 self._losses[name].append(loss)
         progress.drawn += count * self._per_update
         in_time = count * _ROUND_SECONDS / (time.monotonic() - started)
-        return max(int(min(in_time, _ROUND_BYTES / (2 * size * self._spaces.observation_bytes))), 1)
+        return max(int(min(in_time, _ROUND_BYTES / self._td3.bytes_per_update)), 1)
 
     def _record(self, totals: Totals, log: Log | None, *, is_last: bool) -> None:
         own = {name: torch.stack(each).mean().item() for name, each in self._losses.items()}
@@ -206,7 +217,7 @@ class Trainer:
         if publisher := self._collector.publisher:
             settings = self._settings
             sampling = {"exploration": settings.exploration, "fetch_every": settings.fetch_every}
-            with self._td3.shared_actor() as actor:
+            with self._td3.policy() as actor:
                 weights = {name: each.cpu().numpy() for name, each in actor.state_dict().items()}
                 publisher.offer(weights, self._progress.updates, self._details | sampling)
 
@@ -217,5 +228,5 @@ class Trainer:
 
     def _save_model(self) -> None:
         if self._job.rank == 0:
-            with self._td3.shared_actor() as actor:
+            with self._td3.policy() as actor:
                 save_model(self._options.folder, actor, policy.RECIPE, self._details)

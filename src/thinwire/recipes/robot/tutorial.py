@@ -1,4 +1,4 @@
-"""Read the `config.yml` of the catalyst-rl tutorial."""
+"""Read the `config.yml` and `config_inference.yml` of the catalyst-rl tutorial."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 from thinwire import UsageError
 from thinwire.recipes.documents import brief
-from thinwire.recipes.robot.settings import Layers, Settings, require_in_range
+from thinwire.recipes.robot.settings import ACTIVATIONS, Layers, Settings, require_in_range
 from thinwire.recipes.yaml_files import YamlValues, as_number, as_whole
 
 _ACTOR, _CRITIC = "agents.actor.state_net_params", "agents.critic.state_action_net_params"
@@ -42,14 +42,9 @@ _BLOCKS = {
     f"{_CRITIC}.action_net_params": "critic_action",
     f"{_CRITIC}.main_net_params": "critic_main",
 }
-_FIXED_IN_BLOCKS = {
-    "history_len": 1,
-    "use_groups": False,
-    "use_dropout": False,
-    "activation": "ReLU",
-}
+_HISTORIES = ("environment", f"{_ACTOR}.image_net_params", f"{_CRITIC}.image_net_params")
+_ALGORITHMS: dict[str, dict[str, Any]] = {"TD3": {}, "DDPG": {"critics": 1, "target_noise": 0.0}}
 _FIXED = {
-    "algorithm.algorithm": "TD3",
     "algorithm.actor_optimizer_params.optimizer": "Adam",
     "algorithm.critic_optimizer_params.optimizer": "Adam",
     "algorithm.actor_grad_clip_params.func": "clip_grad_value_",
@@ -58,7 +53,7 @@ _FIXED = {
     "agents.actor.policy_head_params.out_activation": "Tanh",
     "agents.critic.agent": "UR5StateActionCritic",
     "agents.critic.value_head_params.out_features": 1,
-    **{f"{block}.{key}": value for block in _BLOCKS for key, value in _FIXED_IN_BLOCKS.items()},
+    **{f"{block}.history_len": 1 for block in _BLOCKS if block not in _HISTORIES},
 }
 _WITHOUT_EFFECT = (
     "args.expdir",
@@ -74,6 +69,9 @@ class Tutorial:
     settings: dict[str, Any] = field(default_factory=dict)
     run_dir: Path | None = None
     samplers: int | None = None
+    evaluators: int = 0
+    """Samplers that would play without noise."""
+    resume: Path | None = None
     prefix: str | None = None
     seed: int | None = None
     environment_class: str | None = None
@@ -97,16 +95,23 @@ def read_tutorial(path: Path) -> Tutorial:
         settings=_settings(values),
         run_dir=values.take("args.logdir", lambda each: Path(_text(each)), "a folder"),
         samplers=values.take("args.train", as_whole, "a whole number"),
+        resume=values.take("args.resume", lambda each: Path(_text(each)).expanduser(), "a path"),
         prefix=values.take("db.prefix", _text, "a name"),
         seed=values.take("args.seed", as_whole, "a whole number"),
         environment_class=values.take("environment.environment", _text, "a name"),
         database=database and f"{database}{f' on port {port}' * bool(port)}",
     )
     for kind in ("valid", "infer", "vis"):
-        if values.take(f"args.{kind}", as_whole, "a whole number"):
+        if count := values.take(f"args.{kind}", as_whole, "a whole number"):
+            tutorial.evaluators += count
             tutorial.remarks.append(f"args.{kind} is replaced by `thinwire robot evaluate`")
-    if values.take("args.resume", _text, "a file"):
-        tutorial.remarks.append("args.resume is not read: a run resumes from its own folder")
+    if tutorial.resume:
+        tutorial.remarks.append("args.resume is for inference: a run resumes from its own folder")
+    if "critic_image" in tutorial.settings:
+        tutorial.settings["teacher"] = False
+        tutorial.remarks.append(
+            "its critics see only pixels. Without this file a teacher helps, and is far quicker"
+        )
     if values.left:
         raise UsageError(f"{path} has keys that are not known: {', '.join(values.left)}")
     return tutorial
@@ -126,6 +131,7 @@ def _settings(values: YamlValues) -> dict[str, Any]:
     criteria = {"HuberLoss": settings.get("huber_delta", 1.0), "MSELoss": math.inf}
     key = "algorithm.critic_loss_params.criterion"
     others = {
+        "history_len": _history_len(values),
         "huber_delta": values.take(key, criteria.__getitem__, " or ".join(criteria)),
         "exploration": values.take(
             "sampler.exploration_params",
@@ -134,7 +140,27 @@ def _settings(values: YamlValues) -> dict[str, Any]:
         ),
         **{name: _layers(values, block) for block, name in _BLOCKS.items()},
     }
-    return settings | {name: value for name, value in others.items() if value is not None}
+    algorithm = values.take("algorithm.algorithm", _text, "a name") or "TD3"
+    if algorithm.upper() not in _ALGORITHMS:
+        raise UsageError(
+            f"{values.path}: algorithm.algorithm is {brief(algorithm)}, and only TD3 and DDPG are "
+            "supported"
+        )
+    settings |= {name: value for name, value in others.items() if value is not None}
+    return settings | _ALGORITHMS[algorithm.upper()]
+
+
+def _history_len(values: YamlValues) -> int | None:
+    keys = [f"{section}.history_len" for section in _HISTORIES]
+    given = {
+        key: n for key in keys if (n := values.take(key, as_whole, "a whole number")) is not None
+    }
+    for key, length in given.items():
+        require_in_range("history_len", length, f"{values.path}: {key}")
+    if len(set(given.values())) > 1:
+        listed = ", ".join(f"{key} is {length}" for key, length in given.items())
+        raise UsageError(f"{values.path}: {listed}. They must be the same")
+    return max(given.values(), default=None)
 
 
 def _layers(values: YamlValues, block: str) -> Layers | None:
@@ -145,13 +171,18 @@ def _layers(values: YamlValues, block: str) -> Layers | None:
 
     key = f"{block}.{'channels' if 'image' in block else 'features'}"
     widths = values.take(key, widths_in, "a list of layers' sizes")
-    bias, norm = (
-        values.take(f"{block}.use_{name}", _truth, "True or False")
-        for name in ("bias", "normalization")
+    switches = {"bias": "bias", "norm": "normalization", "dropout": "dropout", "groups": "groups"}
+    choices = {
+        ours: values.take(f"{block}.use_{theirs}", _truth, "True or False")
+        for ours, theirs in switches.items()
+    }
+    choices["activation"] = values.take(
+        f"{block}.activation", _activation, " or ".join(ACTIVATIONS)
     )
-    if widths is None and (bias, norm) != (None, None):
+    given = {name: choice for name, choice in choices.items() if choice is not None}
+    if widths is None and given:
         raise UsageError(f"{values.path} lacks {key}")
-    return None if widths is None else Layers(widths=widths, bias=bool(bias), norm=bool(norm))
+    return None if widths is None else Layers(widths=widths, **{"bias": False, **given})
 
 
 def _exploration(entries: list[Any]) -> tuple[tuple[float, float], ...]:
@@ -170,6 +201,10 @@ def _text(value: Any) -> str:
     if isinstance(value, list | dict):
         raise TypeError(value)
     return str(value)
+
+
+def _activation(value: Any) -> str:
+    return Layers(activation=value).activation
 
 
 def _truth(value: Any) -> bool:

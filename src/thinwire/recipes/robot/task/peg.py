@@ -113,6 +113,10 @@ class PegInHole(gymnasium.Env[Any, NDArray[np.float32]]):
     def way_to_goal(self) -> Vector:
         return self._goal - self._tip.xpos
 
+    def privileged_state(self) -> NDArray[np.float32]:
+        """What the task without a camera observes. A teacher learns from it."""
+        return (np.append(self.way_to_goal, self._tip.xpos - _HOME) / UNIT).astype(np.float32)
+
     def scripted_action(self) -> NDArray[np.float32]:
         """Hover until the peg is over the hole, and then go down."""
         way = self.way_to_goal
@@ -127,4 +131,4 @@ class PegInHole(gymnasium.Env[Any, NDArray[np.float32]]):
         if self._wrist:
             grey = (self._wrist.picture(self.data) @ _GREY).round().astype(np.uint8)
             return {"cam_image": grey[..., None]}
-        return (np.append(self.way_to_goal, self._tip.xpos - _HOME) / UNIT).astype(np.float32)
+        return self.privileged_state()
