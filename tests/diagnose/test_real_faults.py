@@ -187,6 +187,7 @@ def test_the_line_that_a_fix_spells_out_runs(cause, fault, forker, tmp_path):
     advice, _, line = finding["fix"].rpartition("\n  ")
     number = (tmp_path / "train.py").read_text().count("\n")
     assert (finding["id"], advice.endswith(f"Change train.py:{number} to")) == (cause, True)
+    assert "built for a GPU" not in finding["summary"]  # A CPU build can raise the same message.
     assert finding_from(line, forker, tmp_path) is None
 
 
