@@ -74,7 +74,7 @@ def test_flags_without_effect_change_neither_the_model_nor_the_run():
     idle = f"{SAMPLE_LISTS} --dist_url x --dist_backend nccl --vis_emb_dropout 0.5 "
     idle += "--image_feat_size 9 --loss_alpha_r 2 --losses_log_every 0 --valid_batch_size 64"
     train("--max_epochs", "3", "--checkpoint_path", "plain")
-    train("--max_epochs", "3", "--save_checkpoint_every", "2", *idle.split())
+    train("--max_epochs", "3", "--save_checkpoint_every", "2", *idle.split(), "--start_from", "")
     ours, plain = (
         safetensors.torch.load_file(f"{each}/model.safetensors")
         for each in ("runs/caption", "plain")
@@ -82,7 +82,7 @@ def test_flags_without_effect_change_neither_the_model_nor_the_run():
     torch.testing.assert_close(ours, plain, rtol=0, atol=0)
     kept = sorted(each.name for each in Path("runs/caption").glob("*.t7"))
     assert kept == ["model_epoch_0.t7", "model_epoch_2.t7"]
-    assert "this run has finished" in train("--max_epochs", "3").stderr
+    assert "this run has finished" in train("--max_epochs", "3", "--start_from=").stderr
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,11 @@ def _train(arguments: list[str]) -> int:
     """Train the Masked Transformer on features and annotations."""
     from thinwire.recipes.caption.options import CaptionTraining
     from thinwire.recipes.caption.original.commands import run_once
+    from thinwire.recipes.caption.original.flags import without_empty_start
     from thinwire.recipes.caption.train import prepare, train
     from thinwire.recipes.start import start
 
+    arguments = without_empty_start(arguments)
     options = _parse(CaptionTraining, "caption train", arguments)
     command = ["caption", "train", *arguments]
     return run_once(options, lambda: start(options, command, prepare, train))

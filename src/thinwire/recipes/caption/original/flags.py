@@ -10,6 +10,7 @@ from thinwire.recipes.options import MaybeFloat, MaybeInt
 
 _Text = Annotated[str | None, arg(metavar="TEXT")]
 
+_START = ("--start_from", "--start-from")
 _UNUSED = "the original does not use it either"
 _CACHED = "matched anchors are always cached, in the run folder"
 _REASONS = {
@@ -25,6 +26,17 @@ _REASONS = {
     "attn_dropout": "nothing is dropped in a test",
     "cap_dropout": "nothing is dropped in a test",
 }
+
+
+def without_empty_start(arguments: list[str]) -> list[str]:
+    """Scripts pass `--start_from "$model"`, and the original takes an empty one for none."""
+    kept: list[str] = []
+    for word in arguments:
+        if not word and kept and kept[-1] in _START:
+            kept.pop()
+        elif not (word.endswith("=") and word[:-1] in _START):
+            kept.append(word)
+    return kept
 
 
 @dataclass(frozen=True, kw_only=True)
