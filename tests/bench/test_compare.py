@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import shutil
 import statistics
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from support import translation
 from support.commands import hosts_or_skip, in_process, run, script
 from support.comparing import OUT, TINY_TEXT, rows, runs_made
 from support.pages import Page
@@ -54,6 +56,17 @@ def go_through(plan, result, settings=None):
     stored = StoredRuns(OUT, settings or {"link": 1}, {name: [name] for name in plan.rates})
     summary = run_plan(plan, Recipe("text", []), stored, lambda t, _: made.append(t) or result(t))
     return summary, made
+
+
+def test_translation_takes_fairseqs_spellings_and_shards():
+    translation.write_texts((20, 5, 5))
+    translation.preprocess()
+    shutil.copytree("data-bin", "more")
+    flags = ["--no-save", "--ddp-backend", "no_c10d", "--max-update", "2", *translation.TINY]
+    with hosts_or_skip(2):
+        done = in_process("compare", "--methods", "dense", "translate", "data-bin:more", *flags)
+    assert done.stderr.count("--ddp-backend has no effect") == 1
+    assert [row["status"] for row in rows("runs.csv")] == ["finished"]
 
 
 def test_a_recipe_with_an_own_codec_and_a_rate_that_diverges():
@@ -247,6 +260,10 @@ def test_names_stay_text(capsys):
         ("text absent.txt", "no file or folder absent.txt"),
         ("text --steps 1 .", "would become part of the data"),
         ("--methods dgc text --optimizer adamw", "only with --optimizer sgd"),
+        ("translate d --distributed-world-size 2", "--distributed-world-size cannot follow"),
+        ("translate d --user-dir x", "does not support --user-dir"),
+        ("translate d --optimizer nag", "would never end"),
+        ("translate d --max-epoch 1 --disable-validation", "leave out --disable-validation"),
         ("--score (.) text", "is for scripts"),
         ("absent.py", "there is no file"),
         ("-m absent", "there is no module"),

@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 _LISTS = ("--methods", "--seeds", "--lr")
 _SWITCHES = ("--all-rates", "--maximize", "--unencrypted", "--module", "-m", "--help", "-h")
-_ALSO_OURS = ("seed", "log-dir", "save-dir", "checkpoint-path", "world-size", "learning-rate")
+_ALSO_OURS = (
+    *("seed", "learning-rate", "log-dir", "save-dir", "checkpoint-path"),
+    *("world-size", "distributed-world-size", "nprocs-per-node"),
+)
 _MACHINE_FLAGS = (
     "master_addr",
     "master_port",
@@ -184,9 +187,11 @@ def _recipe(options: Compare, arguments: list[str], plan: "Plan") -> "Recipe":
                 f"{flag} cannot follow {name}: compare sets each run's method, seed, rate, ranks "
                 f"and folder, and its own flags go before {name}"
             )
-    flags = parse(kind.load_options(), f"{name} train", arguments)
+    arguments, notes = kind.respelled(arguments)
+    flags = parse(kind.load_options(), f"{name} train", arguments, imitating=kind.imitating)
     for method in plan.rates:
         dataclasses.replace(flags, compress=method).check()
+    flags.require_a_final_score()
     inputs = getattr(flags, kind.inputs)
     inputs = [inputs] if isinstance(inputs, Path) else inputs
     if missing := [path for path in inputs if not path.exists()]:
@@ -196,6 +201,8 @@ def _recipe(options: Compare, arguments: list[str], plan: "Plan") -> "Recipe":
             f"--out {options.out} is inside {around[0]}, so the results would become part of the "
             "data; choose a folder outside it"
         )
+    for note in notes:
+        say(note, "note")
     return Recipe(name, arguments, inputs)
 
 

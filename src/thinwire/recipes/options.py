@@ -48,6 +48,9 @@ class Training(Launch):
         require_positive(self, "accumulate", "log_every", "save_every", "keep")
         require_seed(self.seed)
 
+    def require_a_final_score(self) -> None:
+        """Refuse flags with which a run never ends, or is not scored, and so cannot be compared."""
+
     def noted_settings(self) -> dict[str, Any]:
         """A run that resumes says which of these have changed."""
         return dataclasses.asdict(self)

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any, NamedTuple
 
+from thinwire.recipes.translate.flags import translated
+
 
 class RecipeInfo(NamedTuple):
     options: str
@@ -12,6 +14,12 @@ class RecipeInfo(NamedTuple):
     metric: str = "validation/loss"
     score_name: str = "validation loss"
     maximize: bool = False
+    imitating: str = ""
+    """The program whose flags it takes."""
+
+    def respelled(self, arguments: list[str]) -> tuple[list[str], list[str]]:
+        """The arguments as its parser takes them, and notes for the user."""
+        return translated("train", arguments) if self.imitating == "fairseq" else (arguments, [])
 
     def load_options(self) -> Any:
         module, _, name = self.options.partition(":")
@@ -23,6 +31,8 @@ RECIPES = {
     "image": RecipeInfo(
         "image.train:ImageTraining", "data", "acc/test_top1", "top-1 accuracy", True
     ),
-    "translate": RecipeInfo("translate.options:TranslationTraining", "data"),
-    "caption": RecipeInfo("caption.options:CaptionTraining", "inputs"),
+    "translate": RecipeInfo(
+        "translate.options:TranslationTraining", "folders", imitating="fairseq"
+    ),
+    "caption": RecipeInfo("caption.options:CaptionTraining", "inputs", imitating="the original"),
 }

@@ -22,7 +22,7 @@ from thinwire.recipes.translate.corpus import DataOptions
 from thinwire.recipes.translate.curves import curve_of
 from thinwire.recipes.translate.eras import ERAS, Era, Version
 from thinwire.recipes.translate.optimizers import Optimizing
-from thinwire.recipes.translate.rates import Rates
+from thinwire.recipes.translate.rates import Rates, Scheduler
 from thinwire.recipes.translate.reports import Reporting
 from thinwire.recipes.translate.saving import Saving
 from thinwire.recipes.translate.validation import Validating
@@ -105,6 +105,30 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
     def updates_between_validations(self) -> int | None:
         intervals = self.validate_interval_updates, self.save_interval_updates
         return min(filter(None, intervals), default=None)
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        """Once resolved. Flags that plan each epoch's rate leave none to be chosen by plateaus."""
+        is_planned = self.force_anneal or len(self.rates) > 1 or self.disable_validation
+        return "fixed" if is_planned and not curve_of(self) else self.lr_scheduler
+
+    def limits(self) -> list[str]:
+        """Once resolved: what can end training."""
+        names, least = ("max_epoch", "max_update", "patience", "stop_time_hours"), self.stop_min_lr
+        given = {name.replace("_", "-"): getattr(self, name) for name in names}
+        limits = [f"--{flag} {value:.12g}" for flag, value in given.items() if value > 0]
+        falls = self.scheduler != "fixed" or self.force_anneal
+        if least and least > 0 and (falls or min(self.rates) <= least):
+            limits.append(f"a rate of {least:g} ({self.era.min_lr_flag})")
+        return limits
+
+    def require_a_final_score(self) -> None:
+        if self.disable_validation:
+            raise UsageError(
+                "runs are compared by their validation; leave out --disable-validation"
+            )
+        if not self.resolved().limits():
+            raise UsageError("these runs would never end; give --max-epoch or --max-update")
 
     def why_these_defaults(self) -> str:
         name, why = self._choice_of_era()

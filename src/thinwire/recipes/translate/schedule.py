@@ -19,10 +19,7 @@ class Annealing:
     ) -> None:
         self._options, self._epochs, self._tell = options, epochs, tell
         self._rates, self._least = options.rates, options.stop_min_lr or 0.0
-        self._kind, self._curve = options.lr_scheduler, curve_of(options)
-        is_planned = options.force_anneal or len(self._rates) > 1 or options.disable_validation
-        if is_planned and not self._curve:
-            self._kind = "fixed"
+        self._kind, self._curve = options.scheduler, curve_of(options)
         self._sign = -1 if options.maximizes else 1
         self._is_first_step = True
         # The plateaus have their own best, since only a gain above --lr-threshold counts there.
@@ -152,12 +149,6 @@ class Annealing:
         return reasons
 
     def _limits(self) -> str:
-        options, names = self._options, ("max_epoch", "max_update", "patience", "stop_time_hours")
-        given = {name.replace("_", "-"): getattr(options, name) for name in names}
-        limits = [f"--{flag} {value:.12g}" for flag, value in given.items() if value > 0]
-        falls = self._kind != "fixed" or options.force_anneal or min(self._rates) <= self._least
-        if falls and self._least > 0:
-            limits.append(f"a rate of {self._least:g} ({options.era.min_lr_flag})")
-        if limits:
+        if limits := self._options.limits():
             return f"Training ends at {' or '.join(limits)}"
         return "Training goes on until you stop it; --max-epoch or --patience would end it"
