@@ -18,8 +18,8 @@ import numpy as np
 import stable_baselines3
 import torch
 
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.episodes import EpisodeName
-from thinwire.recipes.robot.options import Environment
 from thinwire.recipes.robot.replay import Index, Replay
 from thinwire.recipes.robot.settings import settings_for
 from thinwire.recipes.robot.simulator import Simulator

@@ -9,7 +9,8 @@ import pytest
 from support.commands import ROOT, eventually, script
 from support.robots import QUICK, REACH, to_the_end
 from thinwire.recipes.robot import protocol, sampler_pool
-from thinwire.recipes.robot.options import Environment, SamplerOptions
+from thinwire.recipes.robot.environment import Environment
+from thinwire.recipes.robot.options import SamplerOptions
 from thinwire.recipes.robot.stores.opening import open_store
 from thinwire.recipes.robot.task_files import task_files_of
 

@@ -14,7 +14,7 @@ from gymnasium.utils.env_checker import check_env
 
 import thinwire.recipes.robot.task  # noqa: F401
 from support.commands import in_process, run
-from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment
+from thinwire.recipes.robot.environment import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.simulator import Simulator
 from thinwire.recipes.robot.spaces import Spaces
 
@@ -80,7 +80,7 @@ def test_where_a_falling_peg_touches(aside, height):
 UNSTABLE = """
 import gymnasium, mujoco
 import thinwire.recipes.robot.task
-from thinwire.recipes.robot.options import Environment
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.simulator import Simulator
 
 {}

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from support.robots import RedisServer, episode, name, new_replay, reopened
 from thinwire import ThinwireError, UsageError
-from thinwire.recipes.robot.options import CommonOptions, Environment
+from thinwire.recipes.robot.environment import Environment
+from thinwire.recipes.robot.options import CommonOptions
 from thinwire.recipes.robot.packets import pack
 from thinwire.recipes.robot.protocol import Publisher
 from thinwire.recipes.robot.receiver import Receiver

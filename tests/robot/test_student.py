@@ -1,6 +1,5 @@
 """Learning from pixels with a teacher, and from several frames."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -11,8 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support.commands import in_process
-from support.robots import QUICK, RECALL, episode, name, new_replay, records, to_the_end
-from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment, TrainOptions
+from support.robots import QUICK, RECALL, Recall, episode, name, new_replay, records, to_the_end
+from thinwire import UsageError
+from thinwire.recipes.robot.environment import PEG, PEG_CAMERA, Environment
+from thinwire.recipes.robot.options import TrainOptions
 from thinwire.recipes.robot.replay import read_index
 from thinwire.recipes.robot.settings import settings_for
 from thinwire.recipes.robot.simulator import Simulator
@@ -40,10 +41,35 @@ def test_a_student_learns_from_two_frames_what_its_teacher_is_told():
 
 def test_without_a_teacher_td3_sees_the_frames_and_a_run_cannot_change_that():
     flags = [*RUN, "--history-len", "3", "--max-updates", "5"]
-    assert "teacher" not in to_the_end("train", *flags, "--no-teacher")
+    assert "teacher" not in to_the_end("train", *flags, "--teacher", "off")
     assert "loss/student" not in records()[-1]
     assert evaluate("--env", RECALL, "--episodes", "1")["mean_length"] == 10
     assert "does not fit this job" in to_the_end("trainer", *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("states", "message"),
+    [
+        ([None], "finite numbers"),
+        ([[]], "finite numbers"),
+        ([{}], "an array"),
+        ([[1], [1, 2]], "size"),
+    ],
+)
+def test_a_wrong_privileged_state_is_named(states, message, monkeypatch):
+    rest = iter(states)
+    monkeypatch.setattr(Recall, "privileged_state", lambda _: next(rest))
+    with pytest.raises(UsageError, match=rf"privileged_state\(\) must return .*{message}"):
+        Simulator(Environment(RECALL, {}), for_training=True).play(lambda _: np.zeros(1, "f4"), 0)
+
+
+def test_a_task_without_the_method_has_no_teacher(monkeypatch):
+    monkeypatch.setattr(Recall, "privileged_state", [1.0])
+    spaces = Simulator(Environment(RECALL, {}), for_training=True).spaces
+    assert not settings_for(spaces, {}).teacher
+    for flags in ({"teacher": "on"}, {"student_lr": 0.1}):
+        with pytest.raises(UsageError, match="need"):
+            settings_for(spaces, TrainOptions(**flags).given())
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -72,7 +98,6 @@ def test_the_camera_task_has_a_teacher_who_sees_what_the_state_task_shows():
     camera.close()
     np.testing.assert_array_equal(parts["privileged"], state.play(watch, 3).observations["vector"])
     assert settings_for(camera.spaces, TrainOptions(env=PEG_CAMERA).given()).teacher
-    assert not settings_for(dataclasses.replace(camera.spaces, privileged=0), {}).teacher
     assert not state.spaces.privileged
 
 

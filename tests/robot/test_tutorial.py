@@ -14,9 +14,11 @@ from torch import nn
 from support.commands import in_process
 from support.robots import QUICK, RECALL, to_the_end
 from thinwire import UsageError
-from thinwire.recipes.robot.options import PEG_CAMERA, Environment, TrainOptions
+from thinwire.recipes.robot.environment import PEG_CAMERA, Environment
+from thinwire.recipes.robot.options import TrainOptions
 from thinwire.recipes.robot.settings import FOR_IMAGES, settings_for
 from thinwire.recipes.robot.spaces import Spaces
+from thinwire.recipes.robot.td3 import TD3
 from thinwire.recipes.robot.tutorial import read_tutorial
 from thinwire.recipes.robot.tutorial_weights import read_policy
 
@@ -105,8 +107,7 @@ def test_the_tutorials_config(encoding):
     assert options.replacements() == [
         "config.yml: MongoDB on port 12000 is replaced by SQLite in logs/td3",
         f"config.yml: CoppeliaSimEnvWrapper is replaced by {PEG_CAMERA}",
-        "config.yml: its critics see only pixels. Without this file a teacher helps, and is far "
-        "quicker",
+        "config.yml: its critics see only pixels. --teacher on is far quicker",
     ]
 
 
@@ -129,6 +130,25 @@ def test_a_wrong_config(section, key, value, message):
         read_tutorial(written(config))
 
 
+def test_with_a_teacher_its_config_gives_the_policys_layers_and_not_td3s_settings():
+    taught = settings_for(CAMERA, TrainOptions(env=PEG_CAMERA).given())
+    options = TrainOptions(config=written(tutorial_config()), teacher="on").completed()
+    assert settings_for(CAMERA, options.given()) == dataclasses.replace(
+        taught, actor_main=FOR_IMAGES.actor_main, buffer_size=10**6
+    )
+
+
+@pytest.mark.parametrize("block", ["image_net_params", "main_net_params"])
+def test_dropout_acts_only_in_training(block):
+    config = tutorial_config()
+    config["agents"]["actor"]["state_net_params"][block]["use_dropout"] = True
+    settings = settings_for(CAMERA, TrainOptions(config=written(config)).given())
+    actor = TD3(CAMERA.observed, settings, torch.device("cpu")).actor
+    seen = {"image": torch.randint(256, (1, 1, 240, 320), dtype=torch.uint8)}
+    assert not torch.equal(actor.net(seen), actor.net(seen))
+    assert torch.equal(actor.target(seen), actor.target(seen))
+
+
 def test_ddpg_has_one_critic_and_no_smoothing():
     (config := tutorial_config())["algorithm"]["algorithm"] = "DDPG"
     settings = settings_for(CAMERA, read_tutorial(written(config)).settings)
@@ -139,6 +159,8 @@ def inference_config(resume=None, **image):
     config = tutorial_config()
     config["args"] |= {"train": 0, "infer": 1, "resume": resume}
     config["agents"]["actor"]["state_net_params"]["image_net_params"] |= image
+    main = config["agents"]["actor"]["state_net_params"]["main_net_params"]
+    main["activation"] = image.get("activation", "ReLU")
     del config["db"], config["trainer"]
     return written(config)
 
@@ -154,7 +176,7 @@ def their_actor(history_len=1, groups=False, activation=nn.ReLU, dropout=0, side
         image_net.extend([*[nn.Dropout2d(0.1)] * dropout, activation(), nn.MaxPool2d(2)])
         channels = more
     for inputs in (16 * (side // 32) ** 2, 256):
-        main_net.extend([nn.Linear(inputs, 256, bias=False), nn.ReLU()])
+        main_net.extend([nn.Linear(inputs, 256, bias=False), activation()])
     state_net = nn.ModuleDict({"main_net": main_net, "image_net": image_net})
     actor = nn.ModuleDict({"state_net": state_net, "head_net": nn.Linear(256, actions)}).eval()
     return actor, lambda frames: actor.head_net(main_net(image_net(frames).flatten(1))).tanh()
@@ -169,15 +191,16 @@ def test_its_checkpoint_acts_as_it_did(length, groups, activation, dropout):
     changes = {"history_len": length, "use_groups": groups, "use_dropout": dropout}
     changes["activation"] = activation
     actor, act = their_actor(length, groups, getattr(nn, activation), dropout)
-    checkpoint = {"actor_state_dict": actor.state_dict(), "epoch": 7, "reward": [np.float64(1)]}
-    torch.save(checkpoint, "7.pth", _use_new_zipfile_serialization=groups)
+    arrays = {name: each.numpy() for name, each in actor.state_dict().items()}  # As in best.pth.
+    checkpoint = {"actor_state_dict": arrays, "epoch": 7, "reward": [np.float64(1)]}
+    torch.save(checkpoint, "7.pth", _use_new_zipfile_serialization=False)
     spaces = Spaces(vector=0, image=(1, 64, 64), actions=3)
     given = read_tutorial(inference_config(**changes)).settings
     policy = read_policy(Path("7.pth"), Environment("", {}), spaces, given)
 
     frames = torch.randint(256, (3, 1, 64, 64), dtype=torch.uint8)
     padded = torch.cat([torch.zeros(length - 1, 64, 64), frames[:, 0]])
-    for step in range(groups, 3):  # A group of blank frames only magnifies rounding.
+    for step in range(length - 1 if groups else 0, 3):  # A blank group only magnifies rounding.
         ours = policy([{"image": each.numpy()} for each in frames[: step + 1]])
         theirs = act(padded[None, step : step + length])[0].detach()
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
@@ -213,18 +236,23 @@ class Planted:
         return os.mkdir, ("unpickled",)
 
 
+def saved(poison=0.0, **layers):
+    weights = their_actor(**{"side": 32, "actions": 1, **layers})[0].state_dict()
+    return {"actor_state_dict": {name: each + poison for name, each in weights.items()}}
+
+
 @pytest.mark.parametrize(
     ("content", "status", "message"),
     [
-        (None, 2, "there is no checkpoint at bad.pth"),
-        ({"actor_state_dict": Planted()}, 1, "mkdir, and may hold only tensors"),
-        ([1], 1, "has no actor_state_dict"),
-        ({"actor_state_dict": their_actor()[0].state_dict()}, 2, "(256, 64) in place of (256, 16)"),
+        (lambda: {"actor_state_dict": Planted()}, 1, "mkdir, and may hold only tensors"),
+        (lambda: [1], 1, "has no actor_state_dict"),
+        (lambda: saved(side=64), 2, "main_net.0.weight is (256, 64), and not (256, 16)"),
+        (lambda: saved(dropout=1), 2, "it has no state_net.image_net.4.weight"),
+        (lambda: saved(np.nan), 1, "the weights are not finite"),
     ],
 )
 def test_a_wrong_checkpoint(content, status, message):
-    if content:
-        torch.save(content, "bad.pth")
-    done = in_process("robot", "evaluate", "bad.pth", "--env", RECALL, status=status)
-    assert message in done.stderr
+    torch.save(content(), "bad.pt")
+    flags = ["bad.pt", "--env", RECALL, "--config", str(inference_config())]
+    assert message in in_process("robot", "evaluate", *flags, status=status).stderr
     assert not Path("unpickled").exists()

@@ -39,14 +39,13 @@ def _samplers(arguments: list[str]) -> int:
         return commands.run_samplers(options)
     from thinwire.recipes.robot.evaluate import Evaluation
 
-    tutorial = options.tutorial
     return _show_results(
         Evaluation(
-            run=options.resume or tutorial.resume or options.run_dir,
+            run=options.resume or options.tutorial.resume or options.run_dir,
             config=options.config,
             env=options.env,
             env_options=options.env_options,
-            seed=(tutorial.seed or 0) if options.seed is None else options.seed,
+            seed=options.seed,
         )
     )
 

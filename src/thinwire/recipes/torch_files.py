@@ -9,6 +9,16 @@ from typing import Any
 import torch
 
 from thinwire import ThinwireError
+from thinwire.recipes.reading import require_fetched
+
+_STARTS = (b"\x80\x02\x8a\x0a", b"PK\x03\x04")
+"""Of torch's first format, and of its zip files."""
+
+
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        require_fetched(path, start := file.read(64))
+    return start.startswith(_STARTS)
 
 
 def read_torch_file(path: Path, harmless: Sequence[Any] = ()) -> Any:

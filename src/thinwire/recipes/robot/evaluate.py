@@ -1,6 +1,6 @@
 """Run a trained actor without noise, on fixed seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +12,18 @@ import torch
 from tyro.conf import Positional, arg
 
 from thinwire import ThinwireError, UsageError
-from thinwire.console import progress_bar
+from thinwire.console import progress_bar, say
 from thinwire.recipes.files import MODEL
 from thinwire.recipes.model_files import load_model
-from thinwire.recipes.options import require_positive, require_seed
+from thinwire.recipes.options import MaybeInt, require_positive, require_seed
+from thinwire.recipes.robot.environment import PEG, PEG_CAMERA, Environment, TaskOptions
 from thinwire.recipes.robot.opengl import headless_back_end
-from thinwire.recipes.robot.options import PEG, PEG_CAMERA, RUN_DIR, Environment, TaskOptions
+from thinwire.recipes.robot.options import RUN_DIR
 from thinwire.recipes.robot.policy import RECIPE, Policy
 from thinwire.recipes.robot.simulator import Act, Simulator
-from thinwire.recipes.robot.spaces import Arrays
+from thinwire.recipes.robot.spaces import Arrays, Spaces
 from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
-from thinwire.recipes.robot.tutorial_weights import read_policy
+from thinwire.recipes.robot.tutorial_weights import is_checkpoint, read_policy
 from thinwire.recipes.robot.video import require_video_path, video_writer
 
 
@@ -36,8 +37,8 @@ class Evaluation(TaskOptions):
     """The tutorial's config_inference.yml. Its args.resume, or else its logdir, stands for DIR."""
     episodes: int = 50
     """How many to play."""
-    seed: int = 0
-    """The first episode's. Training never uses seeds below 1,048,576."""
+    seed: MaybeInt = None
+    """The first episode's: by default 0. Training never uses seeds below 1,048,576."""
     policy: Literal["trained", "random", "scripted"] = "trained"
     """The others are for comparison, and need no run. Only peg-in-hole has a script."""
     video: Annotated[Path | None, arg(metavar="FILE")] = None
@@ -50,15 +51,11 @@ class Evaluation(TaskOptions):
 
 def evaluate(options: Evaluation) -> dict[str, Any]:
     require_positive(options, "episodes", "video_episodes")
-    require_seed(options.seed)
     torch.set_num_threads(1)
     tutorial = read_tutorial(options.config) if options.config else Tutorial()
-    place = _place_of_the_policy(options, tutorial)
-    if place and place.suffix != ".pth":
-        environment, trained = _load(place, options)
-    else:
-        is_tutorials = place or tutorial.environment_class
-        environment, trained = options.environment(PEG_CAMERA if is_tutorials else PEG), None
+    seed = (tutorial.seed or 0) if options.seed is None else options.seed
+    require_seed(seed)
+    environment, policy_for = _task_and_policy(options, tutorial)
     if options.video:
         require_video_path(options.video)
         with suppress(ThinwireError):  # For MuJoCo's own tasks. Others draw without OpenGL.
@@ -67,11 +64,11 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
         simulator = stack.enter_context(
             closing(Simulator(environment, renders=bool(options.video)))
         )
-        if place and not trained:
-            trained = read_policy(place, environment, simulator.spaces, tutorial.settings)
+        trained = policy_for(simulator.spaces)
         if trained and trained.spaces != simulator.spaces:
             raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
-        act = trained if trained and options.policy == "trained" else _baseline(options, simulator)
+        is_trained = options.policy == "trained"
+        act = trained if trained and is_trained else _baseline(options.policy, simulator, seed)
         rate = round(simulator.env.metadata.get("render_fps") or 30)
         add_frame = (
             stack.enter_context(video_writer(options.video, rate)) if options.video else None
@@ -85,7 +82,7 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
         advance, results = stack.enter_context(progress_bar("playing", options.episodes)), []
         for number in range(options.episodes):
             is_recorded = add_frame and number < options.video_episodes
-            episode = simulator.play(act_and_record if is_recorded else act, options.seed + number)
+            episode = simulator.play(act_and_record if is_recorded else act, seed + number)
             results.append((episode.total_reward, len(episode), episode.success))
             advance(1)
     returns, lengths, successes = zip(*results, strict=True)
@@ -102,10 +99,27 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
     }
 
 
+def _task_and_policy(
+    options: Evaluation, tutorial: Tutorial
+) -> tuple[Environment, Callable[[Spaces], Policy | None]]:
+    """A model names its task, while a checkpoint of the tutorial needs its task's spaces."""
+    place = _place_of_the_policy(options, tutorial)
+    if not place:
+        default = PEG_CAMERA if tutorial.environment_class else PEG
+        return options.environment(default), lambda _: None
+    if not is_checkpoint(place):
+        environment, policy = _load(place, options)
+        return environment, lambda _: policy
+    environment = options.environment(PEG_CAMERA)
+    if not options.env:
+        say(f"{place} plays on {environment}, whose scene is not the tutorial's; see --env")
+    return environment, lambda spaces: read_policy(place, environment, spaces, tutorial.settings)
+
+
 def _place_of_the_policy(options: Evaluation, tutorial: Tutorial) -> Path | None:
     if options.run or options.policy != "trained":
         return options.run
-    folder = (tutorial.run_dir or RUN_DIR).expanduser()
+    folder = tutorial.run_dir or RUN_DIR
     if options.config and not (tutorial.resume or (folder / MODEL).exists()):
         raise UsageError(
             f"{options.config} names no policy: args.resume is empty, and {folder} has no model. "
@@ -128,9 +142,9 @@ def _load(place: Path, options: Evaluation) -> tuple[Environment, Policy]:
     return Environment(given.id, kept | given.options), policy
 
 
-def _baseline(options: Evaluation, simulator: Simulator) -> Act:
-    if options.policy == "random":
-        rng = np.random.default_rng(options.seed)
+def _baseline(policy: str, simulator: Simulator, seed: int) -> Act:
+    if policy == "random":
+        rng = np.random.default_rng(seed)
         return lambda _: rng.uniform(-1, 1, simulator.spaces.actions).astype(np.float32)
     if not (script := getattr(simulator.env.unwrapped, "scripted_action", None)):
         raise UsageError("only peg-in-hole has a scripted controller")

@@ -1,17 +1,15 @@
 """The flags of `robot train`, `trainer` and `samplers`. Reading them does not import torch."""
 
 import dataclasses
-import json
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
 from tyro.conf import arg
 
 from thinwire import Launch, UsageError
-from thinwire.console import redact
 from thinwire.recipes.options import (
     MaybeFloat,
     MaybeInt,
@@ -19,62 +17,12 @@ from thinwire.recipes.options import (
     require_positive,
     require_seed,
 )
+from thinwire.recipes.robot.environment import PEG, PEG_CAMERA, TaskOptions
 from thinwire.recipes.robot.settings import FOR_THE_PEG, Layers, require_in_range
 from thinwire.recipes.robot.tutorial import Tutorial, read_tutorial
 
-PEG, PEG_CAMERA = "thinwire/PegInHole-v0", "thinwire/PegInHoleCamera-v0"
 RUN_DIR = Path("runs/robot")
 MAX_SAMPLERS = 256
-
-
-@dataclass(frozen=True)
-class Environment:
-    id: str
-    options: dict[str, Any]
-
-    def __str__(self) -> str:
-        pairs = (f"{key}={json.dumps(value)}" for key, value in sorted(self.options.items()))
-        return " ".join([self.id, *map(redact, pairs)])
-
-    def without_secrets(self) -> "Environment":
-        """For files and the database. Options that could hold one are never taken from those."""
-
-        def shown(key: str, value: Any) -> Any:
-            pair = f"{key}={json.dumps(value)}"
-            return value if redact(pair) == pair else redact(pair).partition("=")[2]
-
-        return Environment(self.id, {key: shown(key, value) for key, value in self.options.items()})
-
-    @property
-    def names_code(self) -> bool:
-        """Gymnasium imports the module before a colon, and some tasks load a file that is named."""
-        return ":" in self.id or (bool(self.options) and self.id not in (PEG, PEG_CAMERA))
-
-    @classmethod
-    def of(cls, data: Any) -> "Environment":
-        if not (isinstance(data["id"], str) and isinstance(data["options"], dict)):
-            raise TypeError("the environment is not an ID with options")
-        return cls(data["id"], data["options"])
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskOptions:
-    env: Annotated[str | None, arg(metavar="ID")] = None
-    """A Gymnasium task, or module:ID for your own. A new run's default is thinwire/PegInHole-v0."""
-    env_options: Annotated[tuple[str, ...], arg(metavar="KEY=VALUE ...")] = ()
-    """Passed to the task, as in clearance=0.002."""
-
-    def environment(self, default: str = PEG) -> Environment:
-        options = {}
-        for pair in self.env_options:
-            key, equals, text = pair.partition("=")
-            if not (equals and key.isidentifier()):
-                raise UsageError(f"--env-options takes KEY=VALUE; got {pair!r}")
-            try:
-                options[key] = json.loads(text.lower() if text in ("True", "False") else text)
-            except ValueError:
-                options[key] = text
-        return Environment(self.env or default, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +105,7 @@ class SamplersCommand(SamplerOptions):
     def only_evaluates(self) -> bool:
         tutorial = self.tutorial
         collecting = tutorial.samplers if self.samplers is None else self.samplers
-        return not collecting and bool(tutorial.evaluators if self.infer is None else self.infer)
+        return not collecting and (tutorial.evaluators if self.infer is None else self.infer) > 0
 
     def replacements(self) -> list[str]:
         advice = "--infer and --resume need --train 0; or run `thinwire robot evaluate` beside this"
@@ -184,8 +132,8 @@ class TrainerOptions(CommonOptions, Launch):
     """The layers of the actor, and of each critic."""
     history_len: MaybeInt = None
     """How many of the latest observations the policy sees: by default 1."""
-    no_teacher: bool = False
-    """Run TD3 on the images themselves, although the task has a privileged state."""
+    teacher: Literal["on", "off"] | None = None
+    """Learn from the task's privileged state. By default on, if a task with images has one."""
     student_batch_size: MaybeInt = None
     """Images on which the policy imitates its teacher, in each update of each rank."""
     student_lr: MaybeFloat = None
@@ -222,10 +170,20 @@ class TrainerOptions(CommonOptions, Launch):
         flags = {name: getattr(self, name) for name in _SETTINGS}
         if self.noise is not None:
             flags["exploration"] = ((self.noise, 0.9), (0.0, 0.1))
-        if self.no_teacher:
-            flags["teacher"] = False
+        tutorial = self.tutorial
+        if self.teacher or tutorial.has_critics_on_pixels:
+            flags["teacher"] = self.teacher == "on"
         own = FOR_THE_PEG if self.environment().id in (PEG, PEG_CAMERA) else {}
-        return own | self.tutorial.settings | {k: v for k, v in flags.items() if v is not None}
+        configured = tutorial.for_a_student if self.teacher == "on" else tutorial.settings
+        return own | configured | {k: v for k, v in flags.items() if v is not None}
+
+    def replacements(self) -> list[str]:
+        lines = super().replacements()
+        if self.config and self.teacher == "on":
+            lines.append(f"{self.config}: TD3's settings are replaced by the teacher's")
+        elif self.tutorial.has_critics_on_pixels and not self.teacher:
+            lines.append(f"{self.config}: its critics see only pixels. --teacher on is far quicker")
+        return lines
 
     def check(self) -> None:
         super().check()

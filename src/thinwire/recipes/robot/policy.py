@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.networks import Actor
-from thinwire.recipes.robot.options import Environment
-from thinwire.recipes.robot.settings import Layers, Settings, require_in_range
+from thinwire.recipes.robot.settings import Layers, Settings, require_in_range, without_defaults
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 
 RECIPE = "robot"
@@ -21,17 +21,11 @@ RECIPE = "robot"
 def details_of(environment: Environment, spaces: Spaces, settings: Settings) -> dict[str, Any]:
     return {
         "environment": dataclasses.asdict(environment.without_secrets()),
-        "spaces": _without_defaults(spaces.observed),
-        "image": _without_defaults(settings.actor_image),
-        "main": _without_defaults(settings.actor_main),
+        "spaces": without_defaults(spaces.observed),
+        "image": without_defaults(settings.actor_image),
+        "main": without_defaults(settings.actor_main),
         "history_len": settings.history_len,
     }
-
-
-def _without_defaults(record: Spaces | Layers) -> dict[str, Any]:
-    """A description then names only what its model uses."""
-    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {field.name: value for field, value in values.items() if value != field.default}
 
 
 def empty_actor(details: Mapping[str, Any]) -> Actor:
@@ -55,6 +49,8 @@ class Policy:
             self._actor.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
         except RuntimeError:
             raise ValueError("the weights do not fit the network") from None
+        if not all(each.isfinite().all() for each in weights.values()):
+            raise ValueError("the weights are not finite")
 
     @torch.inference_mode()
     def __call__(self, seen: Sequence[Arrays]) -> NDArray[np.float32]:

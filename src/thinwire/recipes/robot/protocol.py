@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinwire import ThinwireError
-from thinwire.recipes.robot.options import Environment
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.packets import Malformed, pack, unpack
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 from thinwire.recipes.robot.stores.store import Store, Unreachable

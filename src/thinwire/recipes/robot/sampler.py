@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from thinwire import UsageError, derive_seed
 from thinwire.recipes.robot import protocol
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.episodes import Episode, EpisodeName
-from thinwire.recipes.robot.options import Environment, SamplerOptions
+from thinwire.recipes.robot.options import SamplerOptions
 from thinwire.recipes.robot.packets import Malformed, unpack
 from thinwire.recipes.robot.policy import Policy
 from thinwire.recipes.robot.simulator import FIRST_TRAINING_SEED, Simulator

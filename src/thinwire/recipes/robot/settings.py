@@ -15,6 +15,12 @@ ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "CELU")
 """None of them ever falls, so each gives the same result after a max-pool as before it."""
 
 
+def without_defaults(record: Any) -> dict[str, Any]:
+    """A dataclass's fields that say something."""
+    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {field.name: value for field, value in values.items() if value != field.default}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layers:
     widths: tuple[int, ...] = ()
@@ -33,6 +39,12 @@ class Layers:
             raise UsageError(
                 f"a network has up to {MAX_DEPTH} layers, of 1 to {MAX_WIDTH} units; got {widths}"
             )
+
+    def __str__(self) -> str:
+        """Checkpoints compare this text, so the rarer choices appear only where they are made."""
+        common = {"widths": self.widths, "bias": self.bias, "norm": self.norm}
+        shown = (f"{name}={value!r}" for name, value in (common | without_defaults(self)).items())
+        return f"Layers({', '.join(shown)})"
 
     @classmethod
     def of(cls, data: Any) -> "Layers":
@@ -54,7 +66,7 @@ class Settings:
     critics: int = 2
     history_len: int = 1
     teacher: bool = False
-    """Whether TD3 learns from privileged state, for a student of the same layers to imitate."""
+    """Whether TD3 learns from privileged state, for a student to imitate."""
     student_batch_size: int = 16
     student_lr: float = 5e-4
     n_step: int = 3
@@ -135,6 +147,10 @@ def settings_for(spaces: Spaces, given: Mapping[str, Any]) -> Settings:
     preset = FOR_IMAGES if spaces.image else Settings()
     if spaces.privileged and given.get("teacher", True):
         preset = WITH_A_TEACHER
+    elif given.get("teacher"):
+        raise UsageError("--teacher on needs a task with images and a privileged_state()")
+    elif given.keys() & {"student_batch_size", "student_lr"}:
+        raise UsageError("--student-batch-size and --student-lr need a run with a teacher")
     settings = dataclasses.replace(preset, **given)
     resized: dict[str, Any] = {
         name: dataclasses.replace(getattr(settings, name), widths=hidden)

@@ -1,5 +1,6 @@
 """Any Gymnasium task with continuous actions, in the one form that the learner knows."""
 
+import dataclasses
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from thinwire import ThinwireError, UsageError
 from thinwire.recipes.extras import from_extra, import_from_current_folder_too
+from thinwire.recipes.robot.environment import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.episodes import MAX_BYTES, Episode
 from thinwire.recipes.robot.mujoco_warnings import show_mujoco_warnings
-from thinwire.recipes.robot.options import PEG, PEG_CAMERA, Environment
 from thinwire.recipes.robot.spaces import Arrays, Spaces
 
 FIRST_TRAINING_SEED = 2**20
@@ -44,10 +45,14 @@ class Simulator:
                 vector=len(example.get("vector", ())),
                 image=example["image"].shape if self._images else (),
                 actions=actions.low.size,
-                privileged=self._privileged_size() if for_training and self._images else 0,
             )
         except (ValueError, NotImplementedError) as error:
             raise UsageError(f"the observations of {name} cannot be used: {error}") from None
+        if for_training and self._images and self._offers_its_state():
+            self.env.reset(seed=FIRST_TRAINING_SEED)
+            if not (len(state := self._privileged()) and np.isfinite(state).all()):
+                raise UsageError(f"{_PRIVILEGED}() must return finite numbers; got {state}")
+            self.spaces = dataclasses.replace(self.spaces, privileged=len(state))
         step_bytes = self.spaces.frame_bytes + 4 * (self.spaces.actions + 1)
         limit = self.env.spec.max_episode_steps or _STEPS_WITHOUT_A_LIMIT
         self._longest = min(limit, MAX_BYTES // step_bytes - 2)
@@ -101,18 +106,16 @@ class Simulator:
         except (self._gym.error.Error, ImportError, TypeError, ValueError) as error:
             raise UsageError(f"cannot make {environment}: {error}") from None
 
-    def _privileged_size(self) -> int:
-        if not self.env.has_wrapper_attr(_PRIVILEGED):
-            return 0
-        self.env.reset(seed=FIRST_TRAINING_SEED)
-        return len(self._privileged())
+    def _offers_its_state(self) -> bool:
+        env = self.env
+        return env.has_wrapper_attr(_PRIVILEGED) and callable(env.get_wrapper_attr(_PRIVILEGED))
 
     def _privileged(self) -> NDArray[np.float32]:
         state = self.env.get_wrapper_attr(_PRIVILEGED)()
         try:
-            return np.array(state, np.float32).ravel()
+            return np.array(state, np.float32).reshape(self.spaces.privileged or -1)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{_PRIVILEGED}() must return an array of numbers: {error}") from None
+            raise UsageError(f"{_PRIVILEGED}() must return an array of one size: {error}") from None
 
     def _leaves(self, space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
         kinds = self._gym.spaces

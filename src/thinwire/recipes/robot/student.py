@@ -25,9 +25,9 @@ from thinwire.recipes.robot.td3 import TD3, split_into
 class TD3WithStudent(TD3):
     def __init__(self, spaces: Spaces, settings: Settings, device: torch.device) -> None:
         state = Spaces(vector=spaces.vector + spaces.privileged, image=(), actions=spaces.actions)
-        super().__init__(state, dataclasses.replace(settings, history_len=1), device)
-        if spaces.image:
-            keep_freed_memory()
+        teacher = dataclasses.replace(settings, history_len=1, actor_main=settings.critic_main)
+        super().__init__(state, teacher, device)
+        keep_freed_memory()
         self._history_len = history_len = settings.history_len
         student = Actor(spaces, settings.actor_image, settings.actor_main, history_len).to(device)
         self.student = Learner(student, settings.student_lr, settings.actor_tau, clip=0)

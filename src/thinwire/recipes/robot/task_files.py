@@ -5,7 +5,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from thinwire.recipes.robot.options import Environment
+from thinwire.recipes.robot.environment import Environment
 
 
 def task_files_of(environment: Environment) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -45,10 +44,6 @@ class _Progress(RunState):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         identity = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
-        if "history_len" not in identity:  # The first release saved it, and had fewer choices.
-            completed = r"\1, dropout=False, groups=False, activation='ReLU')"
-            identity = {k: re.sub(r"(norm=\w+)\)$", completed, v) for k, v in identity.items()}
-            identity |= {"history_len": "1", "teacher": "False"}
         super().load_state_dict({**state, "identity": identity})
         self.updates, self.drawn = state["updates"], state["drawn"]
 
@@ -209,7 +204,7 @@ class Trainer:
         if not all(self._job.gather(self._td3.is_finite())):
             raise thinwire.ThinwireError(
                 f"the weights are not finite at update {self._progress.updates:,}; lower "
-                "--critic-lr and --actor-lr, or scale the task's rewards down"
+                "the learning rates, such as --critic-lr, or scale the task's rewards down"
             )
 
     def _publish(self) -> None:

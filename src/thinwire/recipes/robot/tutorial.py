@@ -55,6 +55,10 @@ _FIXED = {
     "agents.critic.value_head_params.out_features": 1,
     **{f"{block}.history_len": 1 for block in _BLOCKS if block not in _HISTORIES},
 }
+_FOR_A_STUDENT = (
+    *("actor_image", "actor_main", "history_len", "buffer_size"),
+    *("log_every", "save_every", "publish_every", "fetch_every"),
+)
 _WITHOUT_EFFECT = (
     "args.expdir",
     "agents.actor.policy_head_params.in_features",
@@ -79,6 +83,15 @@ class Tutorial:
     """This and the class are replaced by ours."""
     remarks: list[str] = field(default_factory=list)
 
+    @property
+    def has_critics_on_pixels(self) -> bool:
+        return "critic_image" in self.settings
+
+    @property
+    def for_a_student(self) -> dict[str, Any]:
+        """The settings, without those that tune TD3 for pixels."""
+        return {name: value for name, value in self.settings.items() if name in _FOR_A_STUDENT}
+
 
 def read_tutorial(path: Path) -> Tutorial:
     values = YamlValues(path, "robot")
@@ -93,9 +106,9 @@ def read_tutorial(path: Path) -> Tutorial:
     )
     tutorial = Tutorial(
         settings=_settings(values),
-        run_dir=values.take("args.logdir", lambda each: Path(_text(each)), "a folder"),
+        run_dir=values.take("args.logdir", _path, "a folder"),
         samplers=values.take("args.train", as_whole, "a whole number"),
-        resume=values.take("args.resume", lambda each: Path(_text(each)).expanduser(), "a path"),
+        resume=values.take("args.resume", _path, "a path"),
         prefix=values.take("db.prefix", _text, "a name"),
         seed=values.take("args.seed", as_whole, "a whole number"),
         environment_class=values.take("environment.environment", _text, "a name"),
@@ -107,11 +120,6 @@ def read_tutorial(path: Path) -> Tutorial:
             tutorial.remarks.append(f"args.{kind} is replaced by `thinwire robot evaluate`")
     if tutorial.resume:
         tutorial.remarks.append("args.resume is for inference: a run resumes from its own folder")
-    if "critic_image" in tutorial.settings:
-        tutorial.settings["teacher"] = False
-        tutorial.remarks.append(
-            "its critics see only pixels. Without this file a teacher helps, and is far quicker"
-        )
     if values.left:
         raise UsageError(f"{path} has keys that are not known: {', '.join(values.left)}")
     return tutorial
@@ -152,9 +160,8 @@ def _settings(values: YamlValues) -> dict[str, Any]:
 
 def _history_len(values: YamlValues) -> int | None:
     keys = [f"{section}.history_len" for section in _HISTORIES]
-    given = {
-        key: n for key in keys if (n := values.take(key, as_whole, "a whole number")) is not None
-    }
+    lengths = {key: values.take(key, as_whole, "a whole number") for key in keys}
+    given = {key: length for key, length in lengths.items() if length is not None}
     for key, length in given.items():
         require_in_range("history_len", length, f"{values.path}: {key}")
     if len(set(given.values())) > 1:
@@ -201,6 +208,10 @@ def _text(value: Any) -> str:
     if isinstance(value, list | dict):
         raise TypeError(value)
     return str(value)
+
+
+def _path(value: Any) -> Path:
+    return Path(_text(value)).expanduser()
 
 
 def _activation(value: Any) -> str:

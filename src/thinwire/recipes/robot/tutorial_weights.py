@@ -9,54 +9,70 @@ import torch
 from torch import Tensor
 
 from thinwire import ThinwireError, UsageError
-from thinwire.recipes.reading import require_fetched
-from thinwire.recipes.robot.options import Environment
+from thinwire.recipes.robot.environment import Environment
 from thinwire.recipes.robot.policy import Policy, details_of, empty_actor
-from thinwire.recipes.robot.settings import settings_for
+from thinwire.recipes.robot.settings import Layers, settings_for
 from thinwire.recipes.robot.spaces import Spaces
-from thinwire.recipes.torch_files import read_torch_file
+from thinwire.recipes.torch_files import is_torch_file, read_torch_file
 
-_IN_OUR_ORDER = ("state_net.image_net.", "state_net.main_net.", "head_net.")
+_IMAGE_NET = "state_net.image_net."
+_IN_OUR_ORDER = (_IMAGE_NET, "state_net.main_net.", "head_net.")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.is_file() and (is_torch_file(path) or path.suffix == ".pth")
 
 
 def read_policy(
     path: Path, environment: Environment, spaces: Spaces, given: Mapping[str, Any]
 ) -> Policy:
     """The file does not describe its networks, so `given` has the settings of its config."""
-    theirs = _tensors(path)
+    theirs = _actor_in(path)
+    if "actor_image" not in given:
+        raise UsageError(f"{path} does not describe its layers: give the --config that has them")
     details = details_of(environment, spaces, settings_for(spaces, {**given, "teacher": False}))
     ours = empty_actor(details).state_dict()
-    have, want = ([tuple(each.shape) for each in side] for side in (theirs, ours.values()))
-    if have != want:
-        pairs = zip([*have, None], [*want, None], strict=False)
-        found, expected = next(pair for pair in pairs if pair[0] != pair[1])
+    if misfit := _misfit(theirs, ours, given["actor_image"]):
         raise UsageError(
-            f"{path} does not fit the actor for {environment}: it has a tensor of shape {found} "
-            f"in place of {expected}. Give the --config and the pictures' size that it trained with"
+            f"{path} does not fit the actor for {environment}: {misfit}. Give the --config and the "
+            "pictures' size that it was trained with"
         )
-    theirs[0] = theirs[0] * 255  # Its pixels run to 255, and ours to 1.
-    return Policy(details, dict(zip(ours, theirs, strict=True)))
+    first, *rest = theirs.values()
+    try:  # Its pixels run to 255, and ours to 1.
+        return Policy(details, dict(zip(ours, [first * 255, *rest], strict=True)))
+    except ValueError as error:
+        raise ThinwireError(f"{path} cannot be played: {error}") from None
 
 
-def _tensors(path: Path) -> list[Tensor]:
-    if not path.is_file():
-        raise UsageError(f"there is no checkpoint at {path}")
-    with path.open("rb") as file:
-        require_fetched(path, file.read(64))
-    content = read_torch_file(path, _numpy_numbers())
-    actor = content.get("actor_state_dict") if isinstance(content, dict) else None
-    if not (isinstance(actor, dict) and all(map(torch.is_tensor, actor.values()))):
-        raise ThinwireError(f"{path} has no actor_state_dict, as catalyst-rl's checkpoints have")
-    return [
-        tensor.float()
-        for part in _IN_OUR_ORDER
-        for name, tensor in actor.items()
-        if str(name).startswith(part)
+def _misfit(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], image: Layers) -> str | None:
+    block = 3 + image.norm + image.dropout  # A convolution, an activation and a pool at least.
+    for number in range(len(image.widths)):
+        if (name := f"{_IMAGE_NET}{number * block}.weight") not in theirs:
+            return f"it has no {name}"
+    for (name, tensor), wanted in zip(theirs.items(), ours.values(), strict=False):
+        if tensor.shape != wanted.shape:
+            return f"its {name} is {tuple(tensor.shape)}, and not {tuple(wanted.shape)}"
+    return None if len(theirs) == len(ours) else f"it has {len(theirs)} tensors, not {len(ours)}"
+
+
+def _actor_in(path: Path) -> dict[str, Tensor]:
+    content = read_torch_file(path, _numpy_arrays())
+    try:
+        actor = {
+            name.removeprefix("module."): torch.tensor(np.asarray(values, np.float32))
+            for name, values in content["actor_state_dict"].items()
+        }
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        raise ThinwireError(f"{path} has no actor_state_dict, as catalyst-rl's files do") from None
+    return {name: actor[name] for part in _IN_OUR_ORDER for name in actor if name.startswith(part)}
+
+
+def _numpy_arrays() -> list[Any]:
+    """The trainer saves tensors, but `best.pth` and `last.pth` hold arrays and their rewards."""
+    makers: list[Any] = [each.__reduce__()[0] for each in (np.float64(), np.empty(0))]
+    named = [
+        (maker, f"numpy.{core}.multiarray.{maker.__name__}")
+        for maker in makers
+        for core in ("core", "_core")
     ]
-
-
-def _numpy_numbers() -> list[Any]:
-    """Its validating samplers save their rewards beside the actor."""
-    scalar = np.float64().__reduce__()[0]
-    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    return [*names, np.dtype, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]
+    return [*named, np.ndarray, np.dtype, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]

@@ -23,8 +23,7 @@ from thinwire.recipes.caption.shape import Shape, Sizes
 from thinwire.recipes.caption.vocabulary import Vocabulary
 from thinwire.recipes.documents import read_json
 from thinwire.recipes.model_files import SavedModel
-from thinwire.recipes.reading import require_fetched
-from thinwire.recipes.torch_files import read_torch_file
+from thinwire.recipes.torch_files import is_torch_file, read_torch_file
 
 Weights = dict[str, Tensor]
 
@@ -65,9 +64,8 @@ class Untold:
 def is_torchs(path: Path) -> bool:
     """This recipe's own .t7 files are safetensors, where JSON follows a length."""
     with path.open("rb") as file:
-        require_fetched(path, start := file.read(64))
-    has_magic = start.startswith((b"\x80\x02\x8a\x0a", b"PK\x03\x04"))
-    return has_magic or (path.suffix == ".t7" and start[8:9] != b"{")
+        is_safetensors = file.read(9)[8:] == b"{"
+    return is_torch_file(path) or (path.suffix == ".t7" and not is_safetensors)
 
 
 def read(path: Path, untold: Untold) -> tuple[MaskedTransformer, Vocabulary, list[str]]:
