@@ -30,8 +30,7 @@ def read_torch_file(path: Path, harmless: Sequence[Any] = ()) -> Any:
         ):
             return torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # A damaged pickle fails in many ways.
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        reason = (
-            f"it would run {needed[1]}, and may hold only tensors" if needed else "it is damaged"
-        )
+        reason = "it is damaged, or is cut short"
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            reason = f"it would run {needed[1]}, and may hold only tensors"
         raise ThinwireError(f"{path} cannot be read: {reason}") from None
