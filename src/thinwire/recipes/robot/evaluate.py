@@ -52,7 +52,7 @@ class Evaluation(TaskOptions):
 def evaluate(options: Evaluation) -> dict[str, Any]:
     require_positive(options, "episodes", "video_episodes")
     torch.set_num_threads(1)
-    tutorial = read_tutorial(options.config) if options.config else Tutorial()
+    tutorial = read_tutorial(options.config)
     seed = (tutorial.seed or 0) if options.seed is None else options.seed
     require_seed(seed)
     environment, policy_for = _task_and_policy(options, tutorial)

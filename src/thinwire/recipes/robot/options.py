@@ -44,7 +44,7 @@ class CommonOptions(TaskOptions):
 
     @property
     def tutorial(self) -> Tutorial:
-        return read_tutorial(self.config) if self.config else Tutorial()
+        return read_tutorial(self.config)
 
     def completed(self) -> Self:
         """With what --config sets in place of the flags that were not given."""

@@ -148,10 +148,11 @@ class Replay:
     def observations(self, places: Places, history_len: int = 1) -> Arrays:
         """Each joined to those before it, oldest first, with zeros before its episode's start."""
         back = np.arange(history_len)[::-1]
-        earlier = np.maximum(places[:, None] - back, self.index.first)
+        wanted = places[:, None] - back
+        earlier = np.maximum(wanted, self.index.first)
         ends = (self._read("left", earlier) == 0) & (back > 0)
         is_absent = np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
-        is_absent |= places[:, None] - back < self.index.first
+        is_absent |= wanted < self.index.first
         stacks = {}
         for name, (shape, _) in self.index.spaces.observed.parts.items():
             frames = self._read(name, earlier)

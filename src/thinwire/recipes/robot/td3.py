@@ -66,8 +66,8 @@ class TD3:
             yield self.actor.net
 
     def is_finite(self) -> bool:
-        sums = [each.detach().sum() for net in self._learners.values() for each in net.weights]
-        return bool(torch.stack(sums).isfinite().all())
+        weights = [each for learner in self._learners.values() for each in learner.weights]
+        return bool(torch.stack([each.detach().sum() for each in weights]).isfinite().all())
 
     def traffic(self) -> dict[str, float]:
         stats = [each.wire.stats() for each in self._learners.values() if each.wire]

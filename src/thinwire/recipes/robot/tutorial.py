@@ -93,7 +93,9 @@ class Tutorial:
         return {name: value for name, value in self.settings.items() if name in _FOR_A_STUDENT}
 
 
-def read_tutorial(path: Path) -> Tutorial:
+def read_tutorial(path: Path | None) -> Tutorial:
+    if not path:
+        return Tutorial()
     values = YamlValues(path, "robot")
     for key, only in _FIXED.items():
         if (value := values.take(key, _text, str(only))) and value.lower() != str(only).lower():
