@@ -72,6 +72,23 @@ def test_the_guides_trainer_starts_its_ranks_and_resumes():
     assert records[-1]["train/loss"] < records[0]["train/loss"] / 100
 
 
+def test_a_trainers_own_flags_do_not_steer_the_launcher():
+    trainer = script("""
+        import dataclasses, sys, time, thinwire
+
+        shadows = [name for name, each in vars(thinwire.Launch).items() if type(each) is property]
+        flags = [(name, int, -1) for name in {"patience", *shadows}]
+        kind = dataclasses.make_dataclass("Options", flags, bases=(thinwire.Launch,), frozen=True)
+        (options := kind(nproc_per_node="2")).check()
+        if thinwire.needs_launcher(options):
+            sys.exit(thinwire.relaunch(options))
+        time.sleep(1)
+        print(options.patience)
+    """)
+    output = run(sys.executable, trainer)
+    assert (output.stdout.split(), output.stderr) == (["-1", "-1"], "")
+
+
 def exchange(rank):
     def fail():
         raise thinwire.UsageError("no room")

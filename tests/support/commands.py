@@ -27,6 +27,7 @@ HEALTHY = tuple(
 ALARM = re.compile(
     r"warning\[(same-data|epoch-order-repeats|gradients-not-exchanged|ranks-diverged"
     r"|non-finite-gradients|ranks-race-on-files)\]"
+    r"|has made no progress|Exception ignored in thread"
 )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from thinwire.launch.config.options import Launch, inside_a_job
+from thinwire.launch.config.options import Launch, inside_a_job, launch_flags
 
 _FOR_RANKS = ("compress", "run_dir")
 """The flags that do not need a launcher."""
@@ -18,7 +18,7 @@ def needs_launcher(options: Launch) -> bool:
     """
     flags = [field for field in dataclasses.fields(Launch) if field.name not in _FOR_RANKS]
     is_alone = all(getattr(options, flag.name) == flag.default for flag in flags)
-    return not (is_alone or inside_a_job(options))
+    return not (is_alone or inside_a_job(launch_flags(options)))
 
 
 def relaunch(options: Launch, command: Sequence[str] = (), *, name: str = "job") -> int:
@@ -46,4 +46,4 @@ def relaunch(options: Launch, command: Sequence[str] = (), *, name: str = "job")
     if options.keep_going and options.compress is not None:
         check_method(options.compress)
     command = command or [sys.executable, "-u", *sys.orig_argv[1:]]
-    return run_ranks(options, command, RunFolder(options.run_dir, name))
+    return run_ranks(launch_flags(options), command, RunFolder(options.run_dir, name))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -80,6 +80,9 @@ class Launch:
 
     def check(self) -> None:
         """Raise a `UsageError` that names the first wrong flag."""
+        launch_flags(self)._check_flags()
+
+    def _check_flags(self) -> None:
         workers = self.nproc_per_node
         _require(
             isinstance(workers, str), f"nproc_per_node takes text, such as '2'; got {workers!r}"
@@ -124,7 +127,7 @@ class Launch:
         _require(self.read_timeout > 0, "--rdzv-conf: read_timeout must be above 0")
 
     @property
-    def patience(self) -> float:
+    def hang_patience(self) -> float:
         """Seconds without work before a hang is first reported."""
         return min(self.hang_warning, self.hang_timeout or self.hang_warning)
 
@@ -199,6 +202,11 @@ class Launch:
         seconds = self.rendezvous_settings.get(setting, default)
         _require(seconds.isdecimal(), f"--rdzv-conf: {seconds!r} is not a whole number of seconds")
         return int(seconds)
+
+
+def launch_flags(options: Launch) -> Launch:
+    """Without a subclass's own flags, which may have the name of a property, such as `endpoint`."""
+    return Launch(**{field.name: getattr(options, field.name) for field in fields(Launch)})
 
 
 def inside_a_job(launch: Launch) -> bool:

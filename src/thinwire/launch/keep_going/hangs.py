@@ -17,7 +17,7 @@ _BUSY = Status(rank=-1, host="", pid=0)
 
 class HangWatch:
     def __init__(self, launch: Launch, session: Session) -> None:
-        self._session, self._quiet_seconds = session, launch.patience / 2
+        self._session, self._quiet_seconds = session, launch.hang_patience / 2
         self._names: list[str] = []
         self._detector = FailureDetector(launch, self._names)
         self._roster, self._changed_at, self._shared_at = session.card.roster, 0.0, 0.0

@@ -69,7 +69,7 @@ def _watch(launcher: int, done: int, dumps: IO[str], launch: Launch, folder: Run
         return main_thread_of_dump(dumps.read())
 
     started, latest = time.monotonic(), None
-    if is_over_within(max(launch.patience, _LEAST_PATIENCE)):
+    if is_over_within(max(launch.hang_patience, _LEAST_PATIENCE)):
         return
     while (current := stack()) != latest:
         latest = current

@@ -131,7 +131,7 @@ class Shutdown:
         """An exit handler may be saving a checkpoint, and `python` would wait for it."""
         if time.monotonic() - passed_on_at < self._patience:  # So may a signal's handler.
             self._wait_for(RemainingProcesses(self.monitors, LEAST_PATIENCE, 0), "after SIGUSR1")
-        monitors = [each for each in self.monitors if each.status.idle < self.launch.patience]
+        monitors = [each for each in self.monitors if each.status.idle < self.launch.hang_patience]
         deadline = time.monotonic() + LEAST_PATIENCE
 
         def cleans_up(monitor: RankMonitor) -> bool:

@@ -49,7 +49,7 @@ class Supervisor:
         self._mentioned: list[int] = []
         self._launch, self._folder, self._ranks = launch, folder, ranks
         self._attempt = folder.begin_attempt(max(node.next_attempt for node in handler.nodes))
-        self._heartbeat_seconds = min(launch.patience / 8, 1.0)
+        self._heartbeat_seconds = min(launch.hang_patience / 8, 1.0)
         self.links = RankLinks(len(ranks), self._heartbeat_seconds)
         self._names = [node.name for node in handler.nodes]
         self._detector = FailureDetector(launch, self._names)
@@ -58,7 +58,7 @@ class Supervisor:
         self.output = Output(launch, self._attempt, ranks, folder.note_failure)
         self.verdict: Verdict | None = None
         self._tunnel, self._service = handler.tunnel, f"{handler.name}/readings/{handler.starts}"
-        silent = min(max(launch.patience / 4, _SILENT_SECONDS[0]), _SILENT_SECONDS[1])
+        silent = min(max(launch.hang_patience / 4, _SILENT_SECONDS[0]), _SILENT_SECONDS[1])
         self._watch = Watch(
             self.links, folder.progress, folder.warn, lambda: self._monitors, silent
         )
@@ -113,7 +113,9 @@ class Supervisor:
             self.output.close()
             self._folder.holds_unshown_output |= self.output.is_only_logged
             # A machine that missed the news would report a good job as failed.
-            patience = max(self._launch.patience, LEAST_PATIENCE) if is_good else CLOSING_SECONDS
+            patience = (
+                max(self._launch.hang_patience, LEAST_PATIENCE) if is_good else CLOSING_SECONDS
+            )
             self._exchange.close(patience, lambda: self._requests.insists)
             self._requests.is_deferring = False
 
@@ -186,7 +188,7 @@ class Supervisor:
             for monitor in self._monitors:
                 monitor.observe(afresh=was_suspended or self.output.is_blocked)
             for monitor in self._monitors:
-                is_idle = monitor.is_running and monitor.status.idle >= self._launch.patience
+                is_idle = monitor.is_running and monitor.status.idle >= self._launch.hang_patience
                 if is_idle and not monitor.status.examined:
                     monitor.examine(self._stacks_file, now + _EXAMINATION_SECONDS)
             self._observed_at = time.monotonic()

@@ -64,7 +64,7 @@ class FailureDetector:
         """`silences` has the seconds since each node that is not yet done was heard from."""
         stale = {node: seconds for node, seconds in silences.items() if seconds > STALE_SECONDS}
         running = [status for status in statuses if status.exit_code is None]
-        is_stuck = all(status.idle >= self._launch.patience for status in running)
+        is_stuck = all(status.idle >= self._launch.hang_patience for status in running)
         if any(each.failure and (is_stuck or not each.may_be_handled) for each in statuses):
             return self._on_crash(statuses, stale)
         if not running and not silences:
@@ -77,16 +77,16 @@ class FailureDetector:
             return Verdict("failure", self._on_hang(statuses))
         if not stale and idle >= _STANDSTILL_SECONDS:
             self._standstill = time.monotonic(), statuses
-        is_lasting = is_known and idle >= min(_LEAVING_SECONDS, self._launch.patience)
+        is_lasting = is_known and idle >= min(_LEAVING_SECONDS, self._launch.hang_patience)
         if is_lasting and (leaver := leaving.has_left_the_others(statuses)):
             diagnosis = leaving.blame_leaver(leaver, statuses)
             return Verdict("failure", diagnosis, leaver.asked_status or 1)
         is_examined = all(status.examined for status in running)
         # Wait until it is known whether the statuses of a quiet node still count.
         is_in_doubt = any(1 < each <= STALE_SECONDS for each in silences.values())
-        if idle < self._launch.patience:
+        if idle < self._launch.hang_patience:
             self._hang = self._hang and Verdict("recovery")
-        if idle < self._launch.patience or not is_examined or is_in_doubt:
+        if idle < self._launch.hang_patience or not is_examined or is_in_doubt:
             return self._hang
         ends = idle >= (self._launch.hang_timeout or math.inf)
         if ends or not self._hang or self._hang.kind != "hang":
