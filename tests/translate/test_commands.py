@@ -168,7 +168,8 @@ def test_two_ranks_match_one_that_adds_up_two_batches(flags):
     flags = [*flags, "--max-sentences", "15", "--max-epoch", "2", "--clip-norm", "0.1"]
     output = train(*flags, "--update-freq", "2", "--save-dir", "one").stdout
     assert int(re.search(r"in (\d+) batches", output)[1]) % 2, "one rank must lack a last batch"
-    thinwire("translate", "train", "data-bin", *TINY, *flags, "-n", "2", "--save-dir", "two")
+    on_two = thinwire("translate", "train", "data-bin", *TINY, *flags, "-n=2", "--save-dir=two")
+    assert on_two.stderr == ""
     torch.testing.assert_close(weights("one"), weights("two"), atol=1e-6, rtol=1e-5)
     for name in ("train/loss", "validation/loss"):
         assert records(name, "one") == pytest.approx(records(name, "two"), rel=1e-5)
@@ -257,7 +258,7 @@ def test_remove_bpe_joins_subwords(workdir):
         ("train data-bin --checkpoint-suffix /../x", "takes only letters"),
         ("train data-bin --eval-bleu --eval-bleu-args [1]", "takes generate's settings"),
         ("train data-bin --save-dir train --tensorboard-logdir .", "train holds a run"),
-        ("interactive data-bin --path a --constraints", "does not support --constraints"),
+        ("interactive data-bin --path a --lm-path b", "does not support --lm-path"),
         ("interactive data-bin --path a --bpe-codes c", "needs --bpe subword_nmt"),
         ("generate data-bin --path a --sampling-topk 3", "need --sampling"),
         ("generate data-bin --path a --diverse-beam-groups 2", "must be a multiple"),

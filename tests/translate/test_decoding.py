@@ -1,5 +1,6 @@
 """Raw text, references, alignments and the kinds of search."""
 
+import functools
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from support.translation import (
+    ADAM,
     BEST,
     fields,
     generate,
@@ -20,6 +22,7 @@ from support.translation import (
 )
 from thinwire.recipes.translate import choices
 from thinwire.recipes.translate.bpe import Codes
+from thinwire.recipes.translate.constraints import Unmet
 
 
 def lines(name):
@@ -156,3 +159,62 @@ def test_shards_write_their_own_sentences_to_files():
         assert generate(*flags).stdout == ""
         found += re.findall(r"(?m)^H-(\d+)", Path(shard, "generate-test.txt").read_text())
     assert sorted(map(int, found)) == [*range(30)]
+
+
+@pytest.mark.usefixtures("model")
+def test_constraints_are_in_every_translation():
+    def found(text, *flags):
+        return fields(interactive(text, "--constraints", *flags), "H")
+
+    text = "eins zwei drei\tone\teight seven\nvier fünf\nvier fünf\tfive\n"
+    output = interactive(text, "--constraints")
+    assert fields(output, "C") == ["one", "eight seven", "five"]
+    first, *others = fields(output, "H")
+    assert re.search("one.* eight seven", first)
+    assert others == fields(interactive("vier fünf\n"), "H") * 2 == ["five four"] * 2
+    assert found(text, "--buffer-size=3") == [first, *others]
+    assert found("eins zwei\tone\ttwo\n", "unordered") == ["two one"]
+    assert all(re.search("one.* two", each) for each in found("eins zwei\tone\ttwo\n", "--nbest=5"))
+    assert found("eins\tsix six six\tsix\n", "--max-len-b=2") == ["six six six six"]
+    assert "the dictionary lacks" in interactive("eins\tnine\n", "--constraints").stderr
+    assert "plain beam" in interactive("eins\n", "--constraints", "--sampling", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("phrases", "words", "left"),
+    [
+        ([(1, 1, 2)], [1, 1, 1, 2], 0),
+        ([(1, 2), (1, 3)], [1, 3, 1], 1),
+        ([(1, 2), (2, 3)], [1, 2, 3], 2),
+        ([(1, 2, 3)], [1, 2, 4], 3),
+    ],
+    ids=["a false start", "a shared start", "no word counts twice", "abandoned"],
+)
+def test_what_is_left_of_the_constraints(phrases, words, left):
+    unmet = functools.reduce(Unmet.after, words, Unmet(tuple(phrases), is_ordered=False))
+    assert unmet.tokens == left
+
+
+@pytest.mark.usefixtures("data")
+def test_searching_on_finds_better_scores_and_never_worse_ones():
+    def scores(*flags):
+        output = generate("--beam=2", "--max-len-b=12", "--lenpen=2", *flags).stdout
+        return torch.tensor([*map(float, re.findall(r"(?m)^H-\d+\t(\S+)", output))])
+
+    train(*ADAM, "--max-epoch=2")
+    gains = scores("--no-early-stop") - scores()
+    assert gains.min() >= 0
+    assert gains.max() > 0
+
+
+@pytest.mark.usefixtures("data")
+def test_retained_dropout_follows_the_seed():
+    def scores(*flags):
+        return fields(generate("--max-len-b=3", *flags), "P")
+
+    train("--max-update=1", "--dropout=0.3")
+    kept = scores("--retain-dropout")
+    assert scores() == scores("--seed=2") != kept
+    assert scores("--retain-dropout") == kept != scores("--retain-dropout", "--seed=2")
+    for side in ("FConvEncoder", "FConvDecoder"):
+        assert scores("--retain-dropout", "--retain-dropout-modules", side) not in (scores(), kept)

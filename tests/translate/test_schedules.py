@@ -21,6 +21,10 @@ from support.translation import (
 
 IWSLT = ["--lr", "0.25", "--clip-norm", "0.1", "--dropout", "0.2", "--max-tokens", "4000"]
 QUICK = ["--no-epoch-checkpoints", "--log-interval", "1"]
+FIRST_COMMAND = [
+    *("train", "data-bin", "--encoder-layers", "[(4,3)]", "--decoder-layers", "[(4,3)]"),
+    *("--encoder-embed-dim", "1", "--decoder-out-embed-dim", "2", "--optimizer=sgd", "--lr=0.5"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -136,29 +140,25 @@ def test_weight_decay_shrinks_by_the_rate_and_stays_out_of_the_momentum(optimize
     torch.testing.assert_close(decayed, plain * 0.98**3)
 
 
-def test_a_run_of_the_first_release_goes_on_as_it_began():
+def copy_the_first_releases_run():
     shutil.rmtree("data-bin")
     shutil.copytree(Path(__file__).parent / "stored", ".", dirs_exist_ok=True)
+
+
+def test_a_run_of_the_first_release_goes_on_as_it_began():
+    copy_the_first_releases_run()
     assert len(fields(generate("--max-len-b=3"), "H")) == 4
-    command = [
-        "train",
-        "data-bin",
-        "--encoder-layers",
-        "[(4,3)]",
-        "--decoder-layers",
-        "[(4,3)]",
-        "--encoder-embed-dim",
-        "1",
-        "--decoder-out-embed-dim",
-        "2",
-        "--optimizer",
-        "sgd",
-        "--lr",
-        "0.5",
-        "--max-epoch",
-    ]
-    assert "has finished, at step 2" in translate(*command, 2).stderr
-    output = translate(*command, 3)
+    assert "has finished, at step 2" in translate(*FIRST_COMMAND, "--max-epoch=2").stderr
+    output = translate(*FIRST_COMMAND, "--max-epoch=3")
     assert "schedule reduce_lr_on_plateau" in output.stdout
     assert re.search(r"from step 2 in checkpoints; max epoch was 2, and is now 3$", output.stderr)
     assert records("validation/loss")[2] < records("validation/loss")[1]
+
+
+def test_a_run_of_the_first_release_can_be_reset():
+    copy_the_first_releases_run()
+    assert "does not say what its dropout was" in generate("--retain-dropout", status=2).stderr
+    output = translate(*FIRST_COMMAND, "--max-epoch=3", "--reset-optimizer")
+    assert "with the weights of step 2" in output.stderr
+    (loss,) = records("validation/loss")
+    assert loss < min(records("validation/loss", "checkpoints/previous-1"))

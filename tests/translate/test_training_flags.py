@@ -1,5 +1,6 @@
 """fairseq's flags for saving, logging, validating and choosing the data."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -129,3 +130,22 @@ def test_pretrained_vectors_start_the_embeddings():
     assert "a vector for no word" in train("--decoder-embed-path=vectors", status=1).stderr
     replace_line("vectors", 2, b"zwei 1 2")
     assert "line 2, is not a word and 32" in train("--encoder-embed-path=vectors", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "updates"),
+    [([], [7, 4, 3, 3]), (["--skip-remainder-batch"], [7, 3, 2, 2])],
+    ids=["whole", "without remainders"],
+)
+def test_each_of_the_first_epochs_may_have_its_own_update_freq(flags, updates):
+    flags = [*flags, "--batch-size=15", "--clip-norm=0.1", "--optimizer=nag"]
+    output = train(*flags, "--update-freq=1,2,3", "--max-epoch=4").stdout
+    ends = [*map(int, re.findall(r"step (\d+)/\d+  validation", output))]
+    assert ends == [*itertools.accumulate(updates)]
+    for epoch, count in enumerate((1, 2, 3, 3), 1):
+        train(*flags, f"--update-freq={count}", f"--max-epoch={epoch}", "--save-dir=control")
+    torch.testing.assert_close(weights("checkpoints"), weights("control"), atol=0, rtol=0)
+    for limit in (f"--max-update={ends[0] + 1}", f"--max-update={ends[1] + 1}", "--max-epoch=4"):
+        train(*flags, "--update-freq", "[1, 2, 3]", limit, "--save-dir=resumed")
+    torch.testing.assert_close(weights("resumed"), weights("control"), atol=0, rtol=0)
+    assert "as in 4 or 1,2,4" in train("--update-freq=1,0", status=2).stderr

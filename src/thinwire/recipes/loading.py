@@ -1,6 +1,7 @@
 """Loaders over a recipe's files."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -29,10 +30,10 @@ class Epochs:
     """Passes over the training samples, counted in steps of the ranks that the job has now."""
 
     def __init__(
-        self, loader: thinwire.DataLoader[Any], job: thinwire.Job, size: int, unit: str
+        self, loader: thinwire.DataLoader[Any], job: thinwire.Job, sizes: Sequence[int], unit: str
     ) -> None:
-        """Each rank takes `size` samples in a step."""
-        self.loader, self._job, self._size, self._unit = loader, job, size, unit
+        """`sizes` are each rank's samples in a step, in the first epochs. The last one holds."""
+        self.loader, self._job, self._sizes, self._unit = loader, job, sizes, unit
         self._samples = len(loader.dataset)  # type: ignore[arg-type]
         self._require_a_step()
 
@@ -42,15 +43,15 @@ class Epochs:
     ) -> "Epochs":
         """Each is without its last, short step."""
         loader = loader_of(samples, size, job, shuffle=True, drop_last=True, **options)
-        return cls(loader, job, size, unit)
+        return cls(loader, job, [size], unit)
 
     @property
     def per_step(self) -> int:
-        return self._size * self._job.world_size
+        return self._per_step_in(self.loader.epoch)
 
     @property
     def steps_each(self) -> int:
-        return self._steps_for(self._samples)
+        return self._steps_in(self.loader.epoch)
 
     @property
     def finished(self) -> int:
@@ -61,20 +62,35 @@ class Epochs:
     def steps_done(self) -> int:
         position = self.loader.state_dict()
         left = 0 if position["ended"] else max(self._samples - sum(position["done"].values()), 0)
-        return (position["epoch"] + 1) * self.steps_each - self._steps_for(left)
+        return self.steps_until(position["epoch"] + 1) - self._steps_for(left, position["epoch"])
+
+    def steps_until(self, epochs: float) -> int:
+        whole = min(max(math.floor(epochs), 0), len(self._sizes) - 1)
+        earlier = sum(map(self._steps_in, range(whole)))
+        return earlier + round((epochs - whole) * self._steps_in(whole))
+
+    def epochs_after(self, steps: int) -> float:
+        whole = sum(self.steps_until(each) <= steps for each in range(1, len(self._sizes)))
+        return whole + (steps - self.steps_until(whole)) / self._steps_in(whole)
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of one epoch."""
         yield from self.loader
         self._require_a_step()  # Machines may have joined.
 
-    def _steps_for(self, samples: int) -> int:
-        whole, rest = divmod(samples, self.per_step)
+    def _per_step_in(self, epoch: int) -> int:
+        return self._sizes[min(epoch, len(self._sizes) - 1)] * self._job.world_size
+
+    def _steps_in(self, epoch: int) -> int:
+        return self._steps_for(self._samples, epoch)
+
+    def _steps_for(self, samples: int, epoch: int) -> int:
+        whole, rest = divmod(samples, self._per_step_in(epoch))
         return whole + bool(rest and not self.loader.drop_last)
 
     def _require_a_step(self) -> None:
-        if not self.steps_each:
+        if not all(map(self._steps_in, range(len(self._sizes)))):
             raise thinwire.UsageError(
-                f"one step takes {self.per_step:,} {self._unit}, but there are only "
-                f"{self._samples:,}; lower --batch-size"
+                f"one step takes {max(self._sizes) * self._job.world_size:,} {self._unit}, but "
+                f"there are only {self._samples:,}; lower --batch-size"
             )

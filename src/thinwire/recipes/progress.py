@@ -21,7 +21,7 @@ class Progress:
         """The last step, if the ranks stay as they are."""
         task, ends = self._task, [self._task.last_step]
         if task.epochs and task.last_epoch:
-            ends.append(self.step + task.last_epoch * task.epochs.steps_each - self.done)
+            ends.append(self.step + task.epochs.steps_until(task.last_epoch) - self.done)
         return min((each for each in ends if each is not None), default=None)
 
     @property

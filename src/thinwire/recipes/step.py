@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.recipes.options import Training
-from thinwire.recipes.task import Task
+from thinwire.recipes.task import Piece, Task
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,11 +24,11 @@ def train_step(
 ) -> Tensor:
     dtype = _DTYPES.get(options.precision)
     total = torch.zeros((), device=device)
-    for remaining, piece, divisor in _pieces_of(task, loaded, options.accumulate):
-        batch = [tensor.to(device, non_blocking=True) for tensor in piece]
-        with model.no_sync() if remaining else nullcontext():
+    for piece in task.pieces(loaded) if task.pieces else _split(task, loaded, options.accumulate):
+        batch = [tensor.to(device, non_blocking=True) for tensor in piece.parts]
+        with nullcontext() if piece.is_last else model.no_sync():
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                loss = task.loss(model, *batch) / divisor
+                loss = task.loss(model, *batch) / piece.divisor
             scaler.scale(loss).backward()
         total += loss.detach()
     if task.clip and not options.uses_dgc:
@@ -41,14 +41,10 @@ def train_step(
     return total * (len(loaded[0]) / (task.loader.batch_size or 1)) if options.balance else total
 
 
-def _pieces_of(task: Task, loaded: Any, count: int) -> Iterator[tuple[int, Any, float]]:
-    """Each comes with how many follow it, and with what its mean loss is divided by."""
-    if task.pieces:
-        pieces = task.pieces(loaded)
-    else:
-        # Under --balance, a small share must still leave batch norm two samples in each piece.
-        fewest = min(2, (task.loader.batch_size or count) // count)
-        count = max(min(count, len(loaded[0]) // fewest), 1)
-        pieces = zip(*(tensor.tensor_split(count) for tensor in loaded), strict=True)
-    for remaining, piece in zip(reversed(range(count)), pieces, strict=True):
-        yield remaining, piece, count if task.pieces else len(loaded[0]) / len(piece[0])
+def _split(task: Task, loaded: Any, count: int) -> Iterator[Piece]:
+    # Under --balance, a small share must still leave batch norm two samples in each piece.
+    fewest = min(2, (task.loader.batch_size or count) // count)
+    count = max(min(count, len(loaded[0]) // fewest), 1)
+    pieces = zip(*(tensor.tensor_split(count) for tensor in loaded), strict=True)
+    for number, parts in enumerate(pieces, 1):
+        yield Piece(parts, len(loaded[0]) / len(parts[0]), is_last=number == count)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,16 @@ class Schedule(Protocol):
         """At the end of each epoch."""
 
     def is_over(self, done: int) -> bool: ...
+
+
+class Piece(NamedTuple):
+    """One of the batches whose gradients add up to a step."""
+
+    parts: Sequence[Any]
+    """Each has a tensor's `to`."""
+    divisor: float
+    """Of its loss."""
+    is_last: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +67,8 @@ class Task:
     schedule: Schedule | None = None
     loader: thinwire.DataLoader[Any]
     """Gives a sequence of tensors for each step, which --accumulate splits."""
-    pieces: Callable[[Any], Iterable[Sequence[Any]]] | None = None
-    """Makes those batches in another way. Each of their parts has a tensor's `to`."""
+    pieces: Callable[[Any], Iterable[Piece]] | None = None
+    """Makes those batches in another way."""
     held_out: thinwire.DataLoader[Any] | None = None
     """The loader that `evaluate` uses, if any, so that its bad samples are listed too."""
     left_out: Mapping[str, str] = field(default_factory=dict)

@@ -35,6 +35,8 @@ class Beam:
     """A translation has as many tokens as its source."""
     unnormalized: bool = False
     """Rank by log-probability alone, as --lenpen 0 does."""
+    no_early_stop: bool = False
+    """Search on after --beam hypotheses have ended, while a better one may yet end."""
     temperature: Annotated[float, arg(aliases=["--sampling-temperature"])] = 1.0
     """The logits are divided by this."""
     no_repeat_ngram_size: int = 0
@@ -52,7 +54,17 @@ class Beam:
     sampling_topp: float = -1.0
     """Draw only among the likeliest words that add up to this probability, if above 0."""
     seed: int = 1
-    """For --sampling."""
+    """For --sampling and --retain-dropout."""
+
+    @property
+    def power(self) -> float:
+        """Of a hypothesis's length, by which its log-probability is divided."""
+        return 0.0 if self.unnormalized else self.lenpen
+
+    @property
+    def variants(self) -> int:
+        """How many flags are given that replace the plain search."""
+        return self.sampling + (self.diverse_beam_groups > 0) + (self.diversity_rate > 0)
 
     def check(self) -> None:
         if not 1 <= self.nbest <= self.beam <= _WIDEST_BEAM:
@@ -69,7 +81,7 @@ class Beam:
         require_seed(self.seed)
         if self.beam % max(self.diverse_beam_groups, 1):
             raise UsageError("--beam must be a multiple of --diverse-beam-groups")
-        if self.sampling + (self.diverse_beam_groups > 0) + (self.diversity_rate > 0) > 1:
+        if self.variants > 1:
             raise UsageError("give one of --sampling, --diverse-beam-groups and --diversity-rate")
         if max(self.sampling_topk, self.sampling_topp) > 0 and not self.sampling:
             raise UsageError("--sampling-topk and --sampling-topp need --sampling")

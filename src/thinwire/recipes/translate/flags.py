@@ -19,6 +19,7 @@ _RENAMED = {"--distributed-world-size": "--nproc-per-node", "--nprocs-per-node":
 _OPTIONAL_VALUES = {
     "--print-alignment": ("hard|soft", "hard"),
     "--eval-bleu-remove-bpe": ("[^-].*", "subword_nmt"),
+    "--constraints": ("ordered|unordered", "ordered"),
 }
 
 # A flag with "=" takes a value, and one with "=PATTERN" is without effect only for those values.
@@ -37,7 +38,7 @@ _UNLESS_TRAINING = """
     --memory-efficient-fp16 --memory-efficient-bf16
 """
 _TRANSLATING = """
-    --no-beamable-mm --no-early-stop -j= --workers= --distributed-world-size=1 --train-subset=
+    --no-beamable-mm -j= --workers= --distributed-world-size=1 --train-subset=
     --valid-subset= --max-tokens-valid= --batch-size-valid= --max-sentences-valid=
     --model-overrides={}
 """
@@ -69,7 +70,6 @@ _INSTEAD = {
     "--continue-once": "--restore-file starts a run from a model's weights",
     "--share-all-embeddings": "fconv has only --share-input-output-embed",
 }
-_RESETS = ("--reset-optimizer", "--reset-lr-scheduler", "--reset-dataloader")
 
 
 def translated(action: str, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -96,11 +96,6 @@ def translated(action: str, arguments: Sequence[str]) -> tuple[list[str], list[s
             kept.append(f"{flag}={rest.pop(0) if rest and re.fullmatch(pattern, value) else usual}")
         elif action != "train":
             kept.append(word)
-        elif word in _RESETS:
-            notes.append(
-                f"{word} has no effect: a run in --save-dir always resumes whole, and one that "
-                "starts from --restore-file takes only its weights"
-            )
         elif flag in _RENAMED:
             kept.append(word.replace(flag, _RENAMED[flag], 1))
         else:

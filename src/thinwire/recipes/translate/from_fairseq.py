@@ -56,11 +56,17 @@ def read(path: Path) -> SavedModel:
             ],
             "shares_embedding": output is not None,
         }
-        task = vars(whole["args"]) if whole.get("args") else whole.get("cfg", {}).get("task", {})
+        task = _settings(whole, "task")
+        dropout = _settings(whole, "model").get("dropout")
         languages = [task.get("source_lang"), task.get("target_lang")]
     except (AttributeError, LookupError, RuntimeError, TypeError):
         raise ThinwireError(f"{path} is not an fconv model for translation") from None
-    return SavedModel(path, {"shape": shape, "languages": languages}, weights)
+    return SavedModel(path, {"shape": shape, "languages": languages, "dropout": dropout}, weights)
+
+
+def _settings(whole: dict[str, Any], group: str) -> dict[str, Any]:
+    found = whole.get("args") or whole.get("cfg", {}).get(group) or {}
+    return vars(found) if isinstance(found, argparse.Namespace) else found
 
 
 def _normed_by_outputs(theirs: dict[str, Tensor]) -> dict[str, Tensor]:

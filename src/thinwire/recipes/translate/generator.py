@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.alignments import read_partners
 from thinwire.recipes.translate.beam import Beam
 from thinwire.recipes.translate.binary import Ids
+from thinwire.recipes.translate.constraints import Constraints
 from thinwire.recipes.translate.corpus import Corpus, DataOptions
 from thinwire.recipes.translate.dictionary import SPECIALS, UNKNOWN
 from thinwire.recipes.translate.raw_text import RawText, TextCoding, marker_of
@@ -28,6 +29,7 @@ from thinwire.recipes.translate.subwords import joined
 USUAL_BATCH = 32
 
 _BITS = 1 / math.log(2)
+_Side = Literal["FConvEncoder", "FConvDecoder"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,10 @@ class Translating(DataOptions):
     """Write the most attended source word for <unk>, or its partner in this file of pairs."""
     print_alignment: Annotated[Literal["hard", "soft"] | None, arg(metavar="[hard|soft]")] = None
     """Write the A lines as pairs of a source and a target position, or as all the weights."""
+    retain_dropout: bool = False
+    """Drop activations as in training, so that each --seed gives other translations."""
+    retain_dropout_modules: tuple[_Side, ...] = get_args(_Side)
+    """Where."""
     cpu: bool = False
     """Do not use a GPU."""
     search: Beam = field(default_factory=Beam)
@@ -74,14 +80,24 @@ class Generator:
         )
         self.coding = TextCoding(options.raw, self.corpus)
         models = [saved.build(each, self.corpus)[0].to(self._device) for each in files]
+        if options.retain_dropout:
+            torch.manual_seed(options.search.seed)
+            for model, file in zip(models, files, strict=True):
+                for name in options.retain_dropout_modules:
+                    side = model.encoder if name == "FConvEncoder" else model.decoder
+                    side.dropout.train().p = saved.dropout_of(file)
         self._search = Search(models, options.search, options.print_alignment == "soft")
         self._partners = dict(read_partners(*options.replace_unk)) if options.replace_unk else {}
 
     def translate(
-        self, ids: Ids, lengths: Ids, prefixes: Tensor | None = None
+        self,
+        ids: Ids,
+        lengths: Ids,
+        prefixes: Tensor | None = None,
+        constraints: Constraints | None = None,
     ) -> list[list[Hypothesis]]:
         prefixes = None if prefixes is None else prefixes.to(self._device)
-        return self._search(Sentences.of(ids, lengths).to(self._device), prefixes)
+        return self._search(Sentences.of(ids, lengths).to(self._device), prefixes, constraints)
 
     def as_tokens(self, words: Sequence[str]) -> str:
         return joined(words, self._marker)

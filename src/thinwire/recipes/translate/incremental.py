@@ -45,10 +45,10 @@ class IncrementalDecoder:
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Logits of what follows these, and the layers' mean attention."""
         decoder, fixed, (keys, values, hidden) = self._decoder, self._fixed, self._memory
-        embedded = decoder.embedding(tokens, self._position)
+        embedded = decoder.dropout(decoder.embedding(tokens, self._position))
         state, attentions = fixed(decoder.first)(embedded), []
         for number, layer in enumerate(decoder.layers):
-            window = torch.cat([self._recent[number], state], dim=1)
+            window = torch.cat([self._recent[number], decoder.dropout(state)], dim=1)
             self._recent[number] = window[:, state.shape[1] :]
             gated = glu(fixed(layer.convolution)(window))
             if isinstance(layer, AttendingLayer):
@@ -58,7 +58,7 @@ class IncrementalDecoder:
                 gated.add_(fixed(layer.answer)((attentions[-1] @ values).flatten(0, 1))).mul_(HALF)
             state = gated.add_(fixed(layer.shortcut)(state)).mul_(HALF)
         self._position += 1
-        logits = fixed(decoder.vocabulary)(fixed(decoder.last)(state))
+        logits = fixed(decoder.vocabulary)(decoder.dropout(fixed(decoder.last)(state)))
         return logits, torch.stack(attentions).mean(0).flatten(0, 1)
 
     def reorder(self, rows: Tensor, sentences: Tensor | None) -> None:

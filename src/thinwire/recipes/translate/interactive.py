@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from tyro.conf import arg
 
+from thinwire import ThinwireError, UsageError
 from thinwire.console import say
 from thinwire.recipes.options import require_between
 from thinwire.recipes.reading import STANDARD_INPUT, shown
-from thinwire.recipes.translate.dictionary import too_long
+from thinwire.recipes.translate.constraints import Constraints, Phrase
+from thinwire.recipes.translate.dictionary import LONGEST_SENTENCE, UNKNOWN, too_long
 from thinwire.recipes.translate.generator import USUAL_BATCH, Generator, Translating
 from thinwire.recipes.translate.lines import read_lines
 from thinwire.recipes.translate.search import Hypothesis
@@ -29,33 +31,66 @@ class Interactive(Translating):
     """By default, standard input."""
     buffer_size: int = 1
     """Lines to read before translating them. More are faster."""
+    constraints: Annotated[
+        Literal["ordered", "unordered"] | None, arg(metavar="[ordered|unordered]")
+    ] = None
+    """Each tab in a line is followed by a phrase that the translation must hold."""
+
+    def check(self) -> None:
+        super().check()
+        require_between("--buffer-size", self.buffer_size, 0, _MOST_BUFFERED)
+        if self.constraints and (self.search.variants or self.search.match_source_len):
+            raise UsageError("--constraints needs the plain beam search")
+
+
+class _Request(NamedTuple):
+    words: list[str]
+    phrases: list[Phrase]
 
 
 def interactive(options: Interactive) -> Iterator[str]:
-    require_between("--buffer-size", options.buffer_size, 0, _MOST_BUFFERED)
     generator, size = Generator(options), options.batch_size or USUAL_BATCH
-    split, dictionary = generator.coding.encode, generator.corpus.dictionaries[0]
-    split("")  # Bad codes should not wait for the first line to be found.
+    source, target = generator.corpus.dictionaries
+    generator.coding.encode("")  # Bad codes should not wait for the first line to be found.
     if options.input == STANDARD_INPUT and os.isatty(0):
         say("type a sentence and press Enter; Ctrl-D ends")
     lines, count = enumerate(read_lines(options.input)), max(options.buffer_size, 1)
-    while buffer := {n: split(line) for n, line in itertools.islice(lines, count)}:
-        for number, words in buffer.items():
-            if len(words) >= (limit := generator.corpus.longest_source):
-                if options.truncate_source:
-                    del words[limit - 1 :]
-                    continue
-                place = f"{shown(options.input)}, line {number + 1:,},"
-                if not options.skip_invalid_size_inputs_valid_test:
-                    raise too_long(place, len(words) + 1, limit, "Split it")
-                say(f"{place} is too long, and gets an empty translation", "warning")
-                buffer[number] = []
+    while buffer := {
+        number: _request(line, f"{shown(options.input)}, line {number + 1:,},", generator, options)
+        for number, line in itertools.islice(lines, count)
+    }:
         results: dict[int, list[Hypothesis]] = {}
-        by_length = sorted(buffer, key=lambda number: len(buffer[number]))
+        by_length = sorted(buffer, key=lambda number: len(buffer[number].words))
         for numbers in (by_length[at : at + size] for at in range(0, len(buffer), size)):
-            ids = [dictionary.encode(buffer[number]) for number in numbers]
-            found = generator.translate(np.concatenate(ids), np.array([*map(len, ids)]))
+            ids, constraints = [source.encode(buffer[n].words) for n in numbers], None
+            if any(phrases := [buffer[n].phrases for n in numbers]):
+                constraints = Constraints(phrases, is_ordered=options.constraints == "ordered")
+            lengths = np.array([*map(len, ids)])
+            found = generator.translate(np.concatenate(ids), lengths, constraints=constraints)
             results |= dict(zip(numbers, found, strict=True))
-        for number, words in buffer.items():
-            yield f"S-{number}\t{generator.as_tokens(dictionary.decode(dictionary.encode(words)))}"
-            yield from generator.lines(number, words, results[number])
+        for number, request in buffer.items():
+            yield f"S-{number}\t{generator.as_tokens(source.decode(source.encode(request.words)))}"
+            for phrase in request.phrases:
+                yield f"C-{number}\t{generator.as_tokens([target.words[n] for n in phrase])}"
+            yield from generator.lines(number, request.words, results[number])
+
+
+def _request(line: str, place: str, generator: Generator, options: Interactive) -> _Request:
+    sentence, *texts = line.split("\t") if options.constraints else [line]
+    words, limit = generator.coding.encode(sentence), generator.corpus.longest_source
+    if len(words) >= limit and not options.truncate_source:
+        if not options.skip_invalid_size_inputs_valid_test:
+            raise too_long(place, len(words) + 1, limit, "Split it")
+        say(f"{place} is too long, and gets an empty translation", "warning")
+        return _Request([], [])
+    phrases, target = [], generator.corpus.dictionaries[1]
+    for text in texts:
+        if phrase := tuple(target.encode(generator.coding.encode(text))[:-1]):
+            phrases.append(phrase)
+        if UNKNOWN in phrase:
+            say(f"{place} asks for {text!r}, part of which the dictionary lacks", "warning")
+    if (tokens := sum(map(len, phrases))) >= LONGEST_SENTENCE:
+        raise ThinwireError(
+            f"{place} has {tokens:,} tokens of constraints; the limit is {LONGEST_SENTENCE - 1:,}"
+        )
+    return _Request(words[: limit - 1], phrases)

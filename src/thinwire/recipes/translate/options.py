@@ -1,6 +1,7 @@
 """The flags of `translate train`, under fairseq's names."""
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -44,6 +45,12 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
         saved.LAST
     )
     """Any other name is a model, ours or fairseq's, whose weights a new run starts from."""
+    reset_optimizer: bool = False
+    """Begin a new run from the weights of the one in --save-dir, and in its epoch."""
+    reset_lr_scheduler: bool = False
+    """Forget that run's plateaus, so that the rate is --lr again."""
+    reset_dataloader: bool = False
+    """Count that run's epochs from 1 again."""
     encoder_embed_path: _File = None
     """Source embeddings to start from, in word2vec's text format."""
     decoder_embed_path: _File = None
@@ -60,8 +67,8 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
     """Limit on a batch's sentences times its longest one: by default 6,000."""
     max_sentences: Annotated[MaybeInt, arg(aliases=["--batch-size"])] = None
     """Limit on a batch's sentences."""
-    accumulate: Annotated[int, arg(aliases=["--update-freq"])] = 1
-    """Batches that each rank adds up for one update."""
+    update_freq: Annotated[str | None, arg(metavar="COUNT,...")] = None
+    """As --accumulate, or one for each of the first epochs, of which the last then holds."""
     clip_norm: MaybeFloat = None
     """Limit on the gradient's norm: by default 25, or 0 (none) for 0.12. dgc clips each rank's."""
     dropout: float = 0.1
@@ -102,6 +109,14 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
         return ERAS[self._choice_of_era()[0]]
 
     @property
+    def batches_per_update(self) -> list[int]:
+        given = self.accumulate if self.update_freq is None else self.update_freq
+        counts = [each.strip() for each in str(given).strip("[]() ,").split(",")]
+        if not all(re.fullmatch(r"[1-9][0-9]{0,8}", each) for each in counts):
+            raise UsageError(f"--update-freq must be above 0, as in 4 or 1,2,4; got {given}")
+        return [*map(int, counts)]
+
+    @property
     def updates_between_validations(self) -> int | None:
         intervals = self.validate_interval_updates, self.save_interval_updates
         return min(filter(None, intervals), default=None)
@@ -139,7 +154,7 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
 
     def resolved(self) -> Self:
         """With a value for each flag whose default depends on the era."""
-        era, rates = self.era, self.rates
+        era, rates, counts = self.era, self.rates, self.batches_per_update
         floors = self.stop_min_lr, self._min_lr_to_stop, era.min_lr
         least = next(each for each in floors if each is not None)
         # A guess at the era is not enough to move the epoch that the flag names.
@@ -150,6 +165,8 @@ class TranslationTraining(Reporting, Saving, Validating, Optimizing, Rates, Data
             "defaults": self._choice_of_era()[0],
             "optimizer": self.optimizer or "nag",
             "lr": rates[0] if len(rates) == 1 else ",".join(map(str, rates)),
+            "accumulate": counts[-1],
+            "update_freq": ",".join(map(str, counts)) if counts[1:] else None,
             "lr_scheduler": self.lr_scheduler or era.lr_scheduler,
             "lr_shrink": self.lr_shrink if self.lrshrink is None else self.lrshrink,
             "force_anneal": self.force_anneal and self.force_anneal + delay,

@@ -8,7 +8,7 @@ import torch
 
 from thinwire import ThinwireError, UsageError
 from thinwire.recipes.model_files import SavedModel, load_model
-from thinwire.recipes.reading import require_fetched
+from thinwire.recipes.torch_files import is_torch_file
 from thinwire.recipes.translate import from_fairseq
 from thinwire.recipes.translate.architectures import Shape
 from thinwire.recipes.translate.corpus import Corpus, Languages
@@ -19,19 +19,13 @@ RECIPE = "translate"
 LAST, BEST = "checkpoint_last.pt", "checkpoint_best.pt"
 
 
-def details_of(shape: Shape, corpus: Corpus) -> dict[str, Any]:
+def details_of(shape: Shape, corpus: Corpus, dropout: float) -> dict[str, Any]:
     return {
         "shape": {name: value for name, value in dataclasses.asdict(shape).items() if value},
+        "dropout": dropout,
         "languages": corpus.languages,
         "words": [each.words for each in corpus.dictionaries],
     }
-
-
-def _is_from_fairseq(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(64)
-    require_fetched(path, start)
-    return start[8:9] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
 
 
 def read(place: Path) -> SavedModel:
@@ -39,7 +33,7 @@ def read(place: Path) -> SavedModel:
     path = place / BEST if place.is_dir() else place
     if not path.is_file():
         raise UsageError(f"there is no model at {path}; `thinwire translate train` makes one")
-    return from_fairseq.read(path) if _is_from_fairseq(path) else load_model(path, RECIPE)
+    return from_fairseq.read(path) if is_torch_file(path) else load_model(path, RECIPE)
 
 
 def languages_for(saved: SavedModel, folder: Path, choices: list[Languages]) -> list[Languages]:
@@ -69,6 +63,18 @@ def build(saved: SavedModel, corpus: Corpus) -> tuple[Translator, Shape]:
         model = Translator(shape, (source, target))
     saved.load_into(model)
     return model.float().eval(), shape
+
+
+def dropout_of(saved: SavedModel) -> float:
+    with saved.reading_details() as details:
+        if (rate := details.get("dropout")) is None:
+            raise UsageError(
+                f"{saved.path} does not say what its dropout was, which --retain-dropout needs; "
+                "train it for one more update, with --dropout"
+            )
+        if not 0 <= rate < 1:
+            raise ValueError(f"a dropout of {rate}")
+        return rate
 
 
 def require_dictionaries(saved: SavedModel, dictionaries: list[Dictionary]) -> None:

@@ -8,7 +8,8 @@ from thinwire.recipes.loading import Epochs
 from thinwire.recipes.translate.curves import curve_of
 from thinwire.recipes.translate.options import TranslationTraining
 
-_SAVED = {"best": math.inf, "plateaus": 0, "waited": 0, "record": math.inf, "stale": 0, "hours": 0}
+_PLATEAUS = {"best": math.inf, "plateaus": 0, "waited": 0}
+_SAVED = {**_PLATEAUS, "record": math.inf, "stale": 0, "hours": 0, "origin": 0}
 
 
 class Annealing:
@@ -25,6 +26,20 @@ class Annealing:
         # The plateaus have their own best, since only a gain above --lr-threshold counts there.
         self._best, self._plateaus, self._waited = math.inf, 0, 0
         self._record, self._stale, self._hours = math.inf, 0, 0.0
+        self._origin = 0.0
+        """The epoch at which no update had been counted. Only a reset moves it."""
+        self._reset: dict[str, float] = {}
+
+    def updates(self, done: int) -> int:
+        return done - self._epochs.steps_until(self._origin)
+
+    def count_from(self, updates: int) -> None:
+        """Here, whatever a checkpoint then says."""
+        self._origin = self._epochs.epochs_after(self._epochs.steps_done - updates)
+        self._reset["origin"] = self._origin
+
+    def forget_plateaus(self) -> None:
+        self._reset |= _PLATEAUS
 
     def rate(self, done: int) -> float:
         rate = self._with_warmup(done)
@@ -36,7 +51,7 @@ class Annealing:
     def note(self, score: float) -> None:
         options, epoch, done = self._options, self._epochs.finished, self._epochs.steps_done
         before = self._after_warmup(done - 1)
-        is_judged = done > options.warmup and epoch % options.validate_interval == 0
+        is_judged = self.updates(done) > options.warmup and epoch % options.validate_interval == 0
         if self._curve:
             self._tell(f"after epoch {epoch} the rate is {self._with_warmup(done):.3g}")
             return
@@ -101,28 +116,31 @@ class Annealing:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The first release saved only `best` and `plateaus`."""
-        for name, value in {**_SAVED, "record": state["best"], **state}.items():
+        for name, value in {**_SAVED, "record": state["best"], **state, **self._reset}.items():
             setattr(self, f"_{name}", value)
 
     def _with_warmup(self, done: int) -> float:
         options, warmup, peak = self._options, self._options.warmup, self._after_warmup(done)
-        if done >= warmup:
+        if (updates := self.updates(done)) >= warmup:
             return peak
         if self._kind == "fixed":
-            return peak * (done + 1) / warmup
+            return peak * (updates + 1) / warmup
         if (first := options.warmup_init_lr) < 0:
             first = self._curve.start if self._curve else 0.0
-        return first + (peak - first) * done / warmup
+        return first + (peak - first) * updates / warmup
 
     def _after_warmup(self, done: int) -> float:
-        options, rates, epoch = self._options, self._rates, done // self._epochs.steps_each + 1
+        options, rates, epoch = self._options, self._rates, self._whole_epochs(done) + 1
         if self._curve:
-            return self._curve.rate(max(done, options.warmup))
+            return self._curve.rate(max(self.updates(done), options.warmup))
         if self._kind == "reduce_lr_on_plateau":
             return rates[0] * options.lr_shrink**self._plateaus
         if options.force_anneal and epoch >= options.force_anneal:
             return rates[-1] * options.lr_shrink ** (epoch + 1 - options.force_anneal)
         return rates[min(epoch, len(rates)) - 1]
+
+    def _whole_epochs(self, done: int) -> int:
+        return math.floor(self._epochs.epochs_after(done))
 
     def _note_plateau(self, score: float) -> None:
         margin = self._options.lr_threshold * abs(self._best) if self._best < math.inf else 0
@@ -135,7 +153,8 @@ class Annealing:
 
     def _own_reasons(self, done: int) -> list[str]:
         options, reasons = self._options, []
-        start = done - done % self._epochs.steps_each  # As in fairseq, an epoch is finished first.
+        # As in fairseq, an epoch is finished first.
+        start = self._epochs.steps_until(self._whole_epochs(done))
         if self._least > 0 and (rate := self._after_warmup(start)) <= self._least * (1 + 1e-9):
             flag = options.era.min_lr_flag
             reasons.append(f"the rate has fallen to {rate:.3g}, and {flag} is {self._least:g}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from thinwire import ThinwireError
 from thinwire.recipes.translate import choices
 from thinwire.recipes.translate.beam import Beam
+from thinwire.recipes.translate.constraints import Constraints
 from thinwire.recipes.translate.dictionary import END, LONGEST_SENTENCE, PAD, UNKNOWN
 from thinwire.recipes.translate.incremental import IncrementalDecoder
 from thinwire.recipes.translate.model import Translator
@@ -37,7 +38,12 @@ class Search:
         self._chance = torch.Generator().manual_seed(options.seed)
 
     @torch.inference_mode()
-    def __call__(self, source: Sentences, prefixes: Tensor | None = None) -> list[list[Hypothesis]]:
+    def __call__(
+        self,
+        source: Sentences,
+        prefixes: Tensor | None = None,
+        constraints: Constraints | None = None,
+    ) -> list[list[Hypothesis]]:
         """For each sentence, the best first. Only sampling depends on the others in the batch.
 
         `prefixes` has a row for each sentence, of the tokens that it must begin with and then -1.
@@ -48,6 +54,8 @@ class Search:
         finished: list[list[Hypothesis]] = [[] for _ in range(count)]
         live, lengths = list(range(count)), source.lengths
         limits = self._limits(lengths)
+        if constraints:
+            limits[:, 1].clamp_(min=limits.new_tensor([each.tokens for each in constraints.rows]))
         tokens, scores = torch.full_like(lengths, END), torch.zeros(count, 1, device=device)
         # For each row and step: its token, its score so far, where it attended, and perhaps how.
         fields = 3 + source.longest * self._keeps_attention
@@ -60,7 +68,7 @@ class Search:
                 forced = prefixes[live, step].repeat_interleave(width)
             self._forbid(log_probs, history[..., 0], limits.repeat_interleave(width, 0), forced)
             attended = _most_attended(attention, lengths.repeat_interleave(width))
-            scores, origins, words = self._candidates(log_probs, scores, step)
+            scores, origins, words = self._candidates(log_probs, scores, step, constraints)
             rows = origins + width * torch.arange(len(live), device=device)[:, None]
             news = torch.stack([each.double() for each in (words, scores, attended[rows])], dim=2)
             if self._keeps_attention:
@@ -69,16 +77,16 @@ class Search:
             ending = ((words == END) & (scores > -math.inf))[:, :beam].nonzero(as_tuple=True)
             ended = torch.cat([history[rows[ending]], news[ending][:, None]], dim=1)
             for place, steps in zip(ending[0].tolist(), ended.tolist(), strict=True):
-                if len(found := finished[live[place]]) < beam:
+                if len(found := finished[live[place]]) < beam or self._options.no_early_stop:
                     found.append(self._hypothesis(steps))
+                    found.sort(key=lambda each: -each.score)
+                    del found[beam:]
 
             # In the candidates' own order, by which a diverse beam knows its groups.
             scores = scores.masked_fill(words == END, -math.inf)
             going = (~(scores > -math.inf)).byte().argsort(dim=1, stable=True)[:, :beam]
             scores = scores.gather(1, going)
-            is_open = (scores[:, 0] > -math.inf).tolist()
-            left = [n for n, each in enumerate(live) if is_open[n] and len(finished[each]) < beam]
-            if not left:
+            if not (left := self._unsettled([finished[n] for n in live], scores, limits, step)):
                 break
             kept = torch.tensor(left, device=device)
             live, is_smaller = [live[n] for n in left], len(left) < len(live)
@@ -88,12 +96,28 @@ class Search:
             history = torch.cat([history[rows], news[chosen].view(-1, 1, fields)], dim=1)
             for decoder in self._decoders:
                 decoder.reorder(rows, kept if is_smaller else None)
+            if constraints:
+                constraints.reorder(rows, tokens)
         if not all(finished):
             raise ThinwireError(
                 "the model's output is not finite: its weights are damaged, or the flags for "
                 "lengths and repeats leave no word to choose"
             )
-        return [sorted(each, key=lambda found: -found.score) for each in finished]
+        return finished
+
+    def _unsettled(
+        self, finished: list[list[Hypothesis]], scores: Tensor, limits: Tensor, step: int
+    ) -> list[int]:
+        """The places of the sentences whose search goes on."""
+        options, best = self._options, scores.amax(1)
+        if options.no_early_stop:  # The most that a hypothesis may score, were the rest certain.
+            best = best / (limits[:, 1] + 1 if options.power > 0 else step + 2) ** options.power
+        return [
+            place
+            for place, (found, bound) in enumerate(zip(finished, best.tolist(), strict=True))
+            if bound > -math.inf
+            if len(found) < options.beam or (options.no_early_stop and bound > found[-1].score)
+        ]
 
     def _limits(self, lengths: Tensor) -> Tensor:
         """For each sentence, the fewest tokens and the most, without the end marker."""
@@ -135,13 +159,15 @@ class Search:
             log_probs[rows, forced[rows]] = kept
 
     def _candidates(
-        self, log_probs: Tensor, scores: Tensor, step: int
+        self, log_probs: Tensor, scores: Tensor, step: int, constraints: Constraints | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         options = self._options
         if options.sampling:
             choices.keep_likeliest(log_probs, options.sampling_topk, options.sampling_topp)
             return choices.drawn(log_probs, scores, options.beam, self._chance)
         count = 2 * options.beam  # Each row can end only once, so a full beam is left to go on.
+        if constraints:
+            return constraints.candidates(log_probs, scores, count)
         if (groups := options.diverse_beam_groups) > 0:
             return choices.diverse(log_probs, scores, count, groups, options.diverse_beam_strength)
         if options.diversity_rate > 0 and step:
@@ -151,7 +177,7 @@ class Search:
     def _hypothesis(self, steps: list[list[float]]) -> Hypothesis:
         tokens, totals, attended = zip(*(each[:3] for each in steps), strict=True)
         return Hypothesis(
-            totals[-1] / len(steps) ** (0 if self._options.unnormalized else self._options.lenpen),
+            totals[-1] / len(steps) ** self._options.power,
             [*map(int, tokens)],
             [after - before for before, after in zip((0.0, *totals), totals, strict=False)],
             [*map(int, attended)],

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ import thinwire
 from thinwire.recipes.files import LABEL
 from thinwire.recipes.loop import fit
 from thinwire.recipes.model_files import load_model
-from thinwire.recipes.task import Task
+from thinwire.recipes.task import Piece, Task
 from thinwire.recipes.translate import saved
 from thinwire.recipes.translate.batches import Batched
 from thinwire.recipes.translate.corpus import Corpus
@@ -25,6 +24,7 @@ from thinwire.recipes.translate.model import Translator
 from thinwire.recipes.translate.optimizers import make_optimizer
 from thinwire.recipes.translate.options import TranslationTraining
 from thinwire.recipes.translate.reports import Reports
+from thinwire.recipes.translate.resets import apply_resets
 from thinwire.recipes.translate.saving import ModelFiles
 from thinwire.recipes.translate.schedule import Annealing
 from thinwire.recipes.translate.sentences import Sentences
@@ -124,7 +124,7 @@ def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None
         data = prepare(given)  # The limit on a batch may be another.
     options, batches = given.resolved(), len(data.training.batches)
     updates, shape = Updates(batches, job, options), options.architecture.shape()
-    reports = Reports(options, job, lambda: -(-updates.steps_done // updates.steps_each))
+    reports = Reports(options, job, lambda: math.ceil(updates.epochs_after(updates.steps_done)))
     schedule = Annealing(options, updates, reports.tell)
     files = ModelFiles(options, options.run_dir, options.best_checkpoint_metric, options.maximizes)
     validation = Validation(options, data.corpus, data.validation, options.label_smoothing)
@@ -137,24 +137,25 @@ def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None
     reports.tell(given.why_these_defaults())
     reports.tell(schedule.describe())
     model, clip = _model(data, options).to(job.device), options.clip_norm or 0.0
+    apply_resets(job, options, model, updates, schedule)
 
-    def own_share(drawn: Tensor) -> Iterator[tuple[Any, ...]]:
+    def own_share(drawn: Tensor) -> Iterator[Piece]:
         update = [data.training.batches[number] for number in drawn.tolist()]
         per_update, epoch = updates.per_step, updates.loader.epoch
         total = sum(map(len if options.sentence_avg else data.training.tokens, update))
-        for place in range(job.rank, per_update, job.world_size):
+        for place in (places := range(job.rank, per_update, job.world_size)):
             # An epoch's last update may be short, and a rank without a batch still takes part.
             numbers = update[place] if place < len(update) else update[0][:1]
             # By the batch, so that dropout does not depend on which rank has it.
             torch.manual_seed(thinwire.derive_seed(options.seed, epoch, int(numbers[0])))
             weight = torch.tensor(per_update / total * (place < len(update)))
-            yield *data.training.pair(numbers), weight
+            yield Piece([*data.training.pair(numbers), weight], len(places), place == places[-1])
 
     def loss(model: nn.Module, source: Sentences, target: Sentences, weight: Tensor) -> Tensor:
         return model(source, target, options.label_smoothing) * weight
 
     def evaluate(model: nn.Module) -> dict[str, float]:
-        epochs = updates.steps_done / updates.steps_each
+        epochs = updates.epochs_after(updates.steps_done)
         return validation(model, job) or {options.score_name: epochs}
 
     def on_evaluation(step: int, epoch: int | None, score: float, seconds: float) -> None:
@@ -166,7 +167,7 @@ def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None
 
     task = Task(
         recipe=saved.RECIPE,
-        details=saved.details_of(shape, data.corpus),
+        details=saved.details_of(shape, data.corpus, options.dropout),
         identity={
             **dataclasses.asdict(shape),
             "optimizer": options.optimizer,

@@ -1,5 +1,6 @@
 """The batches of each update. Every rank knows them all, and so their tokens, without asking."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,11 @@ from thinwire.recipes.translate.options import TranslationTraining
 
 
 class _Loader(thinwire.DataLoader[Any]):
+    is_reset = False
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.is_reset:
+            return
         # The order is the same however it is divided, so the epoch need not start again.
         super().load_state_dict({**state, "private_to": 0 if self.even else dist.get_world_size()})
 
@@ -25,9 +30,13 @@ class Updates(Epochs):
     update reaches, in an order that every rank draws for itself.
     """
 
+    loader: _Loader
+
     def __init__(self, batches: int, job: thinwire.Job, options: TranslationTraining) -> None:
-        divides = options.keep_going
-        size = options.accumulate * (1 if divides else job.world_size)
+        divides, sizes = options.keep_going, options.batches_per_update
+        if divides and len(sizes) > 1:
+            raise thinwire.UsageError("with --keep-going, --update-freq takes only one number")
+        size = math.gcd(*sizes) * (1 if divides else job.world_size)
         loader = _Loader(
             range(batches),
             size,
@@ -38,9 +47,30 @@ class Updates(Epochs):
             even=divides,
         )
         self._curriculum = options.curriculum
-        super().__init__(loader, job, options.accumulate, "batches")
+        super().__init__(loader, job, sizes, "batches")
+
+    def reset(self) -> None:
+        """To the start of the first epoch, whatever a checkpoint then says."""
+        start = {"epoch": 0, "done": {}, "ended": False, "steps": 0}
+        self.loader.load_state_dict(self.loader.state_dict() | start)
+        self.loader.is_reset = True
 
     def __iter__(self) -> Iterator[Tensor]:
+        return self._drawn() if len(self._sizes) == 1 else self._joined(self._drawn())
+
+    def _joined(self, draws: Iterator[Tensor]) -> Iterator[Tensor]:
+        """A loader's size is fixed, so where an update's is not, it takes several draws."""
+        held: list[Tensor] = []
+        for drawn in draws:
+            held.append(drawn)
+            # A remainder that is skipped goes with the last update, which must end the epoch.
+            precedes_skip = self.loader.drop_last and self._samples - self._taken() < self.per_step
+            is_full = sum(map(len, held)) >= self.per_step and not precedes_skip
+            if is_full or self.finished > self.loader.epoch:
+                yield torch.cat(held)[: self.per_step]
+                held = []
+
+    def _drawn(self) -> Iterator[Tensor]:
         is_sorted = self.finished < self._curriculum
         if not (self.loader.even or is_sorted):
             yield from self.loader
