@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from support.commands import eventually, in_process
-from support.robots import QUICK, REACH, RedisServer, free_port, records, robot, to_the_end
+from support.robots import QUICK, REACH, RedisServer, records, robot, to_the_end
+from thinwire.bench.ranks import free_port
 from thinwire.recipes.robot.replay import read_index
 
 pytestmark = pytest.mark.usefixtures("workdir")

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytest
 import redis
 
 from support.commands import ROOT, THINWIRE, eventually
+from thinwire.bench.ranks import free_port
 from thinwire.recipes.robot.episodes import Episode, EpisodeName
 from thinwire.recipes.robot.replay import Index, Replay, read_index
 from thinwire.recipes.robot.spaces import Spaces
@@ -141,11 +141,6 @@ def to_the_end(action, *flags, status=0):
         assert process.wait(200) == status, output()
     assert "Traceback" not in output()
     return output()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class RedisServer:

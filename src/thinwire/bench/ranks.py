@@ -7,6 +7,7 @@ import errno
 import importlib
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -93,8 +94,11 @@ def agents_on(hosts: Sequence[Host], gpus: Sequence[Mapping[str, str]] = ()) -> 
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the kernel's own range, where any connection could take it before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 29_000), 100):
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise ThinwireError(f"cannot listen on any port of {LOOPBACK}")
 
 
 @dataclass(frozen=True, kw_only=True)
