@@ -71,6 +71,18 @@ def test_it_finds_models_optimizers_and_scalers_built_at_any_time():
     assert "NO EFFECT on First: it already has a communication hook" in done.stderr
 
 
+def test_a_refusal_keeps_its_status_if_the_ranks_cannot_finish_exiting():
+    source = """
+        import time
+        class Stuck:
+            __del__ = staticmethod(lambda sleep=time.sleep: sleep(999))
+        model, stuck = DDP(First(64, 64)), Stuck()
+        model(torch.ones(1, 64))
+        model.register_comm_hook(None, print)
+        """
+    assert "adds a communication hook" in launch("int8", source, status=2).stderr
+
+
 def test_closures_lone_passes_new_heads_and_a_model_outside_the_scaler():
     source = """
         def result(closure=False, scaler=None):

@@ -4,6 +4,7 @@ import atexit
 import functools
 import multiprocessing.util
 import os
+import sys
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -83,7 +84,7 @@ class Discovery(Listener):
         def checked(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
             if ddp in self._compressed:
                 problem = "the script adds a communication hook to a model that --compress has"
-                raise SystemExit(report(UsageError(f"{problem} taken over; drop one of the two")))
+                sys.exit(report(UsageError(f"{problem} taken over; drop one of the two")))
             register(ddp, *args, **kwargs)
 
         DistributedDataParallel.register_comm_hook = checked  # type: ignore[method-assign,assignment]
@@ -109,7 +110,7 @@ class Discovery(Listener):
         try:
             wire = attach_alone(ddp, self._spec, self._training)
         except ThinwireError as error:
-            raise SystemExit(report(error)) from None
+            sys.exit(report(error))
         self._compressed.add(ddp)
         earlier, self._wires[ddp.module] = self._wires.get(ddp.module), wire
         if earlier:  # Wrapped again, as after unfreezing layers.

@@ -6,6 +6,7 @@ The file gets a JSON object a line. A later line for the same step replaces the 
 import functools
 import os
 import random
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -85,7 +86,7 @@ class Meter(Listener):
             if self._must_compress and not is_imposed and torch_internals.existing_hook(ddp):
                 advice = "Remove that, or pass the method to the script as {method}"
                 problem = "the script adds a communication hook, or calls thinwire.compress()"
-                raise SystemExit(report(UsageError(f"{problem}. {advice}")))
+                sys.exit(report(UsageError(f"{problem}. {advice}")))
             self._await_gpus()
             self._started, self._bytes_before = time.perf_counter(), self._interface_bytes()
         self._is_under_way = True

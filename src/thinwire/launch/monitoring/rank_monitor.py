@@ -116,9 +116,9 @@ class RankMonitor:
 
     @property
     def own_exit_status(self) -> int | None:
-        """Known only once it has cleaned up, which may be after the job has failed."""
+        """It may be known only after the job has failed, and the rank may never finish exiting."""
         code = self._process.poll()
-        return code if code and code > 0 else None
+        return code if code and code > 0 else self.link.exit.get("status")
 
     def handles(self, number: int) -> bool:
         return number in self.link.heartbeat.get("handles", ())
