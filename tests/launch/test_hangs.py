@@ -168,3 +168,15 @@ def test_slow_starts_long_evaluation_and_slow_helpers_are_not_hangs():
         for_a_while(lambda: subprocess.run([sys.executable, "-c", spin]) and time.sleep(0.5))
     """
     assert "no progress" not in thinwire("run", "-n", "2", *SOON, job(source)).stderr
+
+
+def test_a_long_wait_that_ends_as_a_rank_exits_is_no_failure():
+    source = """
+        until = time.monotonic() + 5
+        while rank == 0 and time.monotonic() < until:
+            print("saving", time.sleep(0.5))
+        dist.barrier()
+        time.sleep(rank)
+        os._exit(0)  # Before the other rank's next heartbeat says that it waits no longer.
+    """
+    assert thinwire("run", "-n", "2", "--hang-timeout", "4", job(source)).stderr == ""

@@ -24,6 +24,8 @@ _MEETING_SECONDS = 3.0
 """For ranks to find each other, once all have come."""
 _LEAVING_SECONDS = 10.0
 """For a rank that leaves, and those that wait for it, to show that they do not merely pause."""
+_RELEASE_SECONDS = 3.0
+"""After a rank's end, for the heartbeats of those that waited for it to show that they go on."""
 _STANDSTILL_SECONDS = 2.0
 _TIMEOUT_SECONDS = 15.0
 """From the end of a standstill to the death of a rank whose collective has timed out."""
@@ -57,6 +59,8 @@ class FailureDetector:
         self._launch, self._names = launch, node_names
         self._crashed_at: float | None = None
         self._hang: Verdict | None = None
+        self._ended: set[int | None] = set()
+        self._ended_at = -math.inf
         self._standstill: tuple[float, Sequence[Status]] = -math.inf, ()
         """The latest. A timeout aborts collectives, and so hides who was waiting for what."""
 
@@ -70,6 +74,8 @@ class FailureDetector:
         if not running and not silences:
             return Verdict("success", exit_status=0)
         if not running and not stale:
+            return self._hang
+        if self._is_just_after_an_end(statuses):
             return self._hang
         idle = min([*(status.idle for status in running), *stale.values()])
         is_known = all(seconds <= 1 for seconds in silences.values())
@@ -93,6 +99,13 @@ class FailureDetector:
             diagnosis = self._on_silence(statuses, stale) if stale else self._on_hang(statuses)
             self._hang = Verdict("failure" if ends else "hang", diagnosis)
         return self._hang
+
+    def _is_just_after_an_end(self, statuses: Sequence[Status]) -> bool:
+        ended = {status.number for status in statuses if status.exit_code is not None}
+        if ended - self._ended:
+            self._ended_at = time.monotonic()
+        self._ended = ended
+        return time.monotonic() - self._ended_at < min(_RELEASE_SECONDS, self._launch.hang_patience)
 
     def _on_hang(self, statuses: Sequence[Status]) -> Diagnosis:
         is_tunnelled = len(self._names) > 1 and not self._launch.is_unencrypted
