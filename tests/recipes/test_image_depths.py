@@ -29,6 +29,17 @@ def tiff(dtype, white, more=None, channels=1, data=None):
     return header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
 
+def png(white, channels):
+    """With 16 bits, and opaque if it has alpha."""
+    values = np.repeat((RAMP * white)[..., None], channels, axis=2).astype(">u2")
+    if channels % 2 == 0:
+        values[..., -1] = 65535
+    header = struct.pack(">IIBB3x", 4, 1, 16, {2: 4, 3: 2, 4: 6}[channels])
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"\0" + values.tobytes()), b"IEND"]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
@@ -43,6 +54,9 @@ def tiff(dtype, white, more=None, channels=1, data=None):
         (tiff("u2", 65535, INVERTED), [255, 204, 102, 0]),
         (tiff("u2", 65535, channels=3), GREYS),
         (tiff("u2", 0), [0, 0, 0, 0]),
+        (tiff("u2", 0, channels=3), [0, 0, 0, 0]),
+        (tiff(">u2", 0, DEFLATED, channels=3), [0, 0, 0, 0]),
+        *((png(0, channels), [0, 0, 0, 0]) for channels in (2, 3, 4)),
         (tiff("u2", 0, {258: 12}, data=bytes.fromhex("000333999fff")), GREYS),
         (b"P5 4 1 1000\n" + (RAMP * 1000).astype(">u2").tobytes(), GREYS),
     ],
@@ -66,6 +80,9 @@ def test_samples_with_a_known_range(tmp_path, content, expected):
         (tiff("i1", -100), "8-bit signed integers run from -100 to 0"),
         (tiff("u2", 255), "16-bit integers are all so small"),
         (tiff("u2", 255, channels=3), "16-bit integers are all so small"),
+        (tiff(">u2", 255, channels=3), "16-bit integers are all so small"),
+        (tiff(">u2", 255, DEFLATED, channels=3), "16-bit integers are all so small"),
+        *((png(255, channels), "16-bit integers are all so small") for channels in (2, 3, 4)),
         (tiff("u2", 65535, PLANES, channels=3), "16-bit integers in separate planes"),
         (tiff(">f4", 1, DEFLATED), "compressed big-endian 32-bit floats"),
         (tiff("f4", 1, channels=3), r"a TIFF with 3 channel\(s\) of 32-bit floats"),

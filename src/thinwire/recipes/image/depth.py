@@ -4,6 +4,7 @@ Pillow clips floats and wide integers. No image is stretched to its own range, s
 change its brightness against the others'.
 """
 
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,8 @@ def in_8_bits(file: Any) -> Image.Image:
             image.putalpha(Image.fromarray(values != clear))
         is_lost = values.any() and not grey.any()
     else:
-        image = file  # Pillow keeps only the high bytes, so black cannot be told from nearly black.
-        is_lost = not file.convert("RGB").getbbox()
+        image = file
+        is_lost = not file.convert("RGB").getbbox() and _has_low_bytes(file)
     if is_lost:
         raise ValueError(f"its {what} are all so small that it would be read as black; {_FIX}")
     return image
@@ -99,6 +100,20 @@ def _scaled(values: np.ndarray, kind: int, bits: int, what: str) -> np.ndarray:
             f"lie within 0 to {white}; {_FIX}"
         )
     return ((values * 255).round().clip(0, 255) if kind == _FLOAT else values).astype(np.uint8)
+
+
+def _has_low_bytes(file: Any) -> bool:
+    """Of colour, Pillow keeps only the high bytes. Told the other byte order, it keeps the low."""
+    again: Any
+    with Image.open(file.filename, formats=[file.format]) as again:
+        mode = _raw_mode(again)
+        is_big_endian = mode.endswith("B") or (mode.endswith("N") and sys.byteorder == "big")
+        # Grey with alpha has no other order, but as 8-bit RGBA its low byte is the green.
+        other, bands = ("RGBA", 2) if mode == "LA;16B" else (mode[:-1] + "BL"[is_big_endian], 3)
+        for at, tile in enumerate(again.tile):
+            arguments = (other, *tile[3][1:]) if isinstance(tile[3], tuple) else other
+            again.tile[at] = getattr(tile, "_make", tuple)((*tile[:3], arguments))
+        return bool(np.asarray(again.convert("RGB"))[..., :bands].any())
 
 
 def _in_tags(tags: Any) -> tuple[int, int]:
