@@ -112,3 +112,30 @@ def test_twelve_bits_in_sixteen_are_remarked_on_unless_some_image_is_bright(tmp_
     assert "have 16 bits but use 12 or fewer" in load_images(tmp_path).remarks[0]
     (folder / "c.tif").write_bytes(tiff("u2", 65535))
     assert not load_images(tmp_path).remarks
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "hot", "what", "white"),
+    [
+        ("u2", 250, 65535, "16 bits but use 12 or fewer", "65,535"),
+        ("f4", 0.004, 0, "32-bit floats under 0.062", "1"),
+        ("i4", 1, 255, "32-bit signed integers under 16", "255"),
+    ],
+)
+def test_dim_images_are_remarked_on_despite_a_hot_pixel(tmp_path, dtype, top, hot, what, white):
+    (folder := tmp_path / "train/cells").mkdir(parents=True)
+    values = np.linspace(0, top, 256).reshape(16, 16).astype(dtype)
+    values[0, 0] = hot
+    Image.fromarray(values).save(folder / "a.tif")
+    (remark,) = load_images(tmp_path).remarks
+    assert f"have {what} in 99% of their pixels" in remark
+    assert remark.endswith(f"white is {white}")
+
+
+def test_a_stack_is_refused_but_not_an_image_with_thumbnails(tmp_path):
+    page, small, path = Image.new("L", (8, 8), 51), Image.new("L", (4, 4)), tmp_path / "scan.tif"
+    page.save(path, save_all=True, append_images=[small, small])
+    assert decode(path).tolist() == [[[51] * 3] * 8] * 8
+    page.save(path, save_all=True, append_images=[small, page.copy()])
+    with pytest.raises(thinwire.ThinwireError, match=r"scan\.tif: it is a stack of several pages"):
+        decode(path)

@@ -6,14 +6,18 @@ change its brightness against the others'.
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin
 from PIL.TiffImagePlugin import (
     BITSPERSAMPLE,
     COMPRESSION,
+    IMAGELENGTH,
+    IMAGEWIDTH,
     PHOTOMETRIC_INTERPRETATION,
     PLANAR_CONFIGURATION,
     SAMPLEFORMAT,
@@ -23,6 +27,7 @@ from PIL.TiffImagePlugin import (
 _KINDS = {1: "integers", 2: "signed integers", 3: "floats"}
 _UNSIGNED, _SIGNED, _FLOAT = _KINDS
 _WHITE_IS_ZERO, _RAW, _IN_PLANES = 0, 1, 2
+_SUBFILE_TYPE, _MASK = 254, 4
 _OVERSHOOT = 1 / 510
 """Floats this far outside 0 to 1 still round to black or white."""
 _SWAPPED_TWICE = ("F;32BF", "I;16BS", "I;32BS")
@@ -71,11 +76,7 @@ def unreadable_samples(path: Path) -> str | None:
     """Why Pillow did not open this file, if it is a TIFF whose type of sample is to blame."""
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            header = file.read(8)
-            is_big_tiff = b"+" in header[2:4]
-            tags = TiffImagePlugin.ImageFileDirectory_v2(header + file.read(8 * is_big_tiff))
-            file.seek(tags.next)
-            tags.load(file)
+            tags = next(_pages(file))
             (kind, bits), channels = _in_tags(tags), int(tags.get(SAMPLESPERPIXEL, 1))
     except Exception:  # It is no TIFF, or a damaged one.
         return None
@@ -83,6 +84,48 @@ def unreadable_samples(path: Path) -> str | None:
         return None
     what = f"{channels} channel(s) of {bits}-bit {_KINDS.get(kind, 'complex numbers')}"
     return f"it is a TIFF with {what}, which Pillow cannot decode; {_FIX} as grey or RGB"
+
+
+def why_dark(pixels: np.ndarray, kind: int, bits: int) -> str | None:
+    """The advice, if samples of this type have given nearly black `pixels`."""
+    # Not by the brightest, since a sensor has hot pixels.
+    if np.percentile(pixels.max(axis=2), 99, method="lower") >= 16:
+        return None
+    if kind == _UNSIGNED and bits <= 16:
+        what, white = f"have {bits} bits but use {bits - 4} or fewer", 2**bits - 1
+    else:
+        white = 1 if kind == _FLOAT else 255
+        what = f"have {bits}-bit {_KINDS[kind]} under {white / 16:.2g}"
+    return (
+        f"{what} in 99% of their pixels, so they are read as nearly black; scale all of them "
+        f"alike, so that white is {white:,}"
+    )
+
+
+def is_stack(path: Path) -> bool:
+    """Whether a TIFF has a further page that is neither a smaller copy nor a mask."""
+    with suppress(Exception), path.open("rb") as file:  # Damage past the first page does no harm.
+        areas = (
+            tags[IMAGEWIDTH] * tags[IMAGELENGTH]
+            for tags in _pages(file)
+            if not tags.get(_SUBFILE_TYPE, 0) & _MASK
+        )
+        first = next(areas)
+        return any(area >= first for area in areas)
+    return False
+
+
+def _pages(file: BinaryIO) -> Iterator[Any]:
+    """The tags of each page of a TIFF, even of one that Pillow could not decode."""
+    header = file.read(8)
+    is_big_tiff = b"+" in header[2:4]
+    tags: Any = TiffImagePlugin.ImageFileDirectory_v2(header + file.read(8 * is_big_tiff))
+    seen = {0}
+    while tags.next not in seen:
+        seen.add(tags.next)
+        file.seek(tags.next)
+        tags.load(file)
+        yield tags
 
 
 def _scaled(values: np.ndarray, kind: int, bits: int, what: str) -> np.ndarray:

@@ -77,24 +77,24 @@ def _remarks(files: list[Path], skipped: list[Path]) -> list[str]:
     remarks = [
         f"skipped {len(skipped)} file(s) that are not images, such as {f}" for f in skipped[:1]
     ]
-    if all(map(_is_dark_in_16_bits, files[:: len(files) // _SAMPLED + 1])):
-        remarks.append(
-            f"images such as {files[0]} have 16 bits but use 12 or fewer, so they are read as "
-            "nearly black; scale all of them alike, so that white is 65,535"
-        )
+    sampled = files[:: len(files) // _SAMPLED + 1]
+    if all(faults := [_why_dark(file) for file in sampled]):
+        remarks.append(f"images such as {files[0]} {faults[0]}")
     return remarks
 
 
-def _is_dark_in_16_bits(path: Path) -> bool:
+def _why_dark(path: Path) -> str | None:
+    """What to say of an image of over 8 bits that leaves most of its type's range unused."""
     from PIL import Image
 
-    from thinwire.recipes.image.depth import sample_type
+    from thinwire.recipes.image.depth import sample_type, why_dark
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
-            return sample_type(file)[1] == 16 and decode(path).max() < 16
+            kind, bits = sample_type(file)
+        return why_dark(decode(path), kind, bits) if bits > 8 else None
     except Exception:  # A bad file is reported when it is read.
-        return False
+        return None
 
 
 def _what_it_is(path: Path) -> str:
@@ -145,12 +145,17 @@ def decode(path: Path) -> Pixels:
     """Upright RGB, with anything transparent laid on white."""
     from PIL import Image
 
-    from thinwire.recipes.image.depth import in_8_bits, unreadable_samples
+    from thinwire.recipes.image.depth import in_8_bits, is_stack, unreadable_samples
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if file.format == "TIFF" and is_stack(path):
+                raise ValueError(
+                    "it is a stack of several pages; save each page, or one projection of them, "
+                    "as a file of its own"
+                )
             image = in_8_bits(file)
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
