@@ -176,6 +176,14 @@ def test_constraints_are_in_every_translation():
     assert found("eins zwei\tone\ttwo\n", "unordered") == ["two one"]
     assert all(re.search("one.* two", each) for each in found("eins zwei\tone\ttwo\n", "--nbest=5"))
     assert found("eins\tsix six six\tsix\n", "--max-len-b=2") == ["six six six six"]
+    hard = "eins\t</s>\neins\tsix six\nvier\tfive\n"
+    output = interactive(hard, "--constraints", "--buffer-size=3", "--no-repeat-ngram-size=1")
+    assert re.findall(r"line (\d), is translated without", output.stderr) == ["1", "2"]
+    assert (
+        fields(output, "H")[:2]
+        == fields(interactive("eins\n", "--no-repeat-ngram-size=1"), "H") * 2
+    )
+    assert "five" in fields(output, "H")[2]
     assert "the dictionary lacks" in interactive("eins\tnine\n", "--constraints").stderr
     assert "plain beam" in interactive("eins\n", "--constraints", "--sampling", status=2).stderr
 

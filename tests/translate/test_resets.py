@@ -20,7 +20,7 @@ def epochs(folder="checkpoints"):
 
 
 def test_another_optimizer_goes_on_in_the_same_epoch_and_warms_up_again():
-    train(*THREE_UPDATES_AN_EPOCH, "--optimizer=nag", "--max-epoch=2")
+    train(*THREE_UPDATES_AN_EPOCH, "--max-epoch=2")
     before = weights("checkpoints")
     assert "is SGD, not Adam" in train(*ADAM, "--max-epoch=3", status=2).stderr
     too_soon = train(*ADAM, "--reset-optimizer", "--max-epoch=2", status=2).stderr
@@ -28,11 +28,14 @@ def test_another_optimizer_goes_on_in_the_same_epoch_and_warms_up_again():
     assert epochs() == [1, 2]
 
     command = [*ADAM, "--reset-optimizer", "--max-epoch=3"]
-    assert "with the weights of step 6" in train(*command).stderr
+    output = train(*command)
+    assert "with the weights of step 6" in output.stderr
+    assert "fairseq 0.12, since --optimizer is given" in output.stdout
     assert records("train/lr") == pytest.approx([0.015, 0.03, 0.03])
     assert (epochs(), epochs("checkpoints/previous-1")) == ([3], [1, 2])
     torch.testing.assert_close(weights("checkpoints/previous-1"), before, atol=0, rtol=0)
     assert "has finished, at step 3" in train(*command).stderr
+    assert "resuming from step 3" in train(*command, "--max-epoch=4", "--keep-last-epochs=2").stderr
 
 
 def test_all_three_resets_are_the_same_as_restoring_the_file():
@@ -54,6 +57,8 @@ def test_the_epochs_start_again_while_the_count_of_updates_goes_on():
     train(*flags, "--max-epoch=4", "--save-dir=control")
     train(*flags, "--max-epoch=2")
     command = [*flags, "--max-epoch=1", "--reset-dataloader"]
+    train(*command, "--max-update=5", status=2)
+    assert epochs() == [1, 2]
     train(*command)
     assert (epochs(), epochs("checkpoints/previous-1")) == ([1], [1, 2])
     assert "has finished, at step 9" in train(*command).stderr
@@ -70,9 +75,25 @@ def test_forgetting_the_plateaus_revives_a_rate_that_ran_down():
     assert "has finished" in train(*flags, "--reset-lr-scheduler").stderr
 
 
+def test_a_reset_renews_the_patience():
+    flags = [*THREE_UPDATES_AN_EPOCH, "--optimizer=sgd", "--lr=1e-20", "--patience=2"]
+    train(*flags)
+    assert epochs() == [1, 2, 3]
+    train(*flags, "--reset-lr-scheduler")
+    assert epochs() == [1, 2, 3, 4, 5, 6]
+
+
+def test_models_without_their_checkpoints_are_not_passed_over():
+    train(*ADAM, "--max-epoch=1")
+    shutil.rmtree("checkpoints/step-00000003")
+    refusal = train(*ADAM, "--max-epoch=2", "--reset-optimizer", status=2).stderr
+    assert "--restore-file checkpoints/checkpoint_last.pt" in refusal
+    assert epochs() == [1]
+
+
 def test_a_first_command_with_resets_resumes_whole():
     command = [*ADAM, "--max-epoch=2", "--reset-optimizer", "--reset-dataloader"]
-    train(*command)
+    assert "holds no run to reset" in train(*command).stderr
     whole = weights("checkpoints")
     shutil.rmtree("checkpoints/step-00000006")
     assert "resuming from step 3" in train(*command).stderr

@@ -130,6 +130,14 @@ def test_rates_by_plan(flags, rates, said):
     assert records("train/lr") == pytest.approx(rates)
 
 
+@pytest.mark.parametrize("counts", [(4, 1), (1, 4)], ids=str)
+def test_a_curve_follows_the_updates_when_their_size_changes(counts):
+    flags = ["--lr=0.08", "--lr-scheduler=polynomial_decay", "--total-num-update=8", *QUICK]
+    for count, updates in zip(counts, (4, 8), strict=True):
+        train(*flags, "--batch-size=1", f"--update-freq={count}", f"--max-update={updates}")
+    assert records("train/lr") == pytest.approx([0.01 * left for left in range(8, 0, -1)])
+
+
 @pytest.mark.parametrize("optimizer", ["nag", "adam", "sgd"])
 def test_weight_decay_shrinks_by_the_rate_and_stays_out_of_the_momentum(optimizer):
     flags = ["--optimizer", optimizer, "--lr", "0.01", "--max-update", "3"]

@@ -1,6 +1,5 @@
 """Loaders over a recipe's files."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,10 +63,9 @@ class Epochs:
         left = 0 if position["ended"] else max(self._samples - sum(position["done"].values()), 0)
         return self.steps_until(position["epoch"] + 1) - self._steps_for(left, position["epoch"])
 
-    def steps_until(self, epochs: float) -> int:
-        whole = min(max(math.floor(epochs), 0), len(self._sizes) - 1)
-        earlier = sum(map(self._steps_in, range(whole)))
-        return earlier + round((epochs - whole) * self._steps_in(whole))
+    def steps_until(self, epochs: int) -> int:
+        listed = min(epochs, len(self._sizes))
+        return sum(map(self._steps_in, range(listed))) + (epochs - listed) * self._steps_in(listed)
 
     def epochs_after(self, steps: int) -> float:
         whole = sum(self.steps_until(each) <= steps for each in range(1, len(self._sizes)))

@@ -67,6 +67,8 @@ def fit(job: thinwire.Job, task: Task, options: Training) -> None:
             say("; ".join([f"{news} step {restored} in {options.run_dir}", *details]))
         if progress.is_over:
             return
+        if task.on_start:
+            task.on_start()
         (folder := RunFolder(job, task, options, run)).open(restored)
         log = outer.enter_context(Log(job, task, options, wire, progress))
         if not job.is_joining:

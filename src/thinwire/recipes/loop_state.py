@@ -15,7 +15,7 @@ from thinwire.recipes.options import Training
 from thinwire.recipes.resuming import AFRESH, RunState, as_json, differences
 from thinwire.recipes.task import Task
 
-_WITHOUT_EFFECT = {field.name for field in dataclasses.fields(thinwire.Launch)} - {"compress"} | {
+WITHOUT_EFFECT = {field.name for field in dataclasses.fields(thinwire.Launch)} - {"compress"} | {
     *("fresh", "allow_new_data", "keep", "save_every", "log_every", "evaluate_every"),
     *(
         "workers",
@@ -46,7 +46,7 @@ class LoopState(RunState):
         identity |= task.identity or task.details
         super().__init__(identity, task.data, options.run_dir, options.allow_new_data)
         settings = options.noted_settings()
-        self._settings = as_json({k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT})
+        self._settings = as_json({k: v for k, v in settings.items() if k not in WITHOUT_EFFECT})
         self._common = as_json({k: settings.get(k) for k in _PACE} | dict(task.from_folder))
         self.id: str = job.gather(secrets.token_hex(8))[0]
         self._job, self._steady_loss, self._lacks_fingerprint = job, task.steady_loss, False

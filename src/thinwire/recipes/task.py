@@ -81,6 +81,8 @@ class Task:
     """Runs on every rank, and gives the same result on each."""
     evaluate_every: int | None = None
     """In steps."""
+    on_start: Callable[[], None] | None = None
+    """Called on every rank, once it is certain that there will be training."""
     on_evaluation: Callable[[int, int | None, float, float], None] | None = None
     """Every rank is told the step, the epoch that it ends, the score and its seconds so far."""
     on_record: Callable[[int, Mapping[str, float]], None] | None = None

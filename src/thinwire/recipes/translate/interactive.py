@@ -44,6 +44,7 @@ class Interactive(Translating):
 
 
 class _Request(NamedTuple):
+    place: str
     words: list[str]
     phrases: list[Phrase]
 
@@ -69,6 +70,13 @@ def interactive(options: Interactive) -> Iterator[str]:
             found = generator.translate(np.concatenate(ids), lengths, constraints=constraints)
             results |= dict(zip(numbers, found, strict=True))
         for number, request in buffer.items():
+            if not results[number]:
+                alone = source.encode(request.words)
+                (results[number],) = generator.translate(np.array(alone), np.array([len(alone)]))
+                say(
+                    f"{request.place} is translated without its constraints, which cannot be met",
+                    "warning",
+                )
             yield f"S-{number}\t{generator.as_tokens(source.decode(source.encode(request.words)))}"
             for phrase in request.phrases:
                 yield f"C-{number}\t{generator.as_tokens([target.words[n] for n in phrase])}"
@@ -82,7 +90,7 @@ def _request(line: str, place: str, generator: Generator, options: Interactive) 
         if not options.skip_invalid_size_inputs_valid_test:
             raise too_long(place, len(words) + 1, limit, "Split it")
         say(f"{place} is too long, and gets an empty translation", "warning")
-        return _Request([], [])
+        return _Request(place, [], [])
     phrases, target = [], generator.corpus.dictionaries[1]
     for text in texts:
         if phrase := tuple(target.encode(generator.coding.encode(text))[:-1]):
@@ -93,4 +101,4 @@ def _request(line: str, place: str, generator: Generator, options: Interactive) 
         raise ThinwireError(
             f"{place} has {tokens:,} tokens of constraints; the limit is {LONGEST_SENTENCE - 1:,}"
         )
-    return _Request(words[: limit - 1], phrases)
+    return _Request(place, words[: limit - 1], phrases)

@@ -9,7 +9,8 @@ from thinwire.recipes.translate.curves import curve_of
 from thinwire.recipes.translate.options import TranslationTraining
 
 _PLATEAUS = {"best": math.inf, "plateaus": 0, "waited": 0}
-_SAVED = {**_PLATEAUS, "record": math.inf, "stale": 0, "hours": 0, "origin": 0}
+_PATIENCE = {"record": math.inf, "stale": 0}
+_SAVED = {**_PLATEAUS, **_PATIENCE, "hours": 0, "updates": 0, "updates_before_epoch": 0}
 
 
 class Annealing:
@@ -26,34 +27,32 @@ class Annealing:
         # The plateaus have their own best, since only a gain above --lr-threshold counts there.
         self._best, self._plateaus, self._waited = math.inf, 0, 0
         self._record, self._stale, self._hours = math.inf, 0, 0.0
-        self._origin = 0.0
-        """The epoch at which no update had been counted. Only a reset moves it."""
+        # Counted here, since earlier epochs may have had other ranks or another --update-freq.
+        self._updates = self._updates_before_epoch = 0
+        self._has_count = True
         self._reset: dict[str, float] = {}
 
-    def updates(self, done: int) -> int:
-        return done - self._epochs.steps_until(self._origin)
-
-    def count_from(self, updates: int) -> None:
-        """Here, whatever a checkpoint then says."""
-        self._origin = self._epochs.epochs_after(self._epochs.steps_done - updates)
-        self._reset["origin"] = self._origin
-
-    def forget_plateaus(self) -> None:
-        self._reset |= _PLATEAUS
+    def reset(self, *, plateaus: bool) -> None:
+        """Have --patience, and perhaps the plateaus, start again whatever a checkpoint says."""
+        self._reset = _PATIENCE | (_PLATEAUS if plateaus else {})
 
     def rate(self, done: int) -> float:
-        rate = self._with_warmup(done)
-        if self._is_first_step and done:
+        """Call it once for each update."""
+        if not self._has_count:
+            self._updates, self._has_count = done, True
+        rate = self._with_warmup(math.floor(self._epochs.epochs_after(done)) + 1)
+        if self._is_first_step and self._updates:
             self._tell(f"the rate is now {rate:.3g}")
         self._is_first_step = False
+        self._updates += 1
         return rate
 
     def note(self, score: float) -> None:
-        options, epoch, done = self._options, self._epochs.finished, self._epochs.steps_done
-        before = self._after_warmup(done - 1)
-        is_judged = self.updates(done) > options.warmup and epoch % options.validate_interval == 0
+        options, epoch, updates = self._options, self._epochs.finished, self._updates
+        before, self._updates_before_epoch = self._after_warmup(epoch, updates), updates
+        is_judged = updates > options.warmup and epoch % options.validate_interval == 0
         if self._curve:
-            self._tell(f"after epoch {epoch} the rate is {self._with_warmup(done):.3g}")
+            self._tell(f"after epoch {epoch} the rate is {self._with_warmup(epoch + 1):.3g}")
             return
         if self._kind == "reduce_lr_on_plateau" and is_judged:
             self._note_plateau(self._sign * score)
@@ -62,7 +61,7 @@ class Annealing:
             why = f"--force-anneal shrinks it from epoch {options.force_anneal}"
         else:
             why = "--lr lists it"
-        if (after := self._after_warmup(done)) != before:
+        if (after := self._after_warmup(epoch + 1, updates)) != before:
             change = f"{'falls' if after < before else 'rises'} from {before:.3g} to {after:.3g}"
             self._tell(f"after epoch {epoch} the rate {change}, since {why}")
 
@@ -78,10 +77,10 @@ class Annealing:
             self._record = min(self._record, self._sign * score)
 
     def is_over(self, done: int) -> bool:
-        return bool(self._own_reasons(done))
+        return bool(self._own_reasons())
 
     def why_over(self, step: int) -> str:
-        options, reasons = self._options, self._own_reasons(self._epochs.steps_done)
+        options, reasons = self._options, self._own_reasons()
         if 0 < options.max_update <= step:
             reasons.append(f"it has reached --max-update {options.max_update}")
         if 0 < options.max_epoch <= self._epochs.finished:
@@ -116,12 +115,14 @@ class Annealing:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The first release saved only `best` and `plateaus`."""
+        self._has_count = "updates" in state
         for name, value in {**_SAVED, "record": state["best"], **state, **self._reset}.items():
             setattr(self, f"_{name}", value)
 
-    def _with_warmup(self, done: int) -> float:
-        options, warmup, peak = self._options, self._options.warmup, self._after_warmup(done)
-        if (updates := self.updates(done)) >= warmup:
+    def _with_warmup(self, epoch: int) -> float:
+        options, warmup, updates = self._options, self._options.warmup, self._updates
+        peak = self._after_warmup(epoch, updates)
+        if updates >= warmup:
             return peak
         if self._kind == "fixed":
             return peak * (updates + 1) / warmup
@@ -129,18 +130,15 @@ class Annealing:
             first = self._curve.start if self._curve else 0.0
         return first + (peak - first) * updates / warmup
 
-    def _after_warmup(self, done: int) -> float:
-        options, rates, epoch = self._options, self._rates, self._whole_epochs(done) + 1
+    def _after_warmup(self, epoch: int, updates: int) -> float:
+        options, rates = self._options, self._rates
         if self._curve:
-            return self._curve.rate(max(self.updates(done), options.warmup))
+            return self._curve.rate(max(updates, options.warmup))
         if self._kind == "reduce_lr_on_plateau":
             return rates[0] * options.lr_shrink**self._plateaus
         if options.force_anneal and epoch >= options.force_anneal:
             return rates[-1] * options.lr_shrink ** (epoch + 1 - options.force_anneal)
         return rates[min(epoch, len(rates)) - 1]
-
-    def _whole_epochs(self, done: int) -> int:
-        return math.floor(self._epochs.epochs_after(done))
 
     def _note_plateau(self, score: float) -> None:
         margin = self._options.lr_threshold * abs(self._best) if self._best < math.inf else 0
@@ -151,11 +149,11 @@ class Annealing:
         else:
             self._plateaus, self._waited = self._plateaus + 1, 0
 
-    def _own_reasons(self, done: int) -> list[str]:
+    def _own_reasons(self) -> list[str]:
         options, reasons = self._options, []
         # As in fairseq, an epoch is finished first.
-        start = self._epochs.steps_until(self._whole_epochs(done))
-        if self._least > 0 and (rate := self._after_warmup(start)) <= self._least * (1 + 1e-9):
+        rate = self._after_warmup(self._epochs.finished + 1, self._updates_before_epoch)
+        if self._least > 0 and rate <= self._least * (1 + 1e-9):
             flag = options.era.min_lr_flag
             reasons.append(f"the rate has fallen to {rate:.3g}, and {flag} is {self._least:g}")
         if 0 < options.patience <= self._stale:

@@ -47,6 +47,7 @@ class Search:
         """For each sentence, the best first. Only sampling depends on the others in the batch.
 
         `prefixes` has a row for each sentence, of the tokens that it must begin with and then -1.
+        A sentence whose `constraints` cannot be met gets no hypothesis.
         """
         beam, count, device = self._options.beam, len(source.lengths), source.tokens.device
         for decoder in self._decoders:
@@ -98,7 +99,7 @@ class Search:
                 decoder.reorder(rows, kept if is_smaller else None)
             if constraints:
                 constraints.reorder(rows, tokens)
-        if not all(finished):
+        if not (all(finished) or constraints):
             raise ThinwireError(
                 "the model's output is not finite: its weights are damaged, or the flags for "
                 "lengths and repeats leave no word to choose"

@@ -117,8 +117,9 @@ def _model(data: Prepared, options: TranslationTraining) -> Translator:
 
 
 def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None:
+    is_own_run = given.fresh or given.reset_optimizer
     # Only rank 0's machine need have the metrics.
-    began_with = job.gather(None if given.fresh else _first_defaults(given.run_dir))[0]
+    began_with = job.gather(None if is_own_run else _first_defaults(given.run_dir))[0]
     if began_with and not given.defaults and given.era != ERAS[began_with]:
         given = dataclasses.replace(given, began_with=began_with)
         data = prepare(given)  # The limit on a batch may be another.
@@ -137,7 +138,7 @@ def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None
     reports.tell(given.why_these_defaults())
     reports.tell(schedule.describe())
     model, clip = _model(data, options).to(job.device), options.clip_norm or 0.0
-    apply_resets(job, options, model, updates, schedule)
+    on_start = apply_resets(job, options, model, updates, schedule)
 
     def own_share(drawn: Tensor) -> Iterator[Piece]:
         update = [data.training.batches[number] for number in drawn.tolist()]
@@ -211,6 +212,7 @@ def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None
         loss_unit=math.log(2),
         evaluate=evaluate,
         evaluate_every=options.updates_between_validations,
+        on_start=on_start,
         on_evaluation=on_evaluation,
         on_record=reports.record,
         score=options.score_name,
