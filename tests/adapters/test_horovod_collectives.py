@@ -85,6 +85,13 @@ def test_gathers_broadcasts_and_objects():
     received, splits = hvd.alltoall(own(), splits=[0, 2, 0])
     assert received.tolist() == ([1, 2, 2, 4, 3, 6] if rank == 1 else [])
     assert splits.tolist() == [2 * (rank == 1)] * 3
+    # Every rank hears of an object that cannot be pickled, and the next calls are in step.
+    unfit = (each for each in ()) if rank == 1 else None
+    kind, words = (TypeError, "generator") if unfit else (UsageError, "rank 1 cannot pickle.*gener")
+    with pytest.raises(kind, match=words):
+        hvd.broadcast_object(unfit, 1)
+    with pytest.raises(kind, match=words):
+        hvd.allgather_object(unfit)
     assert hvd.broadcast_object({"from": "x" * 999 * rank}, 1) == {"from": "x" * 999}
     assert hvd.allgather_object([rank] * rank) == [[], [1], [2, 2]]
 

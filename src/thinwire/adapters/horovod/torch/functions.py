@@ -26,6 +26,9 @@ from thinwire.errors import UsageError
 
 Named = list[tuple[str | None, Tensor]]
 
+_FAILED = b"!"
+"""No pickle starts with this."""
+
 
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[Any], root_rank: int, process_set: object = _ALL
@@ -88,14 +91,35 @@ def broadcast_object(
     """The root's object, by pickle."""
     among, root_rank = communicator_of(process_set), require_root(root_rank, process_set)
     is_root = _is_root(root_rank)
-    data = broadcast_bytes(pickle.dumps(obj) if is_root else b"", root_rank, name, among)
+    own, failure = _pickled(obj) if is_root else (b"", None)
+    data = broadcast_bytes(own, root_rank, name, among)
+    _require_pickles([data], failure)
     return obj if is_root else pickle.loads(data)
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: object = _ALL) -> list[Any]:
     """Every rank's object, by pickle."""
-    parts = gather_bytes(pickle.dumps(obj), name, communicator_of(process_set))
+    own, failure = _pickled(obj)
+    parts = gather_bytes(own, name, communicator_of(process_set))
+    _require_pickles(parts, failure)
     return [pickle.loads(part) if part else None for part in parts]
+
+
+def _pickled(obj: Any) -> tuple[bytes, Exception | None]:
+    """A failure is sent in the object's place, so that the ranks stay in step."""
+    try:
+        return pickle.dumps(obj), None
+    except Exception as error:  # An object's own __reduce__ may raise anything.
+        news = f"rank {rank()} cannot pickle its object: {type(error).__name__}: {error}"
+        return _FAILED + news.encode(errors="replace"), error
+
+
+def _require_pickles(parts: list[bytes], own_failure: Exception | None) -> None:
+    if own_failure is not None:
+        raise own_failure
+    for part in parts:
+        if part.startswith(_FAILED):
+            raise UsageError(part.removeprefix(_FAILED).decode())
 
 
 def _is_root(root_rank: int) -> bool:
