@@ -15,7 +15,7 @@ from support.commands import in_process
 from support.robots import QUICK, RECALL, to_the_end
 from thinwire import UsageError
 from thinwire.recipes.robot.environment import PEG_CAMERA, Environment
-from thinwire.recipes.robot.options import TrainOptions
+from thinwire.recipes.robot.options import SamplersCommand, TrainOptions
 from thinwire.recipes.robot.settings import FOR_IMAGES, settings_for
 from thinwire.recipes.robot.spaces import Spaces
 from thinwire.recipes.robot.td3 import TD3
@@ -109,6 +109,14 @@ def test_the_tutorials_config(encoding):
         f"config.yml: CoppeliaSimEnvWrapper is replaced by {PEG_CAMERA}",
         "config.yml: its critics see only pixels. --teacher on is far quicker",
     ]
+
+
+def test_its_config_leaves_samplers_to_learn_the_task_from_the_trainer():
+    options = SamplersCommand(config=written(tutorial_config()))
+    assert options.completed().env is None
+    assert "CoppeliaSimEnvWrapper is replaced by the trainer's task" in options.replacements()[1]
+    sized = dataclasses.replace(options, env_options=("height=48",)).completed()
+    assert sized.environment() == Environment(PEG_CAMERA, {"height": 48})
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,16 @@ class CommonOptions(TaskOptions):
     def tutorial(self) -> Tutorial:
         return read_tutorial(self.config)
 
+    @property
+    def learns_the_task(self) -> bool:
+        """From the trainer, whose flags may have changed the task that --config stands for."""
+        return False
+
     def completed(self) -> Self:
         """With what --config sets in place of the flags that were not given."""
         tutorial = self.tutorial
         defaults = {
-            "env": tutorial.environment_class and PEG_CAMERA,
+            "env": None if self.learns_the_task else tutorial.environment_class and PEG_CAMERA,
             **{name: getattr(tutorial, name) for name in ("run_dir", "prefix", "seed", "samplers")},
         }
         absent = {name: value for name, value in defaults.items() if getattr(self, name, 0) is None}
@@ -62,7 +67,8 @@ class CommonOptions(TaskOptions):
         """A line for each thing in --config that is done in another way."""
         tutorial, whole = self.tutorial, self.completed()
         store = "the Redis of --db" if self.db else f"SQLite in {whole.folder}"
-        pairs = [(tutorial.database, store), (tutorial.environment_class, whole.environment())]
+        task = "the trainer's task" if self.learns_the_task else whole.environment()
+        pairs = [(tutorial.database, store), (tutorial.environment_class, task)]
         lines = [f"{theirs} is replaced by {ours}" for theirs, ours in pairs if theirs]
         return [f"{self.config}: {line}" for line in lines + tutorial.remarks]
 
@@ -100,6 +106,10 @@ class SamplersCommand(SamplerOptions):
     """As in catalyst-rl: with --train 0, only evaluate a policy."""
     resume: Annotated[Path | None, arg(metavar="PATH")] = None
     """That policy, as for `thinwire robot evaluate`."""
+
+    @property
+    def learns_the_task(self) -> bool:
+        return not (self.env or self.env_options)
 
     @property
     def only_evaluates(self) -> bool:

@@ -88,7 +88,11 @@ class Sampler:
         if not (status := self._status()):
             return None
         if status.environment != self._environment.without_secrets():
-            other = f"; the one on {self._store} has {status.environment}"
+            how = "with its" if status.environment.names_code else "without"
+            other = (
+                f"; the one on {self._store} has {status.environment}. To join that one, start "
+                f"the samplers again {how} --env and --env-options"
+            )
             self._waiting.pause(f"a trainer of {self._environment}", other)
             return None
         if status.trainer != self._introduced_to or not self._store.read(protocol.SPACES):
