@@ -1,6 +1,7 @@
 """Commands that were written for horovodrun."""
 
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -56,6 +57,22 @@ def test_python_before_the_script(command, name, arguments, mode):
 
 def test_a_horovod_script_after_python_needs_no_flag():
     assert understood(f"-n 2 python {script('import horovod.torch as hvd')}")[1].compat
+
+
+@pytest.mark.parametrize("command", ["bash go.sh", "env A=1 python t.py", "./go.sh", "./go"])
+def test_another_program_runs_only_under_a_flag_of_horovodruns(command):
+    Path("env").mkdir()
+    for name in ("go.sh", "go"):
+        Path(name).write_text("#!/bin/bash\npython t.py\n")
+    _, got = understood(f"-np 2 {command}")
+    assert ([got.name, *got.arguments], got.no_python, got.compat) == (command.split(), True, True)
+    assert "--no-python" in in_process("run", "-n", "2", *command.split(), status=2).stderr
+
+
+@pytest.mark.parametrize("first", ["", "#!/usr/bin/env python3", "#!/bin/sh"])
+def test_a_python_script_needs_no_suffix(first):
+    Path("test").write_text(f"{first}\nimport torch\n")
+    assert not understood("-np 2 test")[1].no_python
 
 
 def test_flags_that_have_a_counterpart():

@@ -8,6 +8,7 @@ import pytest
 
 from support.commands import in_process, script, thinwire
 from thinwire.basics.cores import threads_for_each, usable_cores
+from thinwire.cli.horovodrun import Flags
 from thinwire.cli.run import split_at_script
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -35,7 +36,7 @@ def described(rank):
     ],
 )
 def test_the_scripts_arguments_are_its_own(ours, theirs):
-    assert split_at_script(f"{ours} {theirs}".split()) == (ours.split(), theirs.split())
+    assert split_at_script(f"{ours} {theirs}".split(), Flags()) == (ours.split(), theirs.split())
 
 
 def test_the_script_starts_as_under_python(workdir, monkeypatch):

@@ -1,8 +1,11 @@
 """Take a command that was written for `horovodrun`: its flags, and `python` before the script."""
 
+import ast
 import dataclasses
 import re
+import shutil
 import socket
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -73,6 +76,9 @@ class Flags:
         self._ours: list[str] = []
         self._timeouts: list[str] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._given)
+
     def take(self, word: str, rest: list[str]) -> bool:
         """Whether `word` is one. If so, its values leave `rest`."""
         flag, equals, value = re.sub(r"^-np(?=\d)", "-np=", word).partition("=")
@@ -113,11 +119,45 @@ class Flags:
             self._ours.append(f"{_RENAMED[flag]}={value}")
 
 
-def without_python(script: Script) -> Script:
-    """`python train.py` and `python -m train` mean what they would without that word."""
-    is_python = re.fullmatch(r"python(3(\.\d+)?)?", Path(script.name).name)
-    if script.module or script.no_python or not is_python:
+def as_meant(script: Script, *, is_horovodruns: bool) -> Script:
+    """Horovodrun runs any command, while our SCRIPT is Python unless a flag says otherwise."""
+    if script.module or script.no_python:
         return script
+    if re.fullmatch(r"python(3(\.\d+)?)?", Path(script.name).name):
+        return _without_python(script)
+    if not _is_a_program(script.name):
+        return script
+    if not is_horovodruns:
+        raise UsageError(
+            f"{script.name!r} is not a Python script; to run it as it is, put --no-python before "
+            "it, or for a module, -m"
+        )
+    return dataclasses.replace(script, no_python=True)
+
+
+def _is_a_program(name: str) -> bool:
+    if not (path := Path(name)).is_file():
+        return bool(shutil.which(name)) and not (path / "__main__.py").exists()
+    with suppress(OSError), path.open("rb") as file:
+        first = file.readline(256)
+        if path.suffix == ".sh" or first.startswith(b"\x7fELF"):
+            return True
+        if path.suffix != ".py" and first.startswith(b"#!") and b"python" not in first:
+            return not _parsed(path)  # Pip starts some Python scripts with #!/bin/sh.
+    return False
+
+
+def _parsed(path: Path) -> ast.Module | None:
+    """Its faults are left for the ranks to report."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _without_python(script: Script) -> Script:
+    """`python train.py` and `python -m train` mean what they would without that word."""
     if Path(script.name).is_file() and "/" not in script.name:
         return script
     if not (words := [*script.arguments][script.arguments[:1] == ["-u"] :]):

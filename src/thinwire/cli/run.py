@@ -30,21 +30,24 @@ class Run(Sharing):
 
 
 def main(arguments: list[str]) -> int:
-    ours, theirs = split_at_script(arguments)
+    horovodruns = horovodrun.Flags()
+    ours, theirs = split_at_script(arguments, horovodruns)
     run = parse(Run, "run", ["--nnodes=2", *ours] if "--invite" in ours else ours)
     modes = {"module": run.module, "no_python": run.no_python, "compat": run.compat}
     script = Script(name=run.script, arguments=theirs, **modes)
-    return run_script(run, horovodrun.without_python(script))
+    return run_script(run, horovodrun.as_meant(script, is_horovodruns=bool(horovodruns)))
 
 
-def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+def split_at_script(
+    arguments: list[str], horovodruns: horovodrun.Flags
+) -> tuple[list[str], list[str]]:
     """Our flags with the script, then the script's own arguments, which may look like ours."""
     takes_value = dict.fromkeys(["-n", "-r", "-t", "--log-dir"], True)
     takes_value |= dict.fromkeys(["-m", "-h", "--help"], False)
     for field in dataclasses.fields(Run):
         takes_value["--" + field.name.replace("_", "-")] = not isinstance(field.default, bool)
     ours: list[str] = []
-    rest, horovodruns = list(arguments), horovodrun.Flags()
+    rest = list(arguments)
     while rest:
         word = rest.pop(0)
         if word == "--":
