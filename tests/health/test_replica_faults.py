@@ -207,3 +207,21 @@ def test_weights_that_part(script, step, words):
     [alarm] = alarms_of(script, ranks=3)
     assert (alarm.finding.id, alarm.rank, alarm.step) == ("ranks-diverged", 1, step)
     assert words in text_of(alarm)
+
+
+def uneven_data(rank, *, broadcasts):
+    hvd.init()
+    optimizer = hvd.DistributedOptimizer(sgd(net := model()), net.named_parameters())
+    for _ in range(3):
+        train(rank, net, optimizer, 3 + rank)
+        last = hvd.join()
+        if broadcasts:
+            hvd.broadcast_parameters(net.state_dict(), last)
+            hvd.broadcast_optimizer_state(optimizer, last)
+
+
+def test_the_advice_after_horovods_join_ends_the_warning():
+    [alarm] = alarms_of(uneven_data, broadcasts=False)
+    assert alarm.finding.id == "ranks-diverged"
+    assert "`last = hvd.join()`" in alarm.finding.fix
+    assert not alarms_of(uneven_data, broadcasts=True)

@@ -64,6 +64,12 @@ _SKIPPED = (
     "each rank decides by itself whether to skip optimizer.step()",
     "all-reduce that decision, so that all ranks step or none does",
 )
+_JOINED_OR_SKIPPED = (
+    "some ranks waited in hvd.join() while the others stepped on, or skipped optimizer.step()",
+    "write `last = hvd.join()`, and then call hvd.broadcast_parameters(model.state_dict(), last) "
+    "and hvd.broadcast_optimizer_state(optimizer, last). If the script skips steps, all-reduce "
+    "that decision",
+)
 
 
 def not_exchanged(history: History) -> Alarm:
@@ -99,7 +105,7 @@ def diverged(history: History) -> Alarm:
         evidence = [f"they agreed before step {max(e.step for e in history.together)}, and {seen}"]
     if history.unlike_steps:
         evidence += _by_rank(history.unlike_steps, "steps", "had taken {} steps")
-        advice = _SKIPPED
+        advice = _JOINED_OR_SKIPPED if kind == "horovod" else _SKIPPED
     elif not history.together:
         advice = _NEVER_BROADCAST.get(kind, _LOADED)
     elif history.unlike_rates:
