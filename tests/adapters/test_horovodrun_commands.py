@@ -55,8 +55,18 @@ def test_python_before_the_script(command, name, arguments, mode):
     assert (got.module, got.no_python) == (mode == "module", mode == "no_python")
 
 
-def test_a_horovod_script_after_python_needs_no_flag():
-    assert understood(f"-n 2 python {script('import horovod.torch as hvd')}")[1].compat
+@pytest.mark.parametrize(
+    ("source", "compat"),
+    [
+        ("import horovod.torch as hvd", True),
+        ("import torch, horovod.torch as hvd", True),
+        ("def main(): from grace_dl.dist.helper import grace_from_params", True),
+        ("import horovod_notes; from .horovod import size", False),
+        ("import (", False),
+    ],
+)
+def test_a_horovod_script_after_python_needs_no_flag(source, compat):
+    assert understood(f"-n 2 python {script(source)}")[1].compat == compat
 
 
 @pytest.mark.parametrize("command", ["bash go.sh", "env A=1 python t.py", "./go.sh", "./go"])

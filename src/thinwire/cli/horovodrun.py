@@ -26,6 +26,7 @@ _RENAMED = {
     "--reset-limit": "--max-restarts",
 }
 _TIMEOUTS = {"--start-timeout": "join_timeout", "--elastic-timeout": "restart_timeout"}
+_ADAPTED = {"horovod": "Horovod", "grace_dl": "GRACE"}
 _HOSTS = ("-H", "--hosts")
 _INTERFACES = ("--network-interface", "--network-interfaces")
 
@@ -162,8 +163,8 @@ def _without_python(script: Script) -> Script:
         return script
     if not (words := [*script.arguments][script.arguments[:1] == ["-u"] :]):
         raise UsageError(f"name a script after {script.name}")
-    if not script.compat and _imports_horovod(words):
-        say("the script imports Horovod, so it runs with --compat", "note")
+    if not script.compat and (library := _adapted_import(words)):
+        say(f"the script imports {library}, so it runs with --compat", "note")
         script = dataclasses.replace(script, compat=True)
     is_module = words[0] == "-m" and len(words) > 1
     if "/" in script.name or (words[0].startswith("-") and not is_module):
@@ -173,11 +174,16 @@ def _without_python(script: Script) -> Script:
     return dataclasses.replace(script, name=name, arguments=arguments, module=is_module)
 
 
-def _imports_horovod(words: Sequence[str]) -> bool:
-    with suppress(OSError, StopIteration):
-        source = Path(next(word for word in words if word.endswith(".py"))).read_bytes()
-        return bool(re.search(rb"^[ \t]*(import|from) horovod\b", source, re.MULTILINE))
-    return False
+def _adapted_import(words: Sequence[str]) -> str | None:
+    """Not `dgc`, which may be a namesake. The DGC paper's scripts import Horovod too."""
+    tree = next((_parsed(Path(word)) for word in words if word.endswith(".py")), None)
+    modules = []
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Import):
+            modules += [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            modules.append(node.module)
+    return next(filter(None, (_ADAPTED.get(each.partition(".")[0]) for each in modules)), None)
 
 
 def _address_on(interfaces: str) -> str:
