@@ -44,7 +44,9 @@ def test_without_a_teacher_td3_sees_the_frames_and_a_run_cannot_change_that():
     assert "teacher" not in to_the_end("train", *flags, "--teacher", "off")
     assert "loss/student" not in records()[-1]
     assert evaluate("--env", RECALL, "--episodes", "1")["mean_length"] == 10
-    assert "does not fit this job" in to_the_end("trainer", *flags, status=2)
+    refused = to_the_end("trainer", *flags, status=2)
+    assert "does not fit this job" in refused
+    assert "it was trained with --teacher off, so give that flag" in refused
 
 
 @pytest.mark.parametrize(

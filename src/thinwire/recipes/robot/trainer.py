@@ -1,6 +1,7 @@
 """The trainer's loop: take episodes, update, publish the actor, and save."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections import defaultdict
@@ -44,6 +45,9 @@ class _Progress(RunState):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         identity = {**state["identity"], "task": redact(state["identity"].get("task", ""))}
+        if (teacher := identity.get("teacher", "False")) != self.identity["teacher"]:
+            flag = f"--teacher {'on' if teacher == 'True' else 'off'}"
+            raise thinwire.UsageError(f"it was trained with {flag}, so give that flag to resume it")
         super().load_state_dict({**state, "identity": identity})
         self.updates, self.drawn = state["updates"], state["drawn"]
 
@@ -72,10 +76,7 @@ class Trainer:
     def run(self) -> None:
         options, progress, td3 = self._options, self._progress, self._td3
         with ExitStack() as stack:
-            saved = thinwire.Checkpoints(
-                options.folder, every=_NEVER, keep=options.keep, run=progress, **td3.stateful()
-            )
-            progress.restore(stack.enter_context(saved))
+            saved = self._restore(stack)
             progress.begin(self._job, is_over=self._is_over())
             td3.set_rates()
             log = self._job.on_rank_0(lambda: self._begin(stack))
@@ -91,6 +92,22 @@ class Trainer:
         if self._job.rank == 0:
             model = options.folder / MODEL
             print(plain(f"trained for {progress.seconds:.1f} s; the model is in {model}"))
+
+    def _restore(self, stack: ExitStack) -> thinwire.Checkpoints:
+        options, progress = self._options, self._progress
+        checkpoints = functools.partial(
+            thinwire.Checkpoints, options.folder, every=_NEVER, keep=options.keep, run=progress
+        )
+        saved = stack.enter_context(checkpoints(**self._td3.stateful()))
+        try:
+            progress.restore(saved)
+        except thinwire.UsageError:
+            # Tensors' shapes are compared first. The run's own record can name the setting.
+            stack.close()
+            with checkpoints() as record_alone:
+                progress.restore(record_alone)
+            raise
+        return saved
 
     def _begin(self, stack: ExitStack) -> Log:
         options, done, ranks = self._options, self._progress.updates, self._job.world_size
