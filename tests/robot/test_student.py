@@ -47,6 +47,10 @@ def test_without_a_teacher_td3_sees_the_frames_and_a_run_cannot_change_that():
     refused = to_the_end("trainer", *flags, status=2)
     assert "does not fit this job" in refused
     assert "it was trained with --teacher off, so give that flag" in refused
+    again = to_the_end("trainer", *flags, "--teacher", "off", "--max-minutes", "1e-9")
+    assert "this run had already reached --max-minutes 1e-09" in again
+    refused = in_process("robot", "evaluate", "run", "--env", "Pendulum-v1", status=2).stderr
+    assert "is for images of 1x32x32 and 1 action, but Pendulum-v1 has a vector of 3 and" in refused
 
 
 @pytest.mark.parametrize(

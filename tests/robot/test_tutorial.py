@@ -235,6 +235,9 @@ def test_its_inference_command_plays_a_run_or_a_checkpoint():
     nn.init.zeros_(actor.head_net.weight)
     nn.init.zeros_(actor.head_net.bias)
     torch.save({"actor_state_dict": actor.state_dict()}, "still.pth")
+    inference_config("best.pth")
+    refused = in_process("robot", "evaluate", "--config", "config.yml", status=2).stderr
+    assert "there is no model at best.pth; check the path" in refused
     inference_config("still.pth")
     assert json.loads(played("evaluate", "--json"))["mean_return"] == pytest.approx(-9 * 0.6)
 

@@ -50,7 +50,9 @@ def load_model(place: Path, recipe: str) -> SavedModel:
     """Read a run folder's model, or a model file."""
     path = place / MODEL if place.is_dir() else place
     if not path.is_file():
-        raise UsageError(f"there is no model at {path}; `thinwire {recipe} train` makes one")
+        is_ours = path.suffix in ("", Path(MODEL).suffix)  # Training makes no other kind of file.
+        advice = f"`thinwire {recipe} train` makes one" if is_ours else "check the path"
+        raise UsageError(f"there is no model at {path}; {advice}")
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["thinwire"])

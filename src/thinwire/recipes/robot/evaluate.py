@@ -66,7 +66,10 @@ def evaluate(options: Evaluation) -> dict[str, Any]:
         )
         trained = policy_for(simulator.spaces)
         if trained and trained.spaces != simulator.spaces:
-            raise UsageError(f"the policy has {trained.spaces}, and the task {simulator.spaces}")
+            raise UsageError(
+                f"the policy is for {trained.spaces}, but {environment} has {simulator.spaces}. "
+                "Give the --env and --env-options that it was trained with"
+            )
         is_trained = options.policy == "trained"
         act = trained if trained and is_trained else _baseline(options.policy, simulator, seed)
         rate = round(simulator.env.metadata.get("render_fps") or 30)

@@ -35,6 +35,15 @@ class Spaces:
         if not 0 < self.actions <= MAX_ACTIONS:
             raise ValueError(f"there must be from 1 to {MAX_ACTIONS:,} actions")
 
+    def __str__(self) -> str:
+        parts = {
+            f"images of {'x'.join(map(str, self.image))}": self.image,
+            f"a vector of {self.vector}": self.vector,
+            f"privileged state of {self.privileged}": self.privileged,
+        }
+        seen = ", ".join(words for words, size in parts.items() if size)
+        return f"{seen} and {self.actions} action{'s' * (self.actions > 1)}"
+
     @classmethod
     def of(cls, data: Any) -> "Spaces":
         return cls(**{**data, "image": tuple(data["image"])})

@@ -77,7 +77,8 @@ class Trainer:
         options, progress, td3 = self._options, self._progress, self._td3
         with ExitStack() as stack:
             saved = self._restore(stack)
-            progress.begin(self._job, is_over=self._is_over())
+            reached = self._limit_reached()
+            progress.begin(self._job, is_over=bool(reached))
             td3.set_rates()
             log = self._job.on_rank_0(lambda: self._begin(stack))
             if progress.updates:
@@ -91,7 +92,10 @@ class Trainer:
         self._collector.finish()
         if self._job.rank == 0:
             model = options.folder / MODEL
-            print(plain(f"trained for {progress.seconds:.1f} s; the model is in {model}"))
+            news = f"trained for {progress.seconds:.1f} s"
+            if reached:
+                news = f"this run had already reached {reached}, so raise that to train on"
+            print(plain(f"{news}; the model is in {model}"))
 
     def _restore(self, stack: ExitStack) -> thinwire.Checkpoints:
         options, progress = self._options, self._progress
@@ -168,9 +172,15 @@ class Trainer:
             saved.step(done)
 
     def _is_over(self) -> bool:
+        return bool(self._limit_reached())
+
+    def _limit_reached(self) -> str:
         progress, options = self._progress, self._options
-        is_late = progress.seconds >= (options.max_minutes or math.inf) * 60
-        return is_late or progress.updates >= (options.max_updates or _NEVER)
+        if progress.seconds >= (options.max_minutes or math.inf) * 60:
+            return f"--max-minutes {options.max_minutes:g}"
+        if progress.updates >= (options.max_updates or _NEVER):
+            return f"--max-updates {options.max_updates}"
+        return ""
 
     def _wanted(self, totals: Totals) -> float:
         """Transitions to take now. The rest stay in the queue, which holds the samplers back."""
