@@ -29,6 +29,16 @@ def tiff(dtype, white, more=None, channels=1, data=None):
     return header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
 
+def deflated_planes(white):
+    """All three planes are the same strip."""
+    strip = zlib.compress((RAMP * white).astype("<u2").tobytes()).ljust(32, b"\0")
+    arrays = struct.pack("<6H", 8, 8, 8, 32, 32, 32)
+    content = tiff("u2", 0, PLANES | DEFLATED | {273: 40, 279: 46}, 3, strip + arrays)
+    for tag in (273, 279):
+        content = content.replace(struct.pack("<HHI", tag, 3, 1), struct.pack("<HHI", tag, 3, 3))
+    return content
+
+
 def png(white, channels):
     """With 16 bits, and opaque if it has alpha."""
     values = np.repeat((RAMP * white)[..., None], channels, axis=2).astype(">u2")
@@ -53,6 +63,7 @@ def png(white, channels):
         (tiff(">u2", 65535, DEFLATED), GREYS),
         (tiff("u2", 65535, INVERTED), [255, 204, 102, 0]),
         (tiff("u2", 65535, channels=3), GREYS),
+        (deflated_planes(65535), GREYS),
         (tiff("u2", 0), [0, 0, 0, 0]),
         (tiff("u2", 0, channels=3), [0, 0, 0, 0]),
         (tiff(">u2", 0, DEFLATED, channels=3), [0, 0, 0, 0]),
@@ -84,6 +95,7 @@ def test_samples_with_a_known_range(tmp_path, content, expected):
         (tiff(">u2", 255, DEFLATED, channels=3), "16-bit integers are all so small"),
         *((png(255, channels), "16-bit integers are all so small") for channels in (2, 3, 4)),
         (tiff("u2", 65535, PLANES, channels=3), "16-bit integers in separate planes"),
+        (deflated_planes(255), "16-bit integers are all so small"),
         (tiff(">f4", 1, DEFLATED), "compressed big-endian 32-bit floats"),
         (tiff("f4", 1, channels=3), r"a TIFF with 3 channel\(s\) of 32-bit floats"),
         (tiff("f8", 1), "of 64-bit floats"),

@@ -54,7 +54,8 @@ def in_8_bits(file: Any) -> Image.Image:
     is_grey, by_libtiff = len(file.getbands()) == 1, tags.get(COMPRESSION, _RAW) != _RAW
     if by_libtiff and raw_mode in _SWAPPED_TWICE:
         raise ValueError(f"it holds compressed big-endian {what}, which Pillow misreads; {_FIX}")
-    if not is_grey and not by_libtiff and tags.get(PLANAR_CONFIGURATION) == _IN_PLANES:
+    is_planar = tags.get(PLANAR_CONFIGURATION) == _IN_PLANES
+    if not is_grey and not by_libtiff and is_planar:
         raise ValueError(f"it holds {what} in separate planes, which Pillow misreads; {_FIX}")
     if is_grey:
         values = np.asarray(file)
@@ -65,8 +66,8 @@ def in_8_bits(file: Any) -> Image.Image:
             image.putalpha(Image.fromarray(values != clear))
         is_lost = values.any() and not grey.any()
     else:
-        image = file
-        is_lost = not file.convert("RGB").getbbox() and _has_low_bytes(file)
+        image = file  # The low bytes of separate planes cannot be had.
+        is_lost = not file.convert("RGB").getbbox() and (is_planar or _has_low_bytes(file))
     if is_lost:
         raise ValueError(f"its {what} are all so small that it would be read as black; {_FIX}")
     return image
