@@ -39,7 +39,7 @@ class Progress:
         return bool(
             (task.last_step and self.step >= task.last_step)
             or (task.last_epoch and self._epochs >= task.last_epoch)
-            or (task.schedule and task.schedule.is_over(self.done))
+            or (task.schedule and task.schedule.is_over())
         )
 
     @property

@@ -14,12 +14,12 @@ from thinwire.recipes.loading import Epochs
 
 
 class Schedule(Protocol):
-    """For a rate that follows the scores. It is checkpointed, and `done` counts steps."""
+    """For a rate that follows the scores. It is checkpointed."""
 
     def note(self, score: float) -> None:
         """At the end of each epoch."""
 
-    def is_over(self, done: int) -> bool: ...
+    def is_over(self) -> bool: ...
 
 
 class Piece(NamedTuple):

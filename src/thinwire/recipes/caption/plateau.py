@@ -19,7 +19,7 @@ class Plateau:
         if self._waited > self._patience:
             self._waited, self._shrinks = 0, self._shrinks + 1
 
-    def is_over(self, done: int) -> bool:
+    def is_over(self) -> bool:
         return False
 
     def state_dict(self) -> dict[str, Any]:

@@ -63,16 +63,11 @@ def interactive(options: Interactive) -> Iterator[str]:
         results: dict[int, list[Hypothesis]] = {}
         by_length = sorted(buffer, key=lambda number: len(buffer[number].words))
         for numbers in (by_length[at : at + size] for at in range(0, len(buffer), size)):
-            ids, constraints = [source.encode(buffer[n].words) for n in numbers], None
-            if any(phrases := [buffer[n].phrases for n in numbers]):
-                constraints = Constraints(phrases, is_ordered=options.constraints == "ordered")
-            lengths = np.array([*map(len, ids)])
-            found = generator.translate(np.concatenate(ids), lengths, constraints=constraints)
+            found = _translate([buffer[number] for number in numbers], generator, options)
             results |= dict(zip(numbers, found, strict=True))
         for number, request in buffer.items():
             if not results[number]:
-                alone = source.encode(request.words)
-                (results[number],) = generator.translate(np.array(alone), np.array([len(alone)]))
+                (results[number],) = _translate([request._replace(phrases=[])], generator, options)
                 say(
                     f"{request.place} is translated without its constraints, which cannot be met",
                     "warning",
@@ -81,6 +76,16 @@ def interactive(options: Interactive) -> Iterator[str]:
             for phrase in request.phrases:
                 yield f"C-{number}\t{generator.as_tokens([target.words[n] for n in phrase])}"
             yield from generator.lines(number, request.words, results[number])
+
+
+def _translate(
+    requests: list[_Request], generator: Generator, options: Interactive
+) -> list[list[Hypothesis]]:
+    ids, constraints = [generator.corpus.dictionaries[0].encode(r.words) for r in requests], None
+    if any(phrases := [request.phrases for request in requests]):
+        constraints = Constraints(phrases, is_ordered=options.constraints == "ordered")
+    lengths = np.array([*map(len, ids)])
+    return generator.translate(np.concatenate(ids), lengths, constraints=constraints)
 
 
 def _request(line: str, place: str, generator: Generator, options: Interactive) -> _Request:

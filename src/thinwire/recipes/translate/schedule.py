@@ -76,7 +76,7 @@ class Annealing:
             self._stale = 0 if self._sign * score < self._record else self._stale + 1
             self._record = min(self._record, self._sign * score)
 
-    def is_over(self, done: int) -> bool:
+    def is_over(self) -> bool:
         return bool(self._own_reasons())
 
     def why_over(self, step: int) -> str:

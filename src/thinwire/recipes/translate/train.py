@@ -117,9 +117,9 @@ def _model(data: Prepared, options: TranslationTraining) -> Translator:
 
 
 def train(job: thinwire.Job, data: Prepared, given: TranslationTraining) -> None:
-    is_own_run = given.fresh or given.reset_optimizer
+    ignores_earlier_run = given.fresh or given.reset_optimizer
     # Only rank 0's machine need have the metrics.
-    began_with = job.gather(None if is_own_run else _first_defaults(given.run_dir))[0]
+    began_with = job.gather(None if ignores_earlier_run else _first_defaults(given.run_dir))[0]
     if began_with and not given.defaults and given.era != ERAS[began_with]:
         given = dataclasses.replace(given, began_with=began_with)
         data = prepare(given)  # The limit on a batch may be another.
